@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.24)
+project(spotweld LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+find_package(fmt REQUIRED)
+find_package(Eigen3 REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/base/*.cpp src/graph/*.cpp src/planner/*.cpp src/cuda/*.cpp)
+add_library(spotweld STATIC ${sources})
+target_include_directories(spotweld PUBLIC include src)
+target_compile_options(spotweld PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_link_libraries(spotweld PUBLIC fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})
+include(src/cpu/CMakeLists.txt OPTIONAL)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
+nanobind_add_module(_core STABLE_ABI ${binding_sources})
+target_link_libraries(_core PRIVATE spotweld)
+install(TARGETS _core LIBRARY DESTINATION spotweld)

@@ -1,0 +1,31 @@
+// NVRTC, loaded at run time, behind a disk cache.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace spotweld::cuda {
+
+/// One kernel. Its text may include the embedded headers of src/cuda/kernels by their file names.
+struct Source {
+  std::string name;
+  std::string text;
+};
+
+struct Binary {
+  std::string cubin;
+  int registers = 0;
+  int local_bytes = 0;  ///< Stack frame and spills, per thread.
+};
+
+/// A binary for each source, for an architecture such as "sm_90a". Needs no GPU. Those that neither this process
+/// nor the disk cache has are compiled on all cores.
+std::vector<std::shared_ptr<const Binary>> compile(std::span<const Source> sources, std::string_view architecture);
+
+/// Folders in which to look for NVRTC before the system's search path.
+void set_nvrtc_folders(std::vector<std::string> folders);
+
+}  // namespace spotweld::cuda

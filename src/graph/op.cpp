@@ -1,0 +1,34 @@
+#include "graph/op.hpp"
+
+#include <array>
+
+#include "base/check.hpp"
+
+namespace spotweld {
+namespace {
+
+struct Entry {
+  std::string_view name;
+  int arity = 0;
+  std::string_view formula;
+};
+
+#define SPOTWELD_POINTWISE_ENTRY(op, name, arity, value, gradients) Entry{name, arity, #value},
+#define SPOTWELD_OTHER_ENTRY(op, name) Entry{name, 0, ""},
+constexpr std::array kOps{SPOTWELD_POINTWISE_OPS(SPOTWELD_POINTWISE_ENTRY) Entry{"cast", 1, "a"},
+                          SPOTWELD_OTHER_OPS(SPOTWELD_OTHER_ENTRY)};
+
+}  // namespace
+
+std::string_view name(Op op) { return kOps[static_cast<int>(op)].name; }
+int arity(Op pointwise) { return kOps[static_cast<int>(pointwise)].arity; }
+std::string_view formula(Op pointwise) { return kOps[static_cast<int>(pointwise)].formula; }
+
+Op parse_pointwise(std::string_view text) {
+  for (int i = 0; is_pointwise(static_cast<Op>(i)); ++i) {
+    if (kOps[i].name == text) return static_cast<Op>(i);
+  }
+  fail("pointwise: there is no op named \"{}\"", text);
+}
+
+}  // namespace spotweld

@@ -1,0 +1,88 @@
+// The ops of a graph. Each checks its operands, infers its result and leaves the graph unchanged if it throws.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "graph/graph.hpp"
+
+namespace spotweld {
+
+// Pointwise ops broadcast as NumPy does. Without a `dtype`, the result has the widest type of its operands;
+// constants without a shape do not count.
+
+Tensor pointwise(Op op, const std::vector<Tensor>& args, std::optional<DType> dtype = {});
+/// Rounds to `dtype`.
+Tensor cast(Tensor x, DType dtype);
+/// The same value, to be stored as `dtype` if it is stored at all.
+Tensor retype(Tensor x, DType dtype);
+
+inline Tensor operator-(Tensor a) { return pointwise(Op::Neg, {a}); }
+inline Tensor operator+(Tensor a, Tensor b) { return pointwise(Op::Add, {a, b}); }
+inline Tensor operator-(Tensor a, Tensor b) { return pointwise(Op::Sub, {a, b}); }
+inline Tensor operator*(Tensor a, Tensor b) { return pointwise(Op::Mul, {a, b}); }
+inline Tensor operator/(Tensor a, Tensor b) { return pointwise(Op::Div, {a, b}); }
+inline Tensor operator+(Tensor a, double b) { return a + a.graph->constant(b); }
+inline Tensor operator*(Tensor a, double b) { return a * a.graph->constant(b); }
+inline Tensor rsqrt(Tensor a) { return pointwise(Op::Rsqrt, {a}); }
+inline Tensor relu(Tensor a) { return pointwise(Op::Relu, {a}); }
+inline Tensor less_equal(Tensor a, Tensor b) { return pointwise(Op::LessEqual, {a, b}); }
+inline Tensor select(Tensor condition, Tensor a, Tensor b) { return pointwise(Op::Select, {condition, a, b}); }
+
+// Views move no data: the kernel that uses one reads through it.
+
+Tensor reshape(Tensor x, const Shape& shape);
+Tensor gather(Tensor x, const Shape& shape, const IndexMap& map);
+/// Axis `i` of the result is axis `axes[i]` of `x`.
+Tensor transpose(Tensor x, const std::vector<int>& axes);
+/// Adds zeros, or cuts elements off where an amount is negative.
+Tensor pad(Tensor x, const Shape& before, const Shape& after);
+Tensor broadcast_to(Tensor x, const Shape& shape);
+
+// Reductions give fp32 (fp64 for fp64). They drop the reduced axes.
+
+Tensor sum(Tensor x, AxisRange axes);
+/// The sum over all axes but the last.
+inline Tensor sum_rows(Tensor x) { return sum(x, {0, x.rank() - 1}); }
+/// Keeps the type of `x`, and the axes with size 1.
+Tensor mean(Tensor x, AxisRange axes);
+
+struct Moments {
+  Tensor mean;
+  Tensor variance;  ///< Biased.
+};
+/// Per channel, without the cancellation that a sum of squares has.
+Moments moments(Tensor x);
+
+// Contractions. Under the default window they are matrix products: `x` may then have any rank, and `w` be K,C.
+
+/// x is N,H,W,C and w is K,R,S,C.
+Tensor conv(Tensor x, Tensor w, const Window& window = {});
+/// The gradient of `conv` for an x of `shape`.
+Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape);
+/// The gradient of `conv` for a w of `shape`, in fp32 (fp64 for fp64).
+Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape);
+
+// Pooling over H and W, with PyTorch's meaning of `ceil_mode`.
+
+/// The first of equal values wins, and NaN wins over any number.
+Tensor max_pool(Tensor x, Window window, bool ceil_mode = false);
+Tensor avg_pool(Tensor x, const Window& window, bool ceil_mode = false, bool count_padding = true);
+/// The tap that each maximum came from, counted along the window's rows.
+Tensor argmax(Tensor max_pool);
+
+// Norms work per channel. A null `gain` is 1 and a null `bias` 0.
+
+struct Normalized {
+  Tensor y;
+  Moments batch;
+};
+Normalized batch_norm(Tensor x, Tensor gain, Tensor bias, double eps);
+/// A norm whose statistics are given: eval mode, or frozen.
+Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, double eps);
+
+/// The gradient for `x`, given the gradient `seeds[i]` of each `outputs[i]`. It has the shape and the type of `x`.
+/// The planner expands it, once its rewrites have seen the forward graph.
+Tensor gradient(Tensor x, const std::vector<Tensor>& outputs, const std::vector<Tensor>& seeds);
+
+}  // namespace spotweld

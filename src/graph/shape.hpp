@@ -1,0 +1,72 @@
+#pragma once
+
+#include <array>
+#include <compare>
+#include <vector>
+
+#include "base/math.hpp"
+
+namespace spotweld {
+
+/// Sizes in memory order: images are N,H,W,C and filters K,R,S,C. The last axis holds the channels.
+using Shape = std::vector<int64_t>;
+/// In elements.
+using Strides = std::vector<int64_t>;
+
+constexpr int kMaxRank = 8;
+
+/// The product of the sizes of axes [begin, end).
+int64_t product(const Shape& shape, int begin, int end);
+inline int64_t elements(const Shape& shape) { return product(shape, 0, length(shape)); }
+inline int64_t rows(const Shape& shape) { return product(shape, 0, length(shape) - 1); }
+inline int64_t channels(const Shape& shape) { return shape.empty() ? 1 : shape.back(); }
+Shape with_channels(Shape shape, int64_t count);
+
+/// Row-major strides. An axis of size 1 always has stride 0, so that equal layouts compare equal.
+Strides dense_strides(const Shape& shape);
+
+/// The axes [begin, end).
+struct AxisRange {
+  int begin = 0;
+  int end = 0;
+
+  auto operator<=>(const AxisRange&) const = default;
+};
+
+/// A sliding window along one axis: tap `r` of output `i` reads input `i * stride + r * dilation - before`.
+struct WindowAxis {
+  int64_t size = 1;
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  int64_t before = 0;
+  int64_t after = 0;
+
+  [[nodiscard]] int64_t span() const { return (size - 1) * dilation + 1; }
+  [[nodiscard]] int64_t outputs(int64_t inputs) const { return floor_div(inputs + before + after - span(), stride) + 1; }
+  auto operator<=>(const WindowAxis&) const = default;
+};
+
+/// Height, then width. The default window makes a convolution a matrix product.
+using Window = std::array<WindowAxis, 2>;
+
+inline int64_t taps(const Window& window) { return window[0].size * window[1].size; }
+inline bool is_strided(const Window& window) { return window[0].stride > 1 || window[1].stride > 1; }
+
+/// One coordinate of a source as a function of the reader's index: `(offset + steps . index) / divisor`.
+/// The element reads as zero where the division leaves a remainder or the result is outside the source.
+struct Coordinate {
+  std::vector<int64_t> steps;
+  int64_t offset = 0;
+  int64_t divisor = 1;
+
+  /// Whether every index of `shape` lands on one of `extent` elements.
+  [[nodiscard]] bool always_inside(const Shape& shape, int64_t extent) const;
+  auto operator<=>(const Coordinate&) const = default;
+};
+
+/// A coordinate for each axis of the source.
+using IndexMap = std::vector<Coordinate>;
+
+IndexMap identity_map(int rank);
+
+}  // namespace spotweld

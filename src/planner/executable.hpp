@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "planner/plan.hpp"
+
+namespace spotweld {
+
+/// The memory of one call. The two blocks are 256-byte aligned.
+struct Memory {
+  std::span<void* const> externals;  ///< One for each external buffer; null where the segment does not use it.
+  void* saved = nullptr;
+  void* workspace = nullptr;
+
+  [[nodiscard]] std::byte* address(const Plan& plan, BufferId id) const {
+    const Buffer& buffer = plan.buffers[id];
+    if (buffer.place == Place::External) return static_cast<std::byte*>(externals[id]);
+    return static_cast<std::byte*>(buffer.place == Place::Saved ? saved : workspace) + buffer.offset;
+  }
+};
+
+/// A plan that an engine has made ready to run. Any number of threads may run it at once.
+class Executable {
+ public:
+  Executable(const Executable&) = delete;
+  Executable& operator=(const Executable&) = delete;
+  virtual ~Executable() = default;
+
+  [[nodiscard]] const Plan& plan() const { return plan_; }
+  /// The external buffers that a segment reads or writes.
+  [[nodiscard]] const std::vector<BufferId>& externals(int segment) const { return externals_.at(segment); }
+  /// What a profiler calls a step.
+  [[nodiscard]] virtual std::string step_name(int segment, int step) const = 0;
+
+  /// Checks the pointers, then runs a segment. On a GPU it only queues the work on `stream`.
+  void run(int segment, const Memory& memory, void* stream) const;
+
+ protected:
+  explicit Executable(Plan plan);
+  virtual void execute(int segment, const Memory& memory, void* stream) const = 0;
+
+  Plan plan_;
+
+ private:
+  std::vector<std::vector<BufferId>> externals_;
+};
+
+}  // namespace spotweld

@@ -1,0 +1,173 @@
+// A plan is plain data: buffers, and the kernels that read and write them. Both engines run the same plan.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graph/graph.hpp"
+
+namespace spotweld {
+
+using BufferId = int;
+
+enum class Place : std::uint8_t {
+  External,   ///< An input or an output: the caller passes its pointer.
+  Saved,      ///< In the block that the caller keeps from one segment to the next.
+  Workspace,  ///< In the block that lasts for one segment.
+};
+
+struct Buffer {
+  std::string name;  ///< Of an external buffer.
+  Shape shape;
+  DType dtype = DType::Float32;
+  Place place = Place::Workspace;
+  bool aligned = true;  ///< To 16 bytes.
+  /// Holds a reduction or a weight gradient. One kernel without a core reads it, element for element, so an engine
+  /// may keep partial results in it and merge them there.
+  bool partial = false;
+  /// Dense by default. An engine that lays an internal buffer out in its own way sets this before `allocate`.
+  int64_t bytes = 0;
+  int64_t offset = 0;  ///< Into its block, set by `allocate`.
+};
+
+/// A coordinate that can miss its source. Where it does not, it adds `stride` times its value to the address.
+struct Guard {
+  Coordinate coordinate;
+  int64_t extent = 0;
+  int64_t stride = 0;
+
+  bool operator==(const Guard&) const = default;
+};
+
+/// Where a kernel finds the element for an index: at `offset + strides . index`, plus what the guards add.
+/// It reads zero if a guard misses. An axis of size 1 has stride 0.
+struct Access {
+  BufferId buffer = -1;
+  int64_t offset = 0;
+  Strides strides;
+  std::vector<Guard> guards;
+
+  bool operator==(const Access&) const = default;
+};
+
+/// A core's operand: rank 4, no guards, contiguous channels. Under the default window it is 1,1,rows,channels.
+struct Operand {
+  Shape shape;
+  Access access;
+};
+
+/// A program's values are numbered: its core's results, then its loads, its constants and its instructions.
+using Register = int;
+
+struct Instruction {
+  Op op = Op::Copy;  ///< Pointwise.
+  std::array<Register, 3> args{};
+  DType dtype = DType::Float32;  ///< What an `Op::Cast` rounds to.
+};
+
+/// What a kernel computes for each element.
+struct Program {
+  int core_results = 0;
+  std::vector<Access> loads;
+  std::vector<double> constants;
+  std::vector<Instruction> code;
+
+  [[nodiscard]] Register first_load() const { return core_results; }
+  [[nodiscard]] Register first_constant() const { return first_load() + length(loads); }
+  [[nodiscard]] Register first_instruction() const { return first_constant() + length(constants); }
+  [[nodiscard]] int registers() const { return first_instruction() + length(code); }
+};
+
+/// One convolution. With the filter `w` as K,R,S,C, it maps C channels to K, or K to C if it is transposed.
+struct Product : Term {
+  Operand x;
+  Operand w;
+};
+
+/// One result: the sum of the products. If every window is the default, the kernel's shape may have any rank.
+struct Convolution {
+  std::vector<Product> products;
+};
+
+/// Writes a K,R,S,C filter's gradient to a partial buffer. Its kernel has no program.
+struct WeightGradient {
+  Operand x;
+  Operand dy;
+  Window window;
+  BufferId result = -1;
+};
+
+/// Pools a value that `prologue` computes for each element of `input`; padding takes no part.
+/// Results: the sum; or the maximum and its tap.
+struct Pooling {
+  bool maximum = false;
+  Window window;
+  Shape input;
+  Program prologue;
+  Register value = 0;
+};
+
+/// One result: the sum of `dy` over the windows that hold the element; with `argmax`, over those that chose it.
+struct PoolingGradient {
+  Window window;
+  Operand dy;
+  std::optional<Operand> argmax;
+};
+
+using Core = std::variant<std::monostate, Convolution, WeightGradient, Pooling, PoolingGradient>;
+
+/// Writes every element of a dense buffer. The value has been rounded to the buffer's type.
+struct Store {
+  Register value = 0;
+  BufferId buffer = -1;
+};
+
+/// Fills a partial buffer: with sums, or for `Op::Moments` with all the means and then all the biased variances.
+struct Reduction {
+  Op op = Op::Sum;
+  Register value = 0;
+  BufferId buffer = -1;
+};
+
+struct Kernel {
+  Shape shape;  ///< The program runs once for each of its elements. The rank is at least 1.
+  DType real = DType::Float32;  ///< Arithmetic is in this type: fp32 or fp64.
+  Core core;
+  Program program;
+  std::vector<Store> stores;
+  std::vector<Reduction> reductions;
+  AxisRange reduced;  ///< The axes of every reduction. Behind a core they are all but the last.
+  std::string label;
+};
+
+/// Kernels that do not depend on each other. Only small kernels without a core share a step.
+using Step = std::vector<Kernel>;
+
+struct Segment {
+  std::vector<Step> steps;
+  int64_t workspace_bytes = 0;  ///< Set by `allocate`.
+};
+
+struct Plan {
+  /// The graph's inputs come first, then its outputs that are not in place, each in the order of their declaration.
+  std::vector<Buffer> buffers;
+  int externals = 0;
+  std::vector<Segment> segments;
+  int64_t saved_bytes = 0;  ///< Set by `allocate`.
+};
+
+/// The buffers that a kernel reads, and those that it writes.
+std::vector<BufferId> reads(const Kernel& kernel);
+std::vector<BufferId> writes(const Kernel& kernel);
+
+/// Whether an access visits consecutive elements as the index walks through `shape`.
+bool is_dense(const Access& access, const Shape& shape);
+
+/// Gives each internal buffer its place and offset, a multiple of 256. Buffers that are never alive together share
+/// memory, so a later segment overwrites the saved block: to run it twice, give the first run a copy.
+void allocate(Plan& plan);
+
+}  // namespace spotweld

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "graph/graph.hpp"
+#include "planner/plan.hpp"
+
+namespace spotweld {
+
+struct PlannerOptions {
+  /// Whether contractions of 16-bit operands run on tensor cores, which several rewrites exist to feed.
+  bool tensor_cores = false;
+  /// By name: false switches a rewrite off, and true applies it wherever it is valid, whether it pays or not.
+  std::map<std::string, bool> rewrites;
+};
+
+std::vector<std::string_view> rewrite_names();
+
+/// Rewrites, differentiates, lowers and partitions. The engine then sizes the buffers and calls `allocate`.
+Plan make_plan(const Graph& graph, const PlannerOptions& options);
+
+}  // namespace spotweld
