@@ -14,8 +14,17 @@ find_package(fmt REQUIRED)
 find_package(Eigen3 REQUIRED)
 find_package(Threads REQUIRED)
 
+# NVRTC reads the kernel skeletons from memory, so the library carries their text.
+file(GLOB kernel_headers CONFIGURE_DEPENDS src/cuda/kernels/*.cuh)
+set(embed_script "${PROJECT_SOURCE_DIR}/cmake/embed_headers.cmake")
+add_custom_command(
+  OUTPUT kernel_headers.cpp
+  COMMAND "${CMAKE_COMMAND}" "-DHEADERS=${kernel_headers}" -DOUTPUT=kernel_headers.cpp -P "${embed_script}"
+  DEPENDS ${kernel_headers} "${embed_script}"
+  VERBATIM)
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/base/*.cpp src/graph/*.cpp src/planner/*.cpp src/cuda/*.cpp)
-add_library(spotweld STATIC ${sources})
+add_library(spotweld STATIC ${sources} kernel_headers.cpp)
 target_include_directories(spotweld PUBLIC include src)
 target_compile_options(spotweld PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(spotweld PUBLIC fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})

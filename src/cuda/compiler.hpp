@@ -19,6 +19,7 @@ struct Binary {
   std::string cubin;
   int registers = 0;
   int local_bytes = 0;  ///< Stack frame and spills, per thread.
+  std::string log;      ///< The compiler's warnings and the report of ptxas.
 };
 
 /// A binary for each source, for an architecture such as "sm_90a". Needs no GPU. Those that neither this process

@@ -35,15 +35,17 @@ struct TensorMapLayout {
   std::array<std::uint64_t, 3> byte_strides{};  ///< Of every axis but the first.
   std::array<std::uint32_t, 4> steps{1, 1, 1, 1};
   std::array<std::uint32_t, 4> box{};  ///< Of a tiled map.
-  std::uint32_t pixels = 0;  ///< If not zero, this is an im2col map that loads so many pixels at once.
-  std::array<int, 2> lower{};  ///< An im2col map's corners: width, then height.
+  std::uint32_t pixels = 0;            ///< If not zero, this is an im2col map that loads so many pixels at once.
+  std::array<int, 2> lower{};          ///< An im2col map's corners: width, then height.
   std::array<int, 2> upper{};
 };
 
+/// Needs a `Device::Scope`.
 void encode(TensorMap& map, const TensorMapLayout& layout, void* address);
 
 struct Function {
   void* handle = nullptr;
+  const char* name = "";
 };
 
 struct LaunchShape {
@@ -64,6 +66,10 @@ class Device {
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
     ~Scope();
+
+   private:
+    void* previous_ = nullptr;
+    bool switched_ = false;
   };
 
   [[nodiscard]] const Hardware& hardware() const { return hardware_; }

@@ -1,0 +1,111 @@
+#include "cuda/compiler.hpp"
+
+#include <atomic>
+#include <fstream>
+#include <future>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/check.hpp"
+#include "base/environment.hpp"
+#include "cuda/cache.hpp"
+#include "cuda/headers.hpp"
+#include "cuda/nvrtc.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+/// The binaries that this process has seen. Equal sources share one, so a device loads it once.
+class MemoryCache {
+ public:
+  std::shared_ptr<const Binary> find(const std::string& key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = binaries_.find(key);
+    return found == binaries_.end() ? nullptr : found->second;
+  }
+
+  /// If another thread compiled the same source meanwhile, the first binary stays.
+  void store(const std::string& key, Binary binary) {
+    const std::scoped_lock lock(mutex_);
+    binaries_.try_emplace(key, std::make_shared<const Binary>(std::move(binary)));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<std::string, std::shared_ptr<const Binary>> binaries_;
+};
+
+/// Writes a file into SPOTWELD_DUMP_DIR, if that is set.
+void dump(const std::string& name, std::string_view bytes) {
+  const auto folder = environment("SPOTWELD_DUMP_DIR");
+  if (!folder) return;
+  std::error_code ignored;
+  std::filesystem::create_directories(*folder, ignored);
+  std::ofstream file(std::filesystem::path(*folder) / name, std::ios::binary);
+  check(!(file << bytes).flush().fail(), "cuda: cannot write {} into SPOTWELD_DUMP_DIR ({})", name, *folder);
+}
+
+Binary find_or_compile(const Source& source, std::string_view architecture, const std::string& toolchain) {
+  // The source goes first, as it matters most when it does not compile.
+  const std::string stem = fmt::format("{}.{:016x}.{}", source.name, fingerprint(source.text), architecture);
+  dump(stem + ".cu", source.text);
+
+  const DiskCache disk;
+  const std::string key = toolchain + source.text;
+  std::optional<Binary> binary = disk.find(key);
+  if (!binary) {
+    binary = run_nvrtc(source, architecture);
+    disk.store(key, *binary);
+  }
+  dump(stem + ".log", binary->log);
+  dump(stem + ".cubin", binary->cubin);
+  return *std::move(binary);
+}
+
+/// Calls `work` for each index on all cores, and rethrows a failure.
+template <class Work>
+void on_all_cores(std::size_t count, const Work& work) {
+  std::atomic<std::size_t> next = 0;
+  const auto drain = [&] {
+    try {
+      for (std::size_t index = next++; index < count; index = next++) work(index);
+    } catch (...) {
+      next = count;
+      throw;
+    }
+  };
+  std::vector<std::future<void>> helpers;
+  const std::size_t threads = std::min<std::size_t>(count, std::thread::hardware_concurrency());
+  for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, drain));
+  drain();
+  for (auto& helper : helpers) helper.get();
+}
+
+}  // namespace
+
+std::vector<std::shared_ptr<const Binary>> compile(std::span<const Source> sources, std::string_view architecture) {
+  static MemoryCache memory;
+  const auto key_of = [&](const Source& source) { return fmt::format("{}\n{}", architecture, source.text); };
+
+  std::unordered_set<std::string_view> distinct;
+  std::vector<const Source*> missing;
+  for (const Source& source : sources) {
+    if (distinct.insert(source.text).second && !memory.find(key_of(source))) missing.push_back(&source);
+  }
+  if (!missing.empty()) {
+    const std::string toolchain = describe_toolchain(architecture);
+    for (const Header& header : kernel_headers()) dump(header.name, header.text);
+    on_all_cores(missing.size(), [&](std::size_t index) {
+      memory.store(key_of(*missing[index]), find_or_compile(*missing[index], architecture, toolchain));
+    });
+  }
+
+  std::vector<std::shared_ptr<const Binary>> binaries;
+  binaries.reserve(sources.size());
+  for (const Source& source : sources) binaries.push_back(memory.find(key_of(source)));
+  return binaries;
+}
+
+}  // namespace spotweld::cuda

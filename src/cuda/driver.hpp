@@ -1,0 +1,82 @@
+// The part of cuda.h that Spotweld uses, declared here so that a build needs no toolkit.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "cuda/library.hpp"
+
+namespace spotweld::cuda {
+
+enum class Status : int { Success = 0 };
+enum class CaptureMode : int { Relaxed = 2 };
+enum class DeviceAttribute : int { Multiprocessors = 16, Major = 75, Minor = 76, SharedBytesOptIn = 97 };
+enum class FunctionAttribute : int { MaxDynamicSharedBytes = 8 };
+enum class LaunchAttributeId : int { ProgrammaticStreamSerialization = 6 };
+enum class MapType : int { Float16 = 6, BFloat16 = 9 };
+enum class MapInterleave : int { None = 0 };
+enum class MapSwizzle : int { Bytes128 = 3 };
+enum class MapPromotion : int { Bytes128 = 2 };
+enum class MapFill : int { Zero = 0 };
+
+struct LaunchAttribute {
+  LaunchAttributeId id;
+  alignas(8) std::array<int, 16> value;
+};
+static_assert(sizeof(LaunchAttribute) == 72);
+
+struct LaunchConfig {
+  std::array<int, 3> grid;
+  std::array<int, 3> block;
+  int shared_bytes;
+  void* stream;
+  LaunchAttribute* attributes;
+  int attribute_count;
+};
+static_assert(sizeof(LaunchConfig) == 56);
+
+struct Driver {
+  using U32 = std::uint32_t;
+  using U64 = std::uint64_t;
+
+  Library library;
+  int version = 0;  ///< 13010 stands for CUDA 13.1.
+
+  SPOTWELD_IMPORT(cuInit, Status(unsigned flags));
+  SPOTWELD_IMPORT(cuDriverGetVersion, Status(int* version));
+  SPOTWELD_IMPORT(cuGetErrorName, Status(Status, const char** text));
+  SPOTWELD_IMPORT(cuGetErrorString, Status(Status, const char** text));
+  SPOTWELD_IMPORT(cuDeviceGetCount, Status(int* count));
+  SPOTWELD_IMPORT(cuDeviceGet, Status(int* device, int ordinal));
+  SPOTWELD_IMPORT(cuDeviceGetAttribute, Status(int* value, DeviceAttribute, int device));
+  SPOTWELD_IMPORT(cuDevicePrimaryCtxRetain, Status(void** context, int device));
+  SPOTWELD_IMPORT(cuCtxGetCurrent, Status(void** context));
+  SPOTWELD_IMPORT(cuCtxSetCurrent, Status(void* context));
+  SPOTWELD_IMPORT(cuThreadExchangeStreamCaptureMode, Status(CaptureMode*));
+  SPOTWELD_IMPORT(cuModuleLoadData, Status(void** module, const void* image));
+  SPOTWELD_IMPORT(cuModuleGetFunction, Status(void** function, void* module, const char* name));
+  SPOTWELD_IMPORT(cuFuncSetAttribute, Status(void* function, FunctionAttribute, int value));
+  SPOTWELD_IMPORT(cuLaunchKernelEx, Status(const LaunchConfig*, void* function, void** parameters, void** extra));
+  SPOTWELD_IMPORT(cuTensorMapEncodeTiled,
+                  Status(void* map, MapType, U32 rank, void* address, const U64* sizes, const U64* byte_strides,
+                         const U32* box, const U32* steps, MapInterleave, MapSwizzle, MapPromotion, MapFill));
+  SPOTWELD_IMPORT(cuTensorMapEncodeIm2col,
+                  Status(void* map, MapType, U32 rank, void* address, const U64* sizes, const U64* byte_strides,
+                         const int* lower, const int* upper, U32 channels, U32 pixels, const U32* steps, MapInterleave,
+                         MapSwizzle, MapPromotion, MapFill));
+
+  [[nodiscard]] std::string describe(Status status) const;
+
+  /// Throws unless a call succeeded. The message completes "cannot ...", and is only formatted on failure.
+  template <class... Args>
+  void require(Status status, fmt::format_string<Args...> action, Args&&... args) const {
+    if (status == Status::Success) return;
+    fail("cuda: cannot {}: {}", fmt::format(action, std::forward<Args>(args)...), describe(status));
+  }
+};
+
+/// The initialised driver. Throws an error that says what is missing.
+const Driver& driver();
+
+}  // namespace spotweld::cuda

@@ -1,0 +1,17 @@
+// One compilation by NVRTC.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "cuda/compiler.hpp"
+
+namespace spotweld::cuda {
+
+/// All that decides a binary besides its source: NVRTC's version, the options and the embedded headers.
+std::string describe_toolchain(std::string_view architecture);
+
+/// Throws with the compiler's log if the source does not compile.
+Binary run_nvrtc(const Source& source, std::string_view architecture);
+
+}  // namespace spotweld::cuda
