@@ -4,11 +4,6 @@ import torch
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: runs on a GPU, and is skipped where there is none")
-    config.addinivalue_line("markers", "sanitize: small enough to run under compute-sanitizer")
-
-
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):

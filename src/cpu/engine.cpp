@@ -1,0 +1,111 @@
+// Runs a kernel as independent tiles: the core, then the program, its stores and its reductions while the tile is in
+// the cache.
+#include "cpu/engine.hpp"
+
+#include <algorithm>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "cpu/cores.hpp"
+#include "cpu/interpreter.hpp"
+#include "cpu/reducer.hpp"
+#include "cpu/threads.hpp"
+
+namespace spotweld::cpu {
+namespace {
+
+// The columns are what a reduction keeps after its axes, or else the channels.
+Tiling tile_kernel(const Kernel& kernel) {
+  const Shape& shape = kernel.shape;
+  const AxisRange axes = kernel.reductions.empty() ? AxisRange{0, length(shape) - 1} : kernel.reduced;
+  const int64_t width = product(shape, axes.end, length(shape));
+  // Without a core, nothing bounds a side: whole rows stream best, and a narrow tile needs more of them.
+  const bool streams = std::holds_alternative<std::monostate>(kernel.core);
+  const int64_t columns = streams ? 4 * kSpan : kTileSide;
+  const int64_t rows = streams ? kTileSide * kTileSide / std::clamp<int64_t>(width, 1, 2 * kSpan) : kTileSide;
+  return {product(shape, 0, axes.begin), Parts(product(shape, axes.begin, axes.end), rows), Parts(width, columns)};
+}
+
+// Calls `f` for parts of a tile that are consecutive in the kernel's shape and fit the interpreter.
+template <class F>
+void each_span(const Tile& tile, int64_t width, F&& f) {
+  const int64_t rows = tile.columns.size() == width ? std::max<int64_t>(kSpan / width, 1) : 1;
+  const Parts columns(tile.columns, kSpan);
+  for (int64_t row = tile.rows.begin; row < tile.rows.end; row += rows) {
+    columns.each([&](Range part) { f(Tile{{row, std::min(row + rows, tile.rows.end)}, part}); });
+  }
+}
+
+template <class T>
+void run_kernel(const Kernel& kernel, const Buffers& buffers) {
+  if (const auto* core = std::get_if<WeightGradient>(&kernel.core)) return run_weight_gradient<T>(*core, buffers);
+
+  const Tiling tiling = tile_kernel(kernel);
+  const int64_t width = tiling.columns.size();
+  std::vector<Reducer> reducers;
+  for (const Reduction& reduction : kernel.reductions) reducers.emplace_back(reduction.op, tiling);
+
+  parallel_for(tiling.count(), [&](int64_t task) {
+    const Tile tile = tiling[task];
+    auto& scratch = Scratch<T>::of_this_thread();
+    std::visit(
+        [&](const auto& core) {
+          if constexpr (requires { compute(core, kernel.shape, buffers, tile, scratch); }) {
+            compute(core, kernel.shape, buffers, tile, scratch);
+          }
+        },
+        kernel.core);
+
+    Interpreter<T> program(kernel.program, kernel.shape, buffers);
+    int64_t done = 0;
+    each_span(tile, width, [&](const Tile& span) {
+      const int64_t first = span.rows.begin * width + span.columns.begin;
+      for (Register i = 0; i < kernel.program.core_results; ++i) program.bind(i, &scratch.results[i][done]);
+      program.run(first, span.size());
+      for (const Store& store : kernel.stores) buffers[store.buffer].write(first, span.size(), program[store.value]);
+      for (int i = 0; i < length(reducers); ++i) {
+        const bool top = span.rows.begin == tile.rows.begin;
+        reducers[i].add(tiling.band(task), top, span, program[kernel.reductions[i].value]);
+      }
+      done += span.size();
+    });
+  });
+  for (int i = 0; i < length(reducers); ++i) reducers[i].finish(buffers[kernel.reductions[i].buffer]);
+}
+
+struct CoreName {
+  const char* operator()(std::monostate) const { return "stream"; }
+  const char* operator()(const Convolution& core) const { return core.products[0].transposed ? "dgrad" : "fprop"; }
+  const char* operator()(const WeightGradient&) const { return "wgrad"; }
+  const char* operator()(const Pooling&) const { return "pool"; }
+  const char* operator()(const PoolingGradient&) const { return "pool_grad"; }
+};
+
+class CpuExecutable final : public Executable {
+ public:
+  explicit CpuExecutable(Plan plan) : Executable(std::move(plan)) {}
+
+  [[nodiscard]] std::string step_name(int segment, int step) const override {
+    return std::string("spotweld_") + std::visit(CoreName{}, plan_.segments.at(segment).steps.at(step).front().core);
+  }
+
+ private:
+  void execute(int segment, const Memory& memory, void* /*stream*/) const override {
+    const Buffers buffers{plan_, memory};
+    for (const Step& step : plan_.segments[segment].steps) {
+      for (const Kernel& kernel : step) {
+        kernel.real == DType::Float64 ? run_kernel<double>(kernel, buffers) : run_kernel<float>(kernel, buffers);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> make_executable(Plan plan) {
+  allocate(plan);
+  return std::make_unique<CpuExecutable>(std::move(plan));
+}
+
+}  // namespace spotweld::cpu
