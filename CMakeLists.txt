@@ -7,12 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
-execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
-find_package(fmt REQUIRED)
-find_package(Eigen3 REQUIRED)
-find_package(Threads REQUIRED)
+include(cmake/dependencies.cmake)
 
 # NVRTC reads the kernel skeletons from memory, so the library carries their text.
 file(GLOB kernel_headers CONFIGURE_DEPENDS src/cuda/kernels/*.cuh)
