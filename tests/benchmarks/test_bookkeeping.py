@@ -1,0 +1,74 @@
+"""The benchmarks' arithmetic, on made-up measurements."""
+
+import math
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return lambda name: SimpleNamespace(**runpy.run_path(str(BENCHMARKS / f"{name}.py")))
+
+
+def profile(*steps):
+    """The events of steps whose launches are (name, stream, start, end), in the order of their start."""
+    events = []
+    for number, launches in enumerate(steps):
+        for name, stream, start, end in [("at::cuda::spin_kernel(long)", 7, -50, 0), *launches]:
+            args = {"stream": stream, "correlation": len(events)}
+            events.append(
+                {"cat": "kernel", "name": name, "ts": 1000 * (number + 1) + start, "dur": end - start, "args": args}
+            )
+    return [{"ph": "M", "name": "process_name"}, *sorted(events, key=lambda event: event["ts"])]
+
+
+def test_times_leave_out_waiting_and_follow_the_order_of_launch(script):
+    def step(end):
+        return [("a", 7, 0, 10), ("waits", 7, 2, end), ("beside", 9, 1, 5)]
+
+    events = profile(step(30)[1:], step(30), step(90), step(31))
+    assert script("kernels").timings(events) == [("a", 10), ("waits", 21), ("beside", 4)]
+
+
+def test_rows_pair_launches_with_planned_kernels(script, capsys):
+    kernels = script("kernels")
+    common = {"name": "spotweld_conv_1f", "backward": False, "modules": ("conv1",), "ops": ("conv",)}
+    plan = [SimpleNamespace(**common, bytes=3.02e7, flops=0), SimpleNamespace(**common, bytes=1, flops=775e8)]
+    measured = [("spotweld_conv_1f", 12), ("void copy()", 5), ("spotweld_conv_1f", 130)]
+    rows = kernels.match(measured, plan, 32)
+    assert [row.gap for row in rows] == pytest.approx([2, 5, 30])
+
+    kernels.report(rows, top=1)
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [line[:4] for line in lines if line[0] != "#"] == [
+        ["2", "130.0", "100.0", "30.0"],
+        ["2", "142.0", "110.0", "32.0"],
+        ["1", "5.0", "0.0", "5.0"],
+        ["3", "147.0", "110.0", "37.0"],
+    ]
+    with pytest.raises(RuntimeError, match="1 kernels are not the plans' 2"):
+        kernels.match(measured[:2], plan, 32)
+
+
+@pytest.mark.parametrize(
+    ("key", "within", "beyond"),
+    [
+        ("output_error", 0.0149, 0.0151),
+        ("gradient_error", 0.44, 0.46),
+        ("norm_error", 0.049, 0.051),
+        ("buffer_error", 0.0029, 0.0031),
+        ("output_error", 0, math.nan),
+    ],
+)
+def test_the_scorecards_limits(script, key, within, beyond):
+    beyond_limits = script("scorecard").beyond_limits
+    eager = {"output_error": 0.01, "gradient_error": 0.3, "norm_error": 0.01, "buffer_error": 0.001}
+    assert beyond_limits(eager | {key: within}, eager) == []
+    (complaint,) = beyond_limits(eager | {key: beyond}, eager)
+    assert complaint.startswith(key)
