@@ -1,0 +1,38 @@
+"""Spotweld fuses convolutions with the norms, adds and activations around them."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from spotweld import _core
+from spotweld._core import Error
+
+if TYPE_CHECKING:
+    from spotweld._fuse import explain, fuse
+
+__all__ = ["Error", "__version__", "explain", "fuse"]
+__version__ = "0.1.0"
+
+_core.set_nvrtc_folders(
+    [
+        folder
+        for wheel in ("cu13", "cuda_nvrtc")
+        for root in sys.path
+        if os.path.isdir(folder := os.path.join(root, "nvidia", wheel, "lib"))
+    ]
+)
+
+
+def __getattr__(name: str) -> object:
+    # These two need PyTorch, which `import spotweld` does not.
+    if name in ("explain", "fuse"):
+        from spotweld import _fuse
+
+        return getattr(_fuse, name)
+    raise AttributeError(f"module 'spotweld' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

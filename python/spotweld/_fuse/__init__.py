@@ -1,0 +1,11 @@
+"""The PyTorch front end.
+
+A `Region` stands in for a module's `forward`. It traces that forward into a `Program`, which is valid while its `Guard`
+holds. The `Interpreter` runs the program: each stretch of ops that the `Builder` can lower as one `Plan`, and the
+other ops in PyTorch. Where a forward does not trace, it runs as written and the regions of its children take over.
+"""
+
+from spotweld._fuse.region import fuse
+from spotweld._fuse.report import explain
+
+__all__ = ["explain", "fuse"]

@@ -1,0 +1,180 @@
+"""Builds the core's graph for given PyTorch tensors, keeping track of what PyTorch would say about each result."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spotweld import _core
+from spotweld._fuse import layout
+from spotweld._fuse.layout import Order, Sizes
+from spotweld._fuse.plan import Backward, Plan, Spec
+from spotweld._fuse.program import Refusal
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32, torch.float64)
+
+
+def core_type(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor as PyTorch would have it. The core's tensor has its axes in `order`, and may have a narrower type."""
+
+    shape: Sizes
+    strides: Sizes
+    dtype: torch.dtype
+    leaves: int  # A bit for each register that a gradient flows back to.
+    register: int | None = None  # Set for an input.
+    tensor: _core.Tensor | None = None  # An input has none until an op says in which order it wants the axes.
+    order: Order = ()
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def memory_order(self) -> Order:
+        return layout.order_of(self.shape, self.strides)
+
+
+class Builder:
+    def __init__(self, tensors: Sequence[Any], device: torch.device) -> None:
+        """`tensors` is indexed by register."""
+        self.graph = _core.Graph()
+        self.device = device
+        self.values: dict[int, Value] = {}
+        self._tensors = tensors
+        self._inputs: list[Value] = []
+        self._declared: list[int] = []
+        self._updates: dict[Value, _core.Tensor] = {}
+        self._addresses: Counter[int] = Counter()
+        self._updated_addresses: set[int] = set()
+        enabled = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
+        self.autocast = torch.get_autocast_dtype(device.type) if enabled else None
+
+    def value(self, register: int) -> Value:
+        if register not in self.values:
+            tensor = self._tensors[register]
+            self._check(tensor)
+            leaves = 1 << register if tensor.requires_grad and torch.is_grad_enabled() else 0
+            value = Value(tuple(tensor.shape) or (1,), tensor.stride() or (1,), tensor.dtype, leaves, register)
+            self.values[register] = value
+            self._inputs.append(value)
+            self._addresses[tensor.data_ptr()] += 1
+        return self.values[register]
+
+    def _check(self, tensor: Any) -> None:
+        if type(tensor) not in (Tensor, nn.Parameter):
+            raise Refusal(f"an operand is a {type(tensor).__name__}")
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+            raise Refusal("an operand is sparse, nested or lazily negated")
+        if tensor.device != self.device:
+            raise Refusal("its operands are on different devices")
+        if tensor.numel() == 0 or tensor.data_ptr() == 0:
+            raise Refusal("an operand is empty")
+        if tensor.data_ptr() % tensor.element_size():
+            raise Refusal("an operand's elements are misaligned")
+        if tensor.data_ptr() in self._updated_addresses:
+            raise Refusal("an operand is also a running statistic")
+        if tensor.dim() == 0 and tensor.dtype != torch.int64:
+            raise Refusal("an operand has no axes")
+
+    def read(self, value: Value, order: Order | None = None) -> _core.Tensor:
+        """The core's tensor with its axes in `order`, by default in PyTorch's."""
+        order = layout.row_major(value.rank) if order is None else order
+        if value in self._updates:
+            return _core.cast(self._updates[value], core_type(value.dtype))
+        if value.tensor is None:
+            assert value.register is not None
+            shape, strides = layout.permute(value.shape, order), layout.permute(value.strides, order)
+            aligned = self._tensors[value.register].data_ptr() % 16 == 0
+            value.tensor = self.graph.input(f"input{value.register}", shape, core_type(value.dtype), strides, aligned)
+            value.order = order
+            self._declared.append(value.register)
+        return _arrange(value.tensor, value.shape, value.order, order)
+
+    def result(
+        self, tensor: _core.Tensor, order: Order, memory: Order, dtype: torch.dtype, *operands: Value | None
+    ) -> Value:
+        """`tensor` has its axes in `order`; PyTorch would lay them out in the order `memory`."""
+        shape = tuple(size for _, size in sorted(zip(order, tensor.shape, strict=True)))
+        leaves = 0
+        for operand in filter(None, operands):
+            leaves |= operand.leaves
+        return Value(shape, layout.dense_strides(shape, memory), dtype, leaves, None, tensor, order)
+
+    def update(self, state: Value, tensor: _core.Tensor) -> None:
+        """Overwrites a vector that has been read. Later ops see the new value."""
+        if state.register is None or 0 in state.strides:
+            raise Refusal("a running statistic has no memory of its own")
+        address = self._tensors[state.register].data_ptr()
+        if self._addresses[address] > 1:
+            raise Refusal("a running statistic is also another operand")
+        self._updated_addresses.add(address)
+        self._updates[state] = tensor
+
+    def finish(self, outputs: list[int], rewrites: Mapping[str, bool]) -> Plan:
+        """Compiles a plan that computes the registers `outputs`."""
+        self.graph.set_label("")
+        for state, tensor in self._updates.items():
+            assert state.tensor is not None
+            self.graph.update(state.tensor, tensor)
+        values = [self.values[register] for register in outputs]
+        tensors = [self._emit(f"output{i}", v, self.read(v, v.order), 0) for i, v in zip(outputs, values, strict=True)]
+
+        seeded = [position for position, value in enumerate(values) if value.leaves]
+        ends = [tensors[position] for position in seeded]
+        seeds = [self.graph.input(f"seed{i}", end.shape, end.dtype) for i, end in zip(seeded, ends, strict=True)]
+        leaves = [value for value in self._inputs if any(value.leaves & output.leaves for output in values)]
+        for leaf in leaves:
+            assert leaf.tensor is not None
+            self._emit(f"gradient{leaf.register}", leaf, _core.gradient(leaf.tensor, ends, seeds), 1)
+
+        executable = _core.Executable(self.graph, str(self.device), rewrites)
+        position = {register: index for index, register in enumerate(self._declared)}
+        backward = Backward(
+            leaves=[position[leaf.register] for leaf in leaves if leaf.register is not None],
+            gradients=[self._spec(leaf) for leaf in leaves],
+            seeded=seeded,
+            reaches=[[bool(leaf.leaves & values[i].leaves) for i in seeded] for leaf in leaves],
+        )
+        names = [f"input{register}" for register in self._declared] + [f"output{register}" for register in outputs]
+        names += [f"seed{i}" for i in seeded] + [f"gradient{leaf.register}" for leaf in leaves]
+        inputs = [self._tensors[register] for register in self._declared]
+        return Plan(executable, names, inputs, [self._spec(value) for value in values], backward)
+
+    @property
+    def inputs(self) -> list[int]:
+        """The registers that the plan takes, in its order."""
+        return self._declared
+
+    def _emit(self, name: str, like: Value, tensor: _core.Tensor, segment: int) -> _core.Tensor:
+        """Makes an output with the type and memory order of `like` from a tensor that has its axes in `like.order`."""
+        if not layout.same_memory(like.shape, like.order, like.memory_order):
+            tensor = _arrange(tensor, like.shape, like.order, like.memory_order)
+        if tensor.dtype != core_type(like.dtype):
+            tensor = _core.pointwise("copy", [tensor], core_type(like.dtype))
+        self.graph.output(name, tensor, segment)
+        return tensor
+
+    def _spec(self, like: Value) -> Spec:
+        dense = layout.dense_strides(like.shape, like.memory_order)
+        # An axis of size 1 keeps its stride: PyTorch reads the memory format from it.
+        strides = tuple(d if size > 1 else s for size, s, d in zip(like.shape, like.strides, dense, strict=True))
+        return Spec(like.shape, strides, like.dtype)
+
+
+def _arrange(tensor: _core.Tensor, shape: Sizes, old: Order, new: Order) -> _core.Tensor:
+    if old == new:
+        return tensor
+    if layout.same_memory(shape, old, new):
+        return _core.reshape(tensor, layout.permute(shape, new))
+    return _core.transpose(tensor, [old.index(axis) for axis in new])

@@ -1,0 +1,94 @@
+"""Remembers the Python state that a trace saw, and tells quickly whether it is still the same."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from operator import getitem, is_
+from types import BuiltinFunctionType, CellType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from spotweld._fuse.program import is_constant, map_leaves
+
+# Tracing never reads these, and comparing them would double the guard's time.
+_IDLE = [
+    "_forward_hooks_always_called",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks_with_kwargs",
+    "_load_state_dict_post_hooks",
+    "_load_state_dict_pre_hooks",
+    "_non_persistent_buffers_set",
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+]
+
+
+class _AnyOfType:
+    """Matches a value that a trace cannot look into, such as a tensor, without keeping it alive."""
+
+    __slots__ = ("kind",)
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is self.kind
+
+
+def _pattern(value: object) -> object:
+    exact = is_constant(value) or isinstance(value, (nn.Module, FunctionType, BuiltinFunctionType, type))
+    return value if exact else _AnyOfType(type(value))
+
+
+class Guard:
+    """Kept as parallel lists, so that `holds` loops in C."""
+
+    def __init__(self) -> None:
+        self._modules: list[nn.Module] = []
+        self._classes: list[type] = []
+        self._dicts: list[Mapping[Any, Any]] = []
+        self._patterns: list[Mapping[Any, Any]] = []
+        self._children: list[Mapping[str, Any]] = []
+        self._orders: list[list[str]] = []
+        self._spaces: list[Mapping[str, Any]] = []
+        self._names: list[str] = []
+        self._objects: list[object] = []
+        self._cells: list[tuple[CellType, object]] = []
+
+    def watch_module(self, module: nn.Module) -> None:
+        """Its class, attributes, hooks and children, and which parameters and buffers it has."""
+        state = vars(module)
+        self._modules.append(module)
+        self._classes.append(type(module))
+        self.watch_dict(state)
+        self._patterns[-1] = {**self._patterns[-1], **{name: state[name] for name in _IDLE if name in state}}
+        self.watch_name(state, "_parameters")
+        self.watch_name(state, "_buffers")
+        if len(module._modules) > 1:
+            self._children.append(module._modules)
+            self._orders.append(list(module._modules))
+
+    def watch_dict(self, items: Mapping[Any, Any]) -> None:
+        self._dicts.append(items)
+        self._patterns.append(map_leaves(_pattern, items))
+
+    def watch_name(self, space: Mapping[str, Any], name: str) -> None:
+        self._spaces.append(space)
+        self._names.append(name)
+        self._objects.append(space[name])
+
+    def watch_cell(self, cell: CellType) -> None:
+        self._cells.append((cell, cell.cell_contents))
+
+    def holds(self) -> bool:
+        try:
+            return (
+                self._patterns == self._dicts
+                and self._classes == list(map(type, self._modules))
+                and self._orders == list(map(list, self._children))
+                and all(map(is_, self._objects, map(getitem, self._spaces, self._names)))
+                and all(cell.cell_contents is contents for cell, contents in self._cells)
+            )
+        except Exception:  # A name is gone, or a number has become an array that does not compare.
+            return False

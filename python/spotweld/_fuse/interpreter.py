@@ -1,0 +1,105 @@
+"""Runs a program: as plans where it can, and op by op in PyTorch elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import reduce
+from operator import attrgetter, getitem, or_
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from spotweld._fuse.lower import Stretch, lower
+from spotweld._fuse.ops import LOWERINGS
+from spotweld._fuse.plan import Plan
+from spotweld._fuse.program import Op, Program, Refusal, evaluate, fill
+
+MAX_PLANS = 32  # For each position in a program; the one that was used longest ago makes room.
+
+_PROPERTIES = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
+
+
+class Observer(Protocol):
+    def fused(self, plan: Plan, ops: list[Op]) -> None: ...
+    def refused(self, op: Op | None, reason: str) -> None: ...
+
+
+class _Choice(NamedTuple):
+    """What to do at a position, while the tensors in `registers` have this signature."""
+
+    registers: list[int]
+    signature: object
+    action: Stretch | str
+
+
+def _signature(tensors: list[Tensor]) -> tuple[object, list[int]]:
+    """All that a plan assumes about its inputs, and their addresses."""
+    try:
+        pointers = list(map(Tensor.data_ptr, tensors))
+        layouts = list(map(_PROPERTIES, tensors)), list(map(Tensor.stride, tensors)), any(map(Tensor.is_neg, tensors))
+    except (RuntimeError, TypeError):  # Not a strided tensor with memory.
+        return None, []
+    misaligned = reduce(or_, pointers) & 15 and [pointer & 15 for pointer in pointers]
+    shared = len(set(pointers)) < len(pointers) and [pointers.index(pointer) for pointer in pointers]
+    return (layouts, misaligned, shared, 0 in pointers), pointers
+
+
+class Interpreter:
+    def __init__(self, program: Program, rewrites: Mapping[str, bool]) -> None:
+        self._program = program
+        self._rewrites = rewrites
+        # Each tuple is replaced whole, so threads need no lock.
+        self._choices: list[tuple[_Choice, ...]] = [()] * len(program.ops)
+
+    def load(self, tensors: list[Tensor]) -> list[Any]:
+        """The first registers of a call. Parameters and buffers are looked up anew, since anyone may swap them."""
+        return [*tensors, *map(getitem, self._program.holders, self._program.names)]
+
+    def run(self, values: list[Any], observer: Observer | None) -> Any:
+        program = self._program
+        ops, last_use = program.ops, program.last_use
+        values += [None] * (len(last_use) - len(values))
+        position = 0
+        while position < len(ops):
+            op = ops[position]
+            if op.function in LOWERINGS:
+                action, inputs, pointers = self._choose(position, values)
+            else:
+                action, inputs, pointers = "Spotweld does not have this op", [], []
+            if isinstance(action, str):
+                if observer:
+                    observer.refused(op, action)
+                evaluate(op, values)
+                position, reads = position + 1, op.reads
+            else:
+                if observer:
+                    observer.fused(action.plan, ops[position : action.stop])
+                for register, output in zip(action.outputs, action.plan(inputs, pointers), strict=True):
+                    values[register] = output
+                position, reads = action.stop, action.inputs
+            if position < len(ops):  # Free activations as early as the forward itself would.
+                for register in reads:
+                    if last_use[register] < position:
+                        values[register] = None
+        return fill(program.result, values.__getitem__)
+
+    def _choose(self, position: int, values: list[Any]) -> tuple[Stretch | str, list[Tensor], list[int]]:
+        choices = self._choices[position]
+        for index, choice in enumerate(choices):
+            tensors = [values[register] for register in choice.registers]
+            signature, pointers = _signature(tensors)
+            if signature == choice.signature:
+                if index:
+                    self._choices[position] = (choice, *choices[:index], *choices[index + 1 :])
+                return choice.action, tensors, pointers
+
+        action: Stretch | str
+        try:
+            action = lower(self._program, position, values, self._rewrites)
+            registers = action.inputs
+        except Refusal as refusal:
+            action, registers = str(refusal), self._program.ops[position].reads
+        tensors = [values[register] for register in registers]
+        signature, pointers = _signature(tensors)
+        self._choices[position] = (_Choice(registers, signature, action), *choices[: MAX_PLANS - 1])
+        return action, tensors, pointers

@@ -1,0 +1,94 @@
+"""Finds the longest stretch of a program's ops that can be one plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from spotweld import _core
+from spotweld._fuse import ops
+from spotweld._fuse.builder import Builder
+from spotweld._fuse.plan import Plan
+from spotweld._fuse.program import Program, Refusal, fill
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The ops from some position up to `stop`, as a plan from the registers `inputs` to the registers `outputs`."""
+
+    stop: int
+    inputs: list[int]
+    outputs: list[int]
+    plan: Plan
+
+
+def lower(program: Program, start: int, tensors: Sequence[Any], rewrites: Mapping[str, bool]) -> Stretch:
+    """Raises a `Refusal` if the op at `start` stays in PyTorch."""
+    device = _device(tensors[program.ops[start].reads[0]])
+    builder = Builder(tensors, device)
+    stop, end = start, _end(program, start)
+    while stop < end:
+        try:
+            _add(builder, program, stop)
+            stop += 1
+        except Refusal:
+            if stop == start:
+                raise
+            # The refused op may have left inputs and updates in the graph, so begin again without it.
+            builder, stop, end = Builder(tensors, device), start, stop
+
+    stretch = program.ops[start:stop]
+    work = [lowering for op in stretch if (lowering := ops.LOWERINGS[op.function]) not in ops.VIEWS]
+    if len(work) < 2 and ops.HEAVY.isdisjoint(work):
+        raise Refusal("there is nothing to fuse it with")
+    outputs = sorted({op.writes for op in stretch if program.last_use[op.writes] >= stop})
+    if not outputs:
+        raise Refusal("its result is not used")
+    plan = builder.finish(outputs, rewrites)
+    return Stretch(stop, builder.inputs, outputs, plan)
+
+
+def _device(tensor: Any) -> torch.device:
+    device: torch.device = tensor.device
+    if device.type not in ("cpu", "cuda"):
+        raise Refusal(f"it is on the device {device.type}")
+    if device.type == "cuda" and ops.capability(device) < (8, 0):
+        raise Refusal("this GPU is older than sm_80")
+    return device
+
+
+def _end(program: Program, start: int) -> int:
+    """The first op that is unknown, or that reads a tensor which the stretch returns to the caller.
+
+    The caller may ask for the gradient at such a tensor, so autograd must see it between two plans.
+    """
+    returned: set[int] = set()
+    for position in range(start, len(program.ops)):
+        op = program.ops[position]
+        if op.function not in ops.LOWERINGS or any(read in returned and read != op.writes for read in op.reads):
+            return position
+        if op.writes in program.returned:
+            returned.add(op.writes)
+    return len(program.ops)
+
+
+def _add(builder: Builder, program: Program, position: int) -> None:
+    op = program.ops[position]
+    lowering = ops.LOWERINGS[op.function]
+    args, kwargs = fill((op.args, op.kwargs), builder.value)
+    # Inside a plan no two tensors share memory. Where someone could tell the difference, PyTorch does the op.
+    outside = builder.value(op.reads[0]).register is not None
+    if op.writes == op.reads[0] and outside:
+        raise Refusal("it overwrites a tensor from outside the plan")
+    if lowering in ops.VIEWS and (outside or program.last_use[op.reads[0]] > position):
+        raise Refusal("it is a view of a tensor that lives on")
+    builder.graph.set_label(op.label)
+    try:
+        builder.values[op.writes] = lowering(builder, *args, **kwargs)
+    except _core.Error as error:
+        raise Refusal(str(error)) from None
+    except TypeError:
+        raise Refusal("it has an option that Spotweld does not know") from None

@@ -1,0 +1,170 @@
+"""Runs an executable on PyTorch's memory and stream, as one node of autograd's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from spotweld import _core
+from spotweld._fuse.layout import Sizes
+
+_BLOCK_ALIGNMENT = 256
+_TENSOR_ALIGNMENT = 16
+
+
+class Spec(NamedTuple):
+    shape: Sizes
+    strides: Sizes
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Backward:
+    leaves: list[int]  # The inputs that get a gradient.
+    gradients: list[Spec]
+    seeded: list[int]  # The outputs that take one.
+    reaches: list[list[bool]]  # For each leaf and seeded output, whether the output depends on the leaf.
+
+
+class Plan:
+    """A call's tensors are numbered as `names` is: inputs, outputs, seeds, gradients."""
+
+    def __init__(
+        self,
+        executable: _core.Executable,
+        names: list[str],
+        inputs: Sequence[Tensor],
+        outputs: list[Spec],
+        backward: Backward,
+    ) -> None:
+        self.executable = executable
+        self._device = inputs[0].device
+        self._outputs = outputs
+        self._backward = backward
+        self._saved_bytes = executable.saved_bytes
+        self._workspace_bytes = [executable.workspace_bytes(segment) for segment in range(executable.segments)]
+
+        number = {name: index for index, name in enumerate(names)}
+        externals = [number[name] for name in executable.externals]
+        self._uses = [[externals[use] for use in executable.uses(segment)] for segment in range(executable.segments)]
+
+        # Backward sees the tensors that forward kept for it, then the seeds and the gradients.
+        specs = [Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in inputs] + outputs
+        self._kept = [use for use in self._uses[1] if use < len(specs)] if backward.leaves else []
+        self._expected = [specs[use] for use in self._kept] + [outputs[output] for output in backward.seeded]
+        if backward.leaves:
+            seen = {use: index for index, use in enumerate([*self._kept, *range(len(specs), len(names))])}
+            self._uses[1] = [seen[use] for use in self._uses[1]]
+        aligned = [tensor.data_ptr() % _TENSOR_ALIGNMENT == 0 for tensor in inputs] + [True] * len(outputs)
+        self._alignments = [_TENSOR_ALIGNMENT if aligned[use] else 1 for use in self._kept]
+        self._alignments += [_TENSOR_ALIGNMENT] * len(backward.seeded)
+
+    def __call__(self, inputs: list[Tensor], pointers: list[int]) -> Sequence[Tensor]:
+        """`pointers` are the inputs' addresses."""
+        if not self._backward.leaves:
+            return self._forward(pointers)[0]
+        return _apply((self, inputs, pointers), *map(inputs.__getitem__, self._backward.leaves))
+
+    def record(self, ctx: Any, inputs: list[Tensor], pointers: list[int]) -> tuple[Tensor, ...]:
+        """Runs forward, and leaves in `ctx` what backward needs."""
+        outputs, saved = self._forward(pointers)
+        tensors = inputs + outputs
+        ctx.save_for_backward(saved, *[tensors[index] for index in self._kept])
+        ctx.set_materialize_grads(False)
+        if len(self._backward.seeded) < len(outputs):
+            ctx.mark_non_differentiable(*[y for index, y in enumerate(outputs) if index not in self._backward.seeded])
+        return tuple(outputs)
+
+    def differentiate(self, kept: Sequence[Tensor], grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        backward = self._backward
+        saved, *tensors = kept
+        # Backward works in the saved block, so a graph that will be used again lends it a copy.
+        if saved is not None and (
+            torch._C._autograd._get_current_graph_task_keep_graph() or saved.data_ptr() % _BLOCK_ALIGNMENT
+        ):
+            saved = self._block(self._saved_bytes).copy_(saved)
+        seeds = [grads[output] for output in backward.seeded]
+        given = [seed is not None for seed in seeds]
+        tensors += [
+            self._allocate([self._outputs[output]])[0].zero_() if seed is None else seed
+            for output, seed in zip(backward.seeded, seeds, strict=True)
+        ]
+        tensors = list(map(self._conform, tensors, self._expected, self._alignments))
+        gradients = self._allocate(backward.gradients)
+        self._run(1, list(map(Tensor.data_ptr, tensors + gradients)), saved)
+        if all(given):
+            return gradients
+        # A leaf behind unused outputs gets no gradient rather than zeros: optimizers treat the two differently.
+        reached = [any(map(min, given, reaches)) for reaches in backward.reaches]
+        return [gradient if keep else None for gradient, keep in zip(gradients, reached, strict=True)]
+
+    def _forward(self, pointers: list[int]) -> tuple[list[Tensor], Tensor | None]:
+        outputs = self._allocate(self._outputs)
+        saved = self._block(self._saved_bytes) if self._saved_bytes else None
+        self._run(0, pointers + list(map(Tensor.data_ptr, outputs)), saved)
+        return outputs, saved
+
+    def _run(self, segment: int, pointers: list[int], saved: Tensor | None) -> None:
+        size = self._workspace_bytes[segment]
+        workspace = self._block(size) if size else None
+        if self._device.index is None:
+            stream = 0
+            _core.set_cpu_threads(torch.get_num_threads())
+        else:
+            stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        self.executable.run(
+            segment,
+            [pointers[use] for use in self._uses[segment]],
+            0 if saved is None else saved.data_ptr(),
+            0 if workspace is None else workspace.data_ptr(),
+            stream,
+        )
+
+    def _allocate(self, specs: list[Spec]) -> list[Tensor]:
+        empty, device = torch.empty_strided, self._device
+        return [empty(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in specs]
+
+    def _block(self, size: int) -> Tensor:
+        if self._device.index is not None:
+            return torch.empty(size, dtype=torch.uint8, device=self._device)
+        # PyTorch aligns CPU memory to 64 bytes only.
+        block = torch.empty(size + _BLOCK_ALIGNMENT, dtype=torch.uint8, device=self._device)
+        start = -block.data_ptr() % _BLOCK_ALIGNMENT
+        return block[start : start + size]
+
+    def _conform(self, tensor: Tensor, spec: Spec, alignment: int) -> Tensor:
+        """A seed comes in any layout, and so does a saved tensor that a hook has packed and unpacked."""
+        if tensor.shape != spec.shape or tensor.dtype is not spec.dtype or tensor.device != self._device:
+            raise _core.Error(
+                f"backward: expected {spec.dtype} {spec.shape} on {self._device}, got {tensor.dtype} "
+                f"{tuple(tensor.shape)} on {tensor.device}; was the model converted between forward and backward?"
+            )
+        if tensor.stride() == spec.strides and tensor.data_ptr() % alignment == 0:
+            return tensor
+        copy = self._allocate([spec])[0]
+        distinct = tuple(slice(None if stride else 1) for stride in spec.strides)
+        copy[distinct] = tensor[distinct]
+        return copy
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Plan, list[Tensor], list[int]], *_leaves: Tensor) -> tuple[Tensor, ...]:
+        ctx.plan, inputs, pointers = call
+        return call[0].record(ctx, inputs, pointers)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise _core.Error(
+                "backward: a fused model has no second derivatives; create_graph=True needs an unfused one"
+            )
+        return None, *ctx.plan.differentiate(ctx.saved_tensors, grads)
+
+
+# `Function.apply` would first walk over every argument in Python, for transforms that never get this far.
+_apply: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, _Fused).apply  # type: ignore[misc]

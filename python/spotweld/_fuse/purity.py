@@ -1,0 +1,144 @@
+"""Makes sure that traced code depends on nothing but what the guard watches, and changes nothing.
+
+A trace runs once, so it would freeze a global flag, a random number or a counter, and drop a `print`. Each function is
+therefore vetted as the trace enters it, before its first line runs.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import gc
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from spotweld._fuse.guard import Guard
+from spotweld._fuse.program import Refusal, is_constant
+
+_PURE_BUILTINS = {"abs", "all", "any", "callable", "divmod", "getattr", "hasattr", "isinstance", "issubclass", "iter"}
+_PURE_BUILTINS |= {"len", "max", "min", "next", "pow", "repr", "round", "sorted", "sum"}
+_PURE_PACKAGES = {"_functools", "_operator", "collections", "itertools", "math", "operator", "torch", "typing"}
+_WRITES = {"DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME", "STORE_ATTR", "STORE_GLOBAL"}
+
+# The rest of PyTorch's Python does more than call ops: `no_grad`, `autocast`, `checkpoint`, `Function.apply` ...
+_TRUSTED_MODULES = (
+    "spotweld.",
+    "torch._jit_internal",
+    "torch._tensor",
+    "torch._VF",
+    "torch.functional",
+    "torch.nn.functional",
+    "torch.nn.modules.",
+    "torch.nn.parameter",
+    "torch.overrides",
+)
+_TRUSTED_FUNCTIONS = {"_assert", "is_compiling", "is_scripting", "is_tensor", "is_tracing"}
+
+
+def _package(name: str | None) -> str:
+    return (name or "").partition(".")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _scan(code: CodeType) -> tuple[frozenset[str], bool]:
+    """The globals that `code` loads, and whether it writes outside its frame."""
+    steps = list(dis.get_instructions(code))
+    writes = any(s.opname in _WRITES or (s.opname == "STORE_DEREF" and s.argval in code.co_freevars) for s in steps)
+    return frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL"), writes
+
+
+class Purity:
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._vetted: set[tuple[int, object]] = set()
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        # A collection would run strangers' finalizers in the middle of the trace.
+        profiler, collects = sys.getprofile(), gc.isenabled()
+        gc.disable()
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            if collects:
+                gc.enable()
+
+    def admit(self, value: object, name: str, attributes: tuple[str, ...] = ()) -> None:
+        """Refuses a value that could change unseen. Of a class or a Python module, only `attributes` are read."""
+        if isinstance(value, (staticmethod, classmethod)):
+            self.admit(value.__func__, name)
+        elif isinstance(value, property):
+            self.admit(value.fget, name)
+        elif isinstance(value, FunctionType):
+            self._admit_function(value)
+        elif isinstance(value, BuiltinFunctionType):
+            pure = value.__module__ == "builtins" and value.__name__ in _PURE_BUILTINS
+            if not pure and _package(value.__module__) not in _PURE_PACKAGES:
+                raise Refusal(f"it calls `{name}`")
+        elif isinstance(value, ModuleType):
+            if _package(value.__name__) not in _PURE_PACKAGES:
+                self._admit_names(vars(value), id(value), attributes)
+        elif isinstance(value, type):
+            for base in value.__mro__:
+                if base.__module__ != "builtins" and _package(base.__module__) not in _PURE_PACKAGES:
+                    self._admit_names(vars(base), id(base), attributes)
+        elif not is_constant(value):
+            raise Refusal(f"it uses `{name}`, a {type(value).__name__} that may change between calls")
+
+    def admit_forward(self, kind: type) -> None:
+        owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+        self._admit_names(vars(owner), id(owner), ("forward",))
+        self.admit(kind, kind.__name__, ("__call__",))
+
+    def _admit_function(self, function: FunctionType) -> None:
+        if self._is_new(id(function), None) and _package(function.__globals__.get("__name__")) != "torch":
+            code = function.__code__
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                self._guard.watch_cell(cell)
+                self.admit(cell.cell_contents, name, code.co_names)
+            for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+                self.admit(default, f"a default of {code.co_name}")
+
+    def _admit_names(self, space: Mapping[str, Any], owner: int, names: tuple[str, ...]) -> None:
+        for name in names:
+            if name in space and self._is_new(owner, (name, names)):
+                self._guard.watch_name(space, name)
+                self.admit(space[name], name, names)
+
+    def _is_new(self, owner: int, detail: object) -> bool:
+        size = len(self._vetted)
+        self._vetted.add((owner, detail))
+        return len(self._vetted) > size
+
+    def _on_event(self, frame: FrameType, event: str, _: object) -> None:
+        if event != "call":
+            return
+        code, module = frame.f_code, frame.f_globals.get("__name__", "")
+        if module.startswith(_TRUSTED_MODULES) or module == "contextlib":
+            return
+        if _package(module) == "torch":
+            if code.co_name not in _TRUSTED_FUNCTIONS:
+                raise Refusal(f"it calls {module}.{code.co_name}")
+            return
+        this = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        if self._is_new(id(code), type(this)):
+            self._vet(frame, this)
+
+    def _vet(self, frame: FrameType, this: object) -> None:
+        code = frame.f_code
+        loads, writes = _scan(code)
+        if writes:
+            raise Refusal(f"`{code.co_name}` sets an attribute or a global, or imports")
+        for name in loads:
+            if name in frame.f_globals:
+                self._guard.watch_name(frame.f_globals, name)
+            self.admit(frame.f_globals.get(name, frame.f_builtins.get(name)), name, code.co_names)
+        if isinstance(this, nn.Module):
+            self.admit(type(this), type(this).__name__, code.co_names)

@@ -1,0 +1,160 @@
+"""`fuse`, and the object that it puts in place of a module's forward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from types import CodeType, MethodType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+
+from spotweld import _core
+from spotweld._fuse.guard import Guard
+from spotweld._fuse.interpreter import Interpreter, Observer
+from spotweld._fuse.program import Refusal, is_constant
+from spotweld._fuse.trace import Forward, Tracer
+
+Model = TypeVar("Model", bound=nn.Module)
+
+MAX_TRACES = 8
+_RETRY_PERIOD = 64
+
+# Set while `explain` runs a model.
+observers: ContextVar[Callable[[nn.Module], Observer] | None] = ContextVar("observers", default=None)
+
+
+def fuse(model: Model, *, rewrites: Mapping[str, bool] | None = None) -> Model:
+    """Makes `model` run on fused kernels, in place, and returns it. Its modules and parameters stay as they are.
+
+    `rewrites` turns the planner's rewrites off (False) or forces them wherever they are valid (True).
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fuse: expected a torch.nn.Module, got {type(model).__name__}")
+    rewrites = dict(rewrites or {})
+    for name, switch in rewrites.items():
+        if name not in _core.rewrite_names():
+            raise _core.Error(f"fuse: there is no rewrite {name!r}; there are {', '.join(_core.rewrite_names())}")
+        if not isinstance(switch, bool):
+            raise TypeError(f"fuse: the rewrite {name!r} must be True or False, got {switch!r}")
+    for module in model.modules():
+        if module is model or module._modules or module._parameters or module._buffers:
+            install(module, rewrites)
+    return model
+
+
+def install(module: nn.Module, rewrites: dict[str, bool]) -> None:
+    state = vars(module)
+    patched = "forward" in state and not isinstance(state["forward"], Region)
+    if not (patched or isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward):
+        state["forward"] = Region(module, rewrites)
+
+
+class _Trace(NamedTuple):
+    key: object
+    guard: Guard
+    shapes: list[torch.Size] | None  # Of the program's first registers, if the forward looked at any shape.
+    outcome: Interpreter | str
+
+
+class Region(Forward):
+    """Runs a module's forward as a traced program, or as it is written if that could make any difference."""
+
+    def __init__(self, module: nn.Module, rewrites: dict[str, bool]) -> None:
+        self.module = module
+        self.rewrites = rewrites
+        self._traces: tuple[_Trace, ...] = ()
+        self._misses = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy belongs to the module's copy, and traces anew.
+        return Region, (self.module, self.rewrites)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The module's own forward. `inspect.signature` finds it under this name."""
+        return MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` takes every forward for a function."""
+        return self.__wrapped__.__code__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return type(self.module).forward(self.module, *args, **kwargs)
+        observe = observers.get()
+        observer = observe(self.module) if observe else None
+        outcome, values = self._prepare(args, kwargs)
+        if isinstance(outcome, Interpreter):
+            return outcome.run(values, observer)
+        if observer:
+            observer.refused(None, outcome)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Interpreter | str, list[Any]]:
+        """The interpreter for a call and its first registers, or the reason why there is none."""
+        if _is_intercepted():
+            return "a PyTorch transform, tracer or mode is active", []
+        tensors: list[Tensor] = []
+        key: list[object] = [torch.is_grad_enabled(), _autocast("cuda"), _autocast("cpu"), *kwargs]
+        for arg in (*args, *kwargs.values()):
+            kind = type(arg)
+            if kind is Tensor or kind is nn.Parameter:
+                tensors.append(arg)
+                key.append(kind)
+            elif is_constant(arg):
+                key.append((kind, arg))
+            else:
+                return f"it is given a {kind.__name__}", []
+
+        traces = self._traces
+        for index, trace in enumerate(traces):
+            if trace.key == key and trace.guard.holds():
+                values = trace.outcome.load(tensors) if isinstance(trace.outcome, Interpreter) else tensors
+                if trace.shapes is None or trace.shapes == [value.shape for value in values]:
+                    if index:
+                        self._traces = (trace, *traces[:index], *traces[index + 1 :])
+                    self._misses = 0
+                    return trace.outcome, values
+
+        # Tracing at every call would cost more than fusion saves.
+        self._misses += 1
+        if self._misses > MAX_TRACES and self._misses % _RETRY_PERIOD:
+            return "its attributes or arguments change from call to call", []
+        trace, values = self._trace(key, args, kwargs, tensors)
+        self._traces = (trace, *traces[: MAX_TRACES - 1])
+        return trace.outcome, values
+
+    def _trace(
+        self, key: object, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> tuple[_Trace, list[Any]]:
+        guard = Guard()
+        tracer = Tracer(guard)
+        try:
+            interpreter = Interpreter(tracer.trace(self.module, args, kwargs), self.rewrites)
+        except Refusal as refusal:
+            return _Trace(key, guard, None, str(refusal)), tensors
+        values = interpreter.load(tensors)
+        return _Trace(
+            key, guard, [value.shape for value in values] if tracer.read_shapes else None, interpreter
+        ), values
+
+
+def _autocast(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def _is_intercepted() -> bool:
+    """Whether something wants to see each op, which a plan would hide from it."""
+    modes = torch._C._len_torch_function_stack()
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._get_tracing_state()
+        or torch._C._len_torch_dispatch_stack()
+        or (modes and any(type(torch._C._get_function_stack_at(i)) is not DeviceContext for i in range(modes)))
+    )
