@@ -91,7 +91,7 @@ class Builder:
         """The core's tensor with its axes in `order`, by default in PyTorch's."""
         order = layout.row_major(value.rank) if order is None else order
         if value in self._updates:
-            return _core.cast(self._updates[value], core_type(value.dtype))
+            raise Refusal("it reads a running statistic that has just changed")  # A gradient would flow through it.
         if value.tensor is None:
             assert value.register is not None
             shape, strides = layout.permute(value.shape, order), layout.permute(value.strides, order)
@@ -111,8 +111,12 @@ class Builder:
             leaves |= operand.leaves
         return Value(shape, layout.dense_strides(shape, memory), dtype, leaves, None, tensor, order)
 
+    def latest(self, state: Value) -> _core.Tensor:
+        """A running statistic, with the updates so far."""
+        return _core.cast(self._updates[state], core_type(state.dtype)) if state in self._updates else self.read(state)
+
     def update(self, state: Value, tensor: _core.Tensor) -> None:
-        """Overwrites a vector that has been read. Later ops see the new value."""
+        """Overwrites a running statistic."""
         if state.register is None or 0 in state.strides:
             raise Refusal("a running statistic has no memory of its own")
         address = self._tensors[state.register].data_ptr()

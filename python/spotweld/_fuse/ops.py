@@ -125,11 +125,10 @@ def linear(b: Builder, input: Value, weight: Value, bias: Value | None = None) -
 # Norms
 
 
-def _vectors(b: Builder, x: Value, *vectors: Value | None) -> list[_core.Tensor | None]:
+def _per_channel(x: Value, *vectors: Value | None) -> None:
     for vector in filter(None, vectors):
         _float(vector)
         _require(vector.shape == x.shape[1:2])
-    return [b.read(vector) if vector else None for vector in vectors]
 
 
 def _track(b: Builder, state: Value, batch: _core.Tensor, scale: float, momentum: float | _core.Tensor) -> None:
@@ -143,7 +142,7 @@ def _track(b: Builder, state: Value, batch: _core.Tensor, scale: float, momentum
         keep, take = apply("sub", constant(1), momentum), apply("mul", momentum, constant(scale))
     else:
         keep, take = constant(1 - momentum), constant(momentum * scale)
-    b.update(state, apply("fma", batch, take, apply("mul", b.read(state), keep)))
+    b.update(state, apply("fma", batch, take, apply("mul", b.latest(state), keep)))
 
 
 @_lowers(functional.batch_norm)
@@ -158,16 +157,16 @@ def batch_norm(
     momentum: float | _core.Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Value:
-    _float(input, 2, 3, 4, 5)
+    _float(input, 2, 3, 4)
+    _per_channel(input, running_mean, running_var, weight, bias)
     dtypes = {vector.dtype for vector in (running_mean, running_var, weight, bias) if vector}
     _require(dtypes <= {input.dtype} or (input.dtype in HALVES and dtypes == {torch.float32}), "its types differ")
     _require((running_mean is None) == (running_var is None) and (training or running_mean))
     _require(not any(state and state.leaves for state in (running_mean, running_var)))
     _require(eps > 0, "its eps is not positive")
-    _require(input.rank < 5 or input.memory_order == layout.row_major(5), "it is a volume that is not contiguous")
     order = layout.channels_last(input.rank)
     x = b.read(input, order)
-    gain, shift, mean, variance = _vectors(b, input, weight, bias, running_mean, running_var)
+    gain, shift = (b.read(vector) if vector else None for vector in (weight, bias))
     if training:
         count = math.prod(input.shape) // input.shape[1]
         _require(count > 1, "it has one value per channel")
@@ -176,8 +175,8 @@ def batch_norm(
             _track(b, running_mean, mean, 1, momentum)
             _track(b, running_var, variance, count / (count - 1), momentum)
     else:
-        assert mean is not None and variance is not None
-        y = _core.frozen_norm(x, gain, shift, mean, variance, eps)
+        assert running_mean and running_var
+        y = _core.frozen_norm(x, gain, shift, b.read(running_mean), b.read(running_var), eps)
     return b.result(y, order, _format(input), input.dtype, input, weight, bias)
 
 
@@ -190,7 +189,7 @@ def batch_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Value
         mean = variance = None
     elif module.training and batches:
         _require(batches.dtype == torch.int64 and batches.shape == (1,), "its batch counter is not one int64")
-        count = _core.pointwise("add", [b.read(batches), b.graph.constant(1)], "int64")
+        count = _core.pointwise("add", [b.latest(batches), b.graph.constant(1)], "int64")
         b.update(batches, count)
         if module.momentum is None:
             wide = core_type(torch.promote_types(x.dtype, torch.float32))
@@ -204,8 +203,8 @@ def frozen_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Valu
     vectors = state[:4]
     _float(x, 4)
     _require(all(vector and not vector.leaves for vector in vectors), "its buffers require gradients")
-    gain, shift, mean, variance = _vectors(b, x, *vectors)
-    assert mean is not None and variance is not None
+    _per_channel(x, *vectors)
+    gain, shift, mean, variance = map(b.read, vectors)
     # It is written with plain arithmetic, which promotes. Under autocast only the plan's outputs need the wide type.
     dtype = functools.reduce(torch.promote_types, (vector.dtype for vector in vectors), x.dtype)
     tensor = b.read(x, _IMAGE)

@@ -28,6 +28,8 @@ _WRITES = {"DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME", "STORE_ATTR", "STORE_G
 # The rest of PyTorch's Python does more than call ops: `no_grad`, `autocast`, `checkpoint`, `Function.apply` ...
 _TRUSTED_MODULES = (
     "spotweld.",
+    "torch._dynamo.mutation_guard",  # Once imported, it runs whenever a `Sequential` is sliced, with the next one.
+    "torch._dynamo.utils",
     "torch._jit_internal",
     "torch._tensor",
     "torch._VF",

@@ -1,0 +1,208 @@
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, check_mixed, randn, twins
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import spotweld
+
+
+def assert_same(scenario, model=None):
+    """`scenario(model, x)` gives the same result, gradients and state, fused and unfused."""
+    models = twins(model or block())
+    data, results = randn(3, 4, 5, 5, grad=False), []
+    for model in models:
+        x = data.detach().requires_grad_()
+        result = scenario(model, x)
+        results.append((result, x.grad, [weight.grad for weight in model.parameters()], model.state_dict()))
+    torch.testing.assert_close(*results, **EXACT)
+    assert spotweld.explain(models[0], data).plans
+
+
+def loss(y):
+    return y.sin().sum()
+
+
+def test_two_forwards_before_one_backward():
+    assert_same(lambda model, x: (loss(model(x)) + loss(model(2 * x + 1))).backward())
+
+
+def test_gradient_accumulation():
+    assert_same(lambda model, x: [loss(model(x * scale)).backward() for scale in (1, 2, 3)])
+
+
+def test_retained_graph():
+    def scenario(model, x):
+        y = model(x)
+        grads = [torch.autograd.grad(loss(y * scale), x, retain_graph=True) for scale in (1, 2)]
+        loss(y).backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            loss(y).backward()
+        return grads
+
+    assert_same(scenario)
+
+
+def test_in_place_op_on_the_output():
+    assert_same(lambda model, x: loss(model(x).add_(x).relu_()).backward())
+
+
+def test_backward_in_eval_mode_after_train_came_between():
+    def scenario(model, x):
+        y = model.eval()(x)
+        model.train()
+        loss(y).backward()
+
+    assert_same(scenario)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    assert_same(lambda model, x: loss(checkpoint(model, x, use_reentrant=reentrant)).backward())
+
+
+def test_hooks_that_repack_saved_tensors():
+    def pack(tensor):
+        return torch.cat([tensor.new_zeros(1), tensor.detach().flatten()])[1:].view(tensor.shape)
+
+    def scenario(model, x):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            y = model(x)
+        loss(y).backward()
+
+    assert_same(scenario, block().to(memory_format=torch.channels_last))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(mode):
+    fused, plain = twins(block())
+    for context in (mode, contextlib.nullcontext, mode):
+        with context():
+            x = randn(2, 4, 5, 5, grad=False)
+            assert_one_plan(fused, x)
+            assert_same_step(fused, plain, x)
+
+
+def test_an_unused_output_gives_no_gradients():
+    heads = Net(lambda m, x: (m.first(x), m.second(x)), first=block(), second=block())
+    assert_same(lambda model, x: loss(model(x)[0]).backward(), heads)
+
+
+def test_an_output_that_needs_no_gradient():
+    heads = Net(lambda m, x: {"a": m.first(x), "b": [m.second(x)]}, first=block(), second=block().requires_grad_(False))
+    check(heads, randn(2, 4, 5, 5, grad=False))
+
+
+def test_the_gradient_at_a_returned_feature_map():
+    def scenario(model, x):
+        features, y = model(x)
+        return torch.autograd.grad(loss(y), features)
+
+    assert_same(scenario, Net(lambda m, x: (features := m.body(x), m.head(features)), body=block(), head=block()))
+
+
+def test_a_weight_that_changes_before_backward_is_an_error():
+    model = spotweld.fuse(block())
+    y = model(torch.randn(2, 4, 5, 5, requires_grad=True))
+    model.double()
+    with pytest.raises(spotweld.Error, match=r"expected torch\.float32.*got torch\.float64"):
+        y.sum().backward()
+
+
+def test_second_derivatives_are_an_error():
+    x = torch.randn(2, 4, 5, 5, requires_grad=True)
+    with pytest.raises(spotweld.Error, match="second derivatives"):
+        torch.autograd.grad(spotweld.fuse(block())(x).sum(), x, create_graph=True)
+
+
+def test_functorch_transforms():
+    assert_same(lambda model, x: torch.func.grad(lambda x: loss(model(x)))(x), block().eval())
+    assert_same(lambda model, x: torch.vmap(model)(torch.stack([x, -x])), block().eval())
+
+
+def test_forward_mode():
+    def scenario(model, x):
+        with forward_ad.dual_level():
+            return tuple(forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.detach().cos()))))
+
+    assert_same(scenario)
+
+
+def test_functional_call():
+    def scenario(model, x):
+        model(x)
+        return torch.func.functional_call(model, {name: 2 * weight for name, weight in model.named_parameters()}, x)
+
+    assert_same(lambda model, x: loss(scenario(model, x)).backward())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.fx.symbolic_trace(model),
+    ],
+    ids=["compile", "export", "jit", "fx"],
+)
+def test_other_tracers_see_the_plain_model(convert):
+    assert_same(lambda model, x: loss(convert(model, x)(x)).backward(), block().eval())
+
+
+def test_subclasses_and_meta_tensors():
+    class Tagged(torch.Tensor):
+        pass
+
+    model = spotweld.fuse(block())
+    assert type(model(torch.randn(2, 4, 5, 5).as_subclass(Tagged))) is Tagged
+    assert model.to("meta")(torch.empty(2, 4, 5, 5, device="meta")).shape == (2, 4, 5, 5)
+
+
+def test_distributed_data_parallel(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+
+        def scenario(model, x):
+            parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+            return [loss(parallel(x * scale)).backward() for scale in (1, 2)]
+
+        assert_same(scenario)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_threads_share_a_model():
+    fused, plain = twins(block().eval())
+    inputs = [randn(1 + index % 3, 4, 5, 5) for index in range(24)]
+
+    def gradients(model, x):
+        return torch.autograd.grad(loss(model(x)), [x, *model.parameters()])
+
+    with ThreadPoolExecutor(4) as pool:
+        got = list(pool.map(lambda x: gradients(fused, x), inputs))
+    torch.testing.assert_close(got, [gradients(plain, x) for x in inputs], **EXACT)
+
+
+def test_in_place_op_on_the_callers_tensor():
+    def scenario(model, x):
+        given = x.clone()
+        loss(model(given)).backward()
+        return given
+
+    assert_same(scenario, nn.Sequential(nn.ReLU(inplace=True), block()))
+
+
+def test_in_place_op_through_a_view():
+    def forward(m, x):
+        y = m.block(x)
+        y.flatten(1).relu_()
+        return y + x
+
+    _, unfused = check_mixed(Net(forward, block=block()), randn(2, 4, 5, 5))
+    assert unfused == ["flatten", "relu_", "add"]

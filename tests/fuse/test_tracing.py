@@ -1,0 +1,171 @@
+"""Python that a trace could freeze or drop."""
+
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from comparison import Net, assert_one_plan, assert_same_step, block, check, check_mixed, randn, twins
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import spotweld
+
+X = (2, 4, 5, 5)
+BLOCK = "conv2d BatchNorm2d relu conv2d BatchNorm2d"
+ACTIVATE = False
+SETTINGS = {"activate": False}
+LOG = []
+
+
+class Switched(nn.Module):
+    activate = False
+
+    def __init__(self):
+        super().__init__()
+        self.block = block()
+        self.flag = False
+        self.flags = [False]
+
+    def forward(self, x):
+        return self.block(x).relu() if self.flag or self.flags[0] or self.activate or ACTIVATE else self.block(x)
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        lambda patch, model: patch.setattr(model, "flag", True),
+        lambda patch, model: model.flags.insert(0, True),
+        lambda patch, model: patch.setattr(model, "activate", True),
+        lambda patch, model: patch.setattr(Switched, "activate", True),
+        lambda patch, model: patch.setitem(globals(), "ACTIVATE", True),
+        lambda patch, model: patch.setattr(Switched, "forward", lambda self, x: self.block(x).relu()),
+    ],
+    ids=["attribute", "list", "new attribute", "class attribute", "global", "method"],
+)
+def test_a_switch_is_followed(monkeypatch, switch):
+    fused, plain = twins(Switched())
+    x = randn(*X)
+    assert_same_step(fused, plain, x)
+    for model in (fused, plain):
+        switch(monkeypatch, model)
+    assert fused(x).min() == plain(x).min() == 0
+    assert_one_plan(fused, x)
+
+
+def test_a_closure_is_followed():
+    activate = False
+    model = spotweld.fuse(Net(lambda m, x: m.block(x).relu() if activate else m.block(x), block=block()))
+    assert model(torch.randn(X)).min() < 0
+    activate = True
+    assert model(torch.randn(X)).min() == 0
+
+
+@pytest.mark.parametrize("read", [lambda m: SETTINGS["activate"], lambda m: m.config.activate])
+def test_mutable_settings_are_read_at_each_call(monkeypatch, read):
+    config = types.SimpleNamespace(activate=False)
+    model = Net(lambda m, x: m.block(x).relu() if m.read(m) else m.block(x), block=block(), config=config, read=read)
+    assert spotweld.fuse(model)(torch.randn(X)).min() < 0
+    monkeypatch.setitem(SETTINGS, "activate", True)
+    config.activate = True
+    assert model(torch.randn(X)).min() == 0
+
+
+def count(m, x):
+    m.calls += 1
+
+
+@pytest.mark.parametrize(
+    ("effect", "total"),
+    [
+        (count, lambda m, out: m.calls),
+        (lambda m, x: m.seen.append(x), lambda m, out: len(m.seen)),
+        (lambda m, x: LOG.append(x), lambda m, out: len(LOG)),
+        (lambda m, x: m.counter.add_(1), lambda m, out: m.counter),
+        (lambda m, x: print("called"), lambda m, out: out.count("called")),
+    ],
+    ids=["attribute", "list", "global", "tensor", "print"],
+)
+def test_a_side_effect_happens_once_per_call(capsys, effect, total):
+    LOG.clear()
+    state = {"block": block(), "effect": effect, "calls": 0, "seen": [], "counter": torch.zeros(1)}
+    model = spotweld.fuse(Net(lambda m, x: (m.effect(m, x), m.block(x))[1], **state))
+    for _ in range(20):
+        assert model(torch.randn(X)).grad_fn.name() == "_FusedBackward"
+    assert total(model, capsys.readouterr().out) == 20
+
+
+@pytest.mark.parametrize("draw", [lambda: random.random(), lambda: np.random.rand(), lambda: torch.rand(()).item()])
+def test_random_numbers_are_drawn_at_each_call(draw):
+    model = spotweld.fuse(Net(lambda m, x: m.block(x) * m.draw(), block=block().eval(), draw=draw))
+    x = torch.randn(X)
+    assert not torch.equal(model(x), model(x))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def without_gradient(m, x):
+    with torch.no_grad():
+        y = m.block(x)
+    return x + y
+
+
+def guarded(m, x):
+    try:
+        scale = x.sum().item()
+    except Exception:
+        scale = 1
+    return m.block(x) * scale
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        without_gradient,
+        guarded,
+        lambda m, x: Reversed.apply(m.block(x)),
+        lambda m, x: checkpoint(m.block, x, use_reentrant=False),
+        lambda m, x: m.block(x if x.sum() > 0 else -x),
+        lambda m, x: m.block(x.data) + x,
+        lambda m, x: m.block(x).max(1)[0],
+    ],
+)
+def test_the_children_of_an_untraceable_forward_are_fused(function):
+    assert check_mixed(Net(function, block=block()), randn(*X)) == ([BLOCK], ["forward"])
+
+
+def test_control_flow_on_shapes():
+    def forward(m, x):
+        y = m.block(x)
+        return y.relu() if isinstance(y, torch.Tensor) and y.ndim == 4 and y.shape[-1] > 4 else y
+
+    fused, plain = twins(Net(forward, block=block()))
+    for width in (5, 4, 5):
+        assert_same_step(fused, plain, randn(2, 4, 3, width))
+        assert_one_plan(fused, randn(2, 4, 3, width))
+
+
+def test_a_local_list():
+    def forward(m, x):
+        features = [x]
+        for layer in m.layers[:2]:
+            features.append(layer(features[-1]))
+        return sum(features[1:], x)
+
+    check(Net(forward, layers=nn.ModuleList([block(), block(), block()])), randn(*X))
+
+
+def test_an_attribute_that_changes_at_every_call():
+    fused, plain = twins(nn.Sequential(block(), Net(lambda m, x: x * m.scale, scale=0)))
+    for scale in range(12):
+        fused[1].scale = plain[1].scale = scale
+        assert_same_step(fused, plain, randn(*X))
