@@ -1,0 +1,231 @@
+"""Builds a graph for the library and evaluates it in the oracle, op by op; then runs the one against the other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spotweld import _core
+from support import oracle
+from support.ball import Ball, accumulator
+from support.compare import mismatches
+from support.memory import POISON, Block, allocate
+from support.oracle import Window
+
+Shape = Sequence[int]
+MATRIX = Window()
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(eq=False)
+class Value:
+    """One tensor, as the library and the oracle each know it."""
+
+    case: Case
+    core: _core.Tensor
+    node: oracle.Node
+    name: str = ""  # Of an input.
+
+    def __post_init__(self) -> None:
+        assert (self.core.shape, self.core.dtype) == (list(self.node.shape), type_name(self.node.dtype))
+
+    @property
+    def shape(self) -> list[int]:
+        return self.core.shape
+
+    def __add__(self, other: Value | float) -> Value:
+        return self.case.pointwise("add", self, other)
+
+    def __sub__(self, other: Value | float) -> Value:
+        return self.case.pointwise("sub", self, other)
+
+    def __mul__(self, other: Value | float) -> Value:
+        return self.case.pointwise("mul", self, other)
+
+    def relu(self) -> Value:
+        return self.case.pointwise("relu", self)
+
+    def cast(self, dtype: torch.dtype) -> Value:
+        return Value(self.case, _core.cast(self.core, type_name(dtype)), oracle.cast(self.node, dtype))
+
+    def reshape(self, *shape: int) -> Value:
+        return Value(self.case, _core.reshape(self.core, shape), oracle.view(self.node, lambda t: t.reshape(shape)))
+
+    def transpose(self, *axes: int) -> Value:
+        return Value(self.case, _core.transpose(self.core, axes), oracle.view(self.node, lambda t: t.permute(axes)))
+
+    def pad(self, before: Shape, after: Shape) -> Value:
+        amounts = [amount for pair in reversed(list(zip(before, after, strict=True))) for amount in pair]
+        return Value(
+            self.case, _core.pad(self.core, before, after), oracle.view(self.node, lambda t: F.pad(t, amounts))
+        )
+
+    def sum(self, begin: int, end: int) -> Value:
+        terms, wide = math.prod(self.shape[begin:end]), accumulator(self.node.dtype)
+        node = oracle.total(self.node, lambda t: t.sum(list(range(begin, end))), terms, wide)
+        return Value(self.case, _core.sum(self.core, begin, end), node)
+
+    def mean(self, begin: int, end: int) -> Value:
+        terms = math.prod(self.shape[begin:end])
+        node = oracle.average(self.node, lambda t: t.mean(list(range(begin, end)), keepdim=True), terms)
+        return Value(self.case, _core.mean(self.core, begin, end), node)
+
+    def conv(self, w: Value, window: Window = MATRIX) -> Value:
+        core = _core.conv(self.core, w.core, _core.Window(**asdict(window)))
+        return Value(self.case, core, oracle.conv(self.node, w.node, window))
+
+    def max_pool(self, window: Window, ceil_mode: bool = False) -> Value:
+        core = _core.max_pool(self.core, _core.Window(**asdict(window)), ceil_mode)
+        return Value(self.case, core, oracle.max_pool(self.node, window, ceil_mode))
+
+    def avg_pool(self, window: Window, ceil_mode: bool = False, count_padding: bool = True) -> Value:
+        core = _core.avg_pool(self.core, _core.Window(**asdict(window)), ceil_mode, count_padding)
+        return Value(self.case, core, oracle.avg_pool(self.node, window, ceil_mode, count_padding))
+
+    def batch_norm(self, gain: Value | None, bias: Value | None, eps: float = 1e-5) -> list[Value]:
+        """The result, the mean and the variance."""
+        cores = _core.batch_norm(self.core, gain and gain.core, bias and bias.core, eps)
+        nodes = oracle.batch_norm(self.node, self.case.node(gain or 1), self.case.node(bias or 0), eps)
+        return [Value(self.case, core, node) for core, node in zip(cores, nodes, strict=True)]
+
+    def frozen_norm(self, gain: Value | None, bias: Value | None, mean: Value, variance: Value, eps: float) -> Value:
+        core = _core.frozen_norm(self.core, gain and gain.core, bias and bias.core, mean.core, variance.core, eps)
+        nodes = map(self.case.node, (self, gain or 1, bias or 0, mean, variance, eps))
+        return Value(self.case, core, oracle.frozen_norm(*nodes))
+
+
+class Case:
+    """A graph with its data. On the device "sm_90" it has no data, and `check` only compiles it."""
+
+    def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float64, seed: int = 0) -> None:
+        self.device = "meta" if device == "sm_90" else device
+        self.target = f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device
+        self.dtype = dtype
+        self.real = accumulator(dtype)
+        self.graph = _core.Graph()
+        self.random = None if device == "sm_90" else torch.Generator(device).manual_seed(seed)
+        self.inputs: list[Value] = []
+        self.memory: dict[str, tuple[Block, Tensor]] = {}
+        self.initial: dict[str, Tensor] = {}  # Each input's bytes.
+        self.expected: dict[str, oracle.Node] = {}
+
+    def batch(self, size: int) -> int:
+        """A batch that is there to fill a GPU is cut down for the CPU."""
+        return min(size, 2) if self.device == "cpu" else size
+
+    def input(self, name: str, data: Tensor, dtype: torch.dtype | None = None, layout: str = "dense") -> Value:
+        dtype = dtype or self.dtype
+        block, tensor = self.memory[name] = allocate(data.shape, dtype, self.device, layout)
+        if layout == "expanded":
+            block.bytes.view(dtype).copy_(data.flatten()[0])
+        else:
+            tensor.copy_(data)
+        self.initial[name] = block.bytes.clone()
+        core = self.graph.input(name, data.shape, type_name(dtype), tensor.stride(), layout != "misaligned")
+        self.inputs.append(Value(self, core, oracle.Node(Ball.exactly(tensor.clone(), self.real), dtype), name))
+        return self.inputs[-1]
+
+    def randn(self, shape: Shape) -> Tensor:
+        return torch.randn(shape, generator=self.random, dtype=torch.float64, device=self.device)
+
+    def randint(self, shape: Shape, limit: int = 2) -> Tensor:
+        return torch.randint(-limit, limit + 1, shape, generator=self.random, device=self.device).double()
+
+    def normal(self, name: str, shape: Shape, dtype: torch.dtype | None = None, layout: str = "dense") -> Value:
+        return self.input(name, self.randn(shape), dtype, layout)
+
+    def integers(self, name: str, shape: Shape, dtype: torch.dtype | None = None, layout: str = "dense") -> Value:
+        return self.input(name, self.randint(shape), dtype, layout)
+
+    def buffer(self, name: str, data: Tensor) -> Value:
+        """An input that has no gradient, such as a running statistic."""
+        self.input(name, data, self.real)
+        return self.inputs.pop()
+
+    def node(self, x: Value | float) -> oracle.Node:
+        if isinstance(x, Value):
+            return x.node
+        return oracle.Node(Ball.exactly(torch.tensor(x, dtype=torch.float64, device=self.device), self.real), self.real)
+
+    def pointwise(self, op: str, *args: Value | float, dtype: torch.dtype | None = None) -> Value:
+        """The result has the type of the first operand, unless `dtype` is given."""
+        dtype = dtype or self.node(args[0]).dtype
+        cores = [arg.core if isinstance(arg, Value) else self.graph.constant(arg) for arg in args]
+        node = oracle.pointwise(op, [self.node(arg) for arg in args], dtype)
+        return Value(self, _core.pointwise(op, cores, type_name(dtype)), node)
+
+    def output(self, segment: int = 0, **values: Value) -> None:
+        for name, value in values.items():
+            self.graph.output(name, value.core, segment)
+            self.memory[name] = allocate(value.shape, value.node.dtype, self.device)
+            self.expected[name] = value.node
+
+    def update(self, target: Value, value: Value) -> None:
+        self.graph.update(target.core, value.core)
+        self.expected[target.name] = value.node
+
+    def backward(self, outputs: Sequence[Value], seeds: Sequence[Value], inputs: Sequence[Value]) -> None:
+        """Adds the output "dx" to segment 1 for an input "x"."""
+        nodes = oracle.gradients(*([value.node for value in values] for values in (outputs, seeds, inputs)))
+        for x, node in zip(inputs, nodes, strict=True):
+            core = _core.gradient(x.core, [y.core for y in outputs], [seed.core for seed in seeds])
+            self.output(1, **{f"d{x.name}": Value(self, core, node)})
+
+    def train(self, y: Value, inputs: Sequence[Value] | None = None, layout: str = "dense") -> None:
+        """Outputs `y`, and its gradients for a seed of integers: by default, those of every input so far."""
+        inputs = list(self.inputs if inputs is None else inputs)
+        self.output(y=y)
+        self.backward([y], [self.integers("dy", y.shape, y.node.dtype, layout)], inputs)
+
+    def compile(self, rewrites: Mapping[str, bool] | None = None) -> _core.Executable:
+        return _core.Executable(self.graph, self.target, rewrites or {})
+
+    def run(self, executable: _core.Executable, filler: int = POISON) -> dict[str, Tensor]:
+        """Runs every segment on fresh inputs, with `filler` in all other bytes. Returns each result's bytes."""
+        saved = Block(executable.saved_bytes, self.device)
+        blocks = {name: block for name, (block, _) in self.memory.items()} | {"the saved block": saved}
+        for name, block in blocks.items():
+            block.bytes[:] = self.initial.get(name, filler)
+        stream = torch.cuda.current_stream().cuda_stream if self.device == "cuda" else 0
+        for segment in range(executable.segments):
+            workspace = blocks[f"workspace {segment}"] = Block(executable.workspace_bytes(segment), self.device)
+            workspace.bytes[:] = filler
+            pointers = [blocks[executable.externals[i]].pointer for i in executable.uses(segment)]
+            executable.run(segment, pointers, saved.pointer, workspace.pointer, stream)
+        for name, block in blocks.items():
+            assert block.guards_intact(), f"a kernel wrote outside {name}"
+        for name in self.initial.keys() - self.expected.keys():
+            assert torch.equal(blocks[name].bytes, self.initial[name]), f"a kernel wrote to the input {name}"
+        return {name: blocks[name].bytes.clone() for name in self.expected}
+
+    def check(self, rewrites: Mapping[str, bool] | None = None, tolerance: float | None = None) -> _core.Executable:
+        """Each element must be within the oracle's bound, or else within `tolerance` times (1 + its size)."""
+        assert self.expected
+        executable = self.compile(rewrites)
+        if self.device == "meta":
+            local = executable.local_bytes()
+            assert local and not any(local.values()), f"a kernel spills or has a stack: {local}"
+            return executable
+
+        first = self.run(executable)
+        reports = []
+        for name, node in self.expected.items():
+            ball = node.ball
+            if tolerance is not None:
+                ball = ball.result(ball.value, tolerance * (1 + ball.value.abs()))
+            got = self.memory[name][1]
+            reports.append(mismatches(name, got, ball.value, *ball.ends(got.dtype)))
+        plan = "\n".join(f"  {step['segment']} {step['name']} {' '.join(step['ops'])}" for step in executable.steps())
+        if any(reports):
+            raise AssertionError("\n".join([*filter(None, reports), f"plan, with rewrites {rewrites}:", plan]))
+        for name, again in self.run(executable, filler=0).items():
+            assert torch.equal(first[name], again), f"{name} changed in a second run\nplan:\n{plan}"
+        return executable

@@ -1,0 +1,59 @@
+"""Layers that declare their own parameters, named after the layer."""
+
+import math
+
+import torch
+
+from support.case import MATRIX, Value
+from support.oracle import Window
+
+
+def conv(name: str, x: Value, filters: int, window: Window = MATRIX) -> Value:
+    """The weights are -1, 0 and 1, and so sparse that a sum of small integers stays below 256: exact in 16 bits."""
+    case, shape = x.case, (filters, *window.size, x.shape[-1])
+    density = min(1, 256 / (max(filters, x.shape[-1]) * math.prod(window.size)))
+    kept = torch.special.ndtr(case.randn(shape)) < density
+    return x.conv(case.input(name, case.randint(shape, 1) * kept), window)
+
+
+def channel_vector(name: str, x: Value) -> Value:
+    """Small integers, in the type that PyTorch's autocast leaves a norm's parameters in."""
+    return x.case.integers(name, x.shape[-1:], x.case.real)
+
+
+def add_relu(name: str, x: Value, layout: str = "dense") -> Value:
+    """Adds a residual that keeps the sum away from 0, where a rounding could flip the mask and loosen every bound."""
+    residual = x.case.randint(x.shape)
+    near = (x.node.ball.value + residual).abs() < 0.25
+    return (x + x.case.input(name, residual + near, layout=layout)).relu()
+
+
+def norm(name: str, x: Value, running: bool = False) -> Value:
+    """A training norm. Its statistics are outputs, or else they update running ones."""
+    case, shape = x.case, x.shape[-1:]
+    noise = case.randn(shape)
+    gain = case.input(f"{name}.gain", noise + noise.sign() / 2, case.real)
+    y, mean, variance = x.batch_norm(gain, case.normal(f"{name}.bias", shape, case.real))
+    for key, statistic in {f"{name}.mean": mean, f"{name}.variance": variance}.items():
+        if running:
+            old = case.buffer(key, case.randn(shape))
+            case.update(old, old * 0.9 + statistic * 0.1)
+        else:
+            case.output(**{key: statistic})
+    return y
+
+
+def frozen_norm(name: str, x: Value) -> Value:
+    """Its scales are powers of two and its shifts integers, so that folding it into weights rounds nothing."""
+    case, shape = x.case, x.shape[-1:]
+    gain, bias, mean = (case.buffer(f"{name}.{key}", case.randint(shape, 1) * 2) for key in ("gain", "bias", "mean"))
+    variance = case.buffer(f"{name}.variance", case.randint(shape, 1).abs() * 12 + 3)
+    return x.frozen_norm(gain, bias, mean, variance, eps=1)
+
+
+def bottleneck(name: str, x: Value, width: int, filters: int, stride: int = 1, frozen: bool = False) -> Value:
+    def layer(key: str, x: Value, filters: int, window: Window = MATRIX) -> Value:
+        return (frozen_norm if frozen else norm)(f"{name}.norm{key}", conv(f"{name}.w{key}", x, filters, window))
+
+    y = layer("3", layer("2", layer("1", x, width).relu(), width, Window.square(3, stride)).relu(), filters)
+    return (y + (x if x.shape == y.shape else layer("4", x, filters, Window.square(1, stride)))).relu()

@@ -1,0 +1,226 @@
+"""A naive fp64 evaluator with reverse mode. It shares no code with the library; PyTorch transposes its linear maps."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from support.ball import Ball, accumulator, sum_error, ulp
+
+Map = Callable[[Tensor], Tensor]
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Window:
+    size: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    before: Pair = (0, 0)
+    after: Pair = (0, 0)
+
+    @staticmethod
+    def square(size: int, stride: int = 1, padding: int | None = None, dilation: int = 1) -> Window:
+        """The default padding keeps the image's size under stride 1."""
+        padding = size // 2 * dilation if padding is None else padding
+        return Window(*((n, n) for n in (size, stride, dilation, padding, padding)))
+
+
+@dataclass(eq=False)
+class Node:
+    ball: Ball  # Before it is stored.
+    dtype: torch.dtype
+    # Each operand, with the map from this node's gradient to its share.
+    operands: Sequence[tuple[Node, Callable[[Ball], Ball]]] = ()
+    order: int = field(default_factory=itertools.count().__next__)
+
+    @cached_property
+    def seen(self) -> Ball:
+        """What its users read."""
+        return self.ball.maybe_round(self.dtype)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.ball.value.shape
+
+
+def transposed(f: Map, shape: torch.Size) -> Map:
+    def apply(g: Tensor) -> Tensor:
+        x = g.new_zeros(shape, requires_grad=True)
+        return torch.autograd.grad(f(x), x, g)[0]
+
+    return apply
+
+
+def sum_to(g: Ball, shape: Sequence[int]) -> Ball:
+    terms = g.value.numel() // math.prod(shape)
+    return g.sum(lambda t: t.sum_to_size(shape), terms)
+
+
+# A pointwise op's value, then its gradient for each operand.
+POINTWISE: dict[str, tuple[Callable[..., Ball], ...]] = {
+    "copy": (lambda a: a, lambda g, a: g),
+    "neg": (lambda a: -a, lambda g, a: -g),
+    "rsqrt": (lambda a: a.power(-0.5), lambda g, a: g * a.power(-1.5) * -0.5),
+    "relu": (lambda a: a.where(a), lambda g, a: g.where(a)),
+    "add": (lambda a, b: a + b, lambda g, a, b: g, lambda g, a, b: g),
+    "sub": (lambda a, b: a - b, lambda g, a, b: g, lambda g, a, b: -g),
+    "mul": (lambda a, b: a * b, lambda g, a, b: g * b, lambda g, a, b: g * a),
+    "div": (lambda a, b: a * b.power(-1), lambda g, a, b: g * b.power(-1), lambda g, a, b: -g * a * b.power(-2)),
+    "fma": (lambda a, b, c: a * b + c, lambda g, a, b, c: g * b, lambda g, a, b, c: g * a, lambda g, a, b, c: g),
+}
+
+
+def pointwise(op: str, args: Sequence[Node], dtype: torch.dtype) -> Node:
+    value, *rules = POINTWISE[op]
+    balls = [arg.seen for arg in args]
+
+    def share(arg: Node, rule: Callable[..., Ball]) -> Callable[[Ball], Ball]:
+        if arg.shape == result.value.shape:
+            return lambda g: rule(g, *balls)
+        return lambda g: sum_to(rule(g, *balls).maybe_round(dtype), arg.shape)
+
+    result = value(*balls)
+    return Node(result, dtype, [(arg, share(arg, rule)) for arg, rule in zip(args, rules, strict=True)])
+
+
+def cast(x: Node, dtype: torch.dtype) -> Node:
+    return Node(x.seen.round(dtype), dtype, [(x, lambda g: g)])
+
+
+def view(x: Node, f: Map) -> Node:
+    return Node(x.seen.view(f), x.dtype, [(x, lambda g: g.view(transposed(f, x.shape)))])
+
+
+def total(x: Node, f: Map, terms: int, dtype: torch.dtype) -> Node:
+    return Node(x.seen.sum(f, terms), dtype, [(x, lambda g: g.sum(transposed(f, x.shape), terms))])
+
+
+def average(x: Node, f: Map, terms: int) -> Node:
+    def apply(ball: Ball, f: Map) -> Ball:
+        return ball.sum(f, terms).widen(sum_error(terms, ball.real) * f(ball.value.abs()))  # Even integers round.
+
+    # Backward, each divided gradient may be stored before the windows add them up.
+    back = transposed(f, x.shape)
+    return Node(apply(x.seen, f), x.dtype, [(x, lambda g: apply(g.widen(ulp(x.dtype) / 2 * g.value.abs()), back))])
+
+
+def convolve(x: Tensor, w: Tensor, window: Window) -> Tensor:
+    if window == Window():
+        return x @ w.flatten(1).T
+    x = F.pad(x, (0, 0, window.before[1], window.after[1], window.before[0], window.after[0]))
+
+    def reach(axis: int, tap: int) -> slice:
+        size, dilation = window.size[axis], window.dilation[axis]
+        return slice(tap * dilation, x.shape[axis + 1] - (size - 1 - tap) * dilation, window.stride[axis])
+
+    taps = itertools.product(*map(range, window.size))
+    return sum(x[:, reach(0, r), reach(1, s)] @ w[:, r, s].T for r, s in taps)
+
+
+def conv(x: Node, w: Node, window: Window) -> Node:
+    def dgrad(g: Tensor, filters: Tensor) -> Tensor:
+        return transposed(lambda t: convolve(t, filters, window), x.shape)(g)
+
+    def wgrad(g: Tensor, image: Tensor) -> Tensor:
+        return transposed(lambda t: convolve(image, t, window), w.shape)(g)
+
+    y = x.seen.contract(w.seen, lambda a, b: convolve(a, b, window), w.shape[1:].numel())
+    return Node(
+        y,
+        x.dtype,
+        [
+            (x, lambda g: g.contract(w.seen, dgrad, w.shape[:-1].numel())),
+            (w, lambda g: g.contract(x.seen, wgrad, y.value.shape[:-1].numel())),
+        ],
+    )
+
+
+def planes(x: Tensor) -> Tensor:
+    return x.permute(0, 3, 1, 2).contiguous()
+
+
+def max_pool(x: Node, window: Window, ceil_mode: bool) -> Node:
+    """The choice is the oracle's, so low-precision tests use values that are equal or far apart."""
+    assert window.before == window.after
+    arguments = window.size, window.stride, window.before, window.dilation
+    _, chosen = F.max_pool2d(planes(x.seen.value), *arguments, ceil_mode=ceil_mode, return_indices=True)
+
+    def pick(t: Tensor) -> Tensor:
+        return planes(t).flatten(2).gather(2, chosen.flatten(2)).view_as(chosen).permute(0, 2, 3, 1)
+
+    return Node(x.seen.view(pick), x.dtype, [(x, lambda g: g.sum(transposed(pick, x.shape), math.prod(window.size)))])
+
+
+def avg_pool(x: Node, window: Window, ceil_mode: bool, count_padding: bool) -> Node:
+    assert window.before == window.after and window.dilation == (1, 1)
+    arguments = window.size, window.stride, window.before, ceil_mode, count_padding
+    return average(x, lambda t: F.avg_pool2d(planes(t), *arguments).permute(0, 2, 3, 1), math.prod(window.size))
+
+
+def moments(x: Ball) -> tuple[Ball, Ball]:
+    value, radius = x.value.flatten(0, -2), x.radius.flatten(0, -2)
+    error = sum_error(len(value), x.real)
+    mean = value.mean(0)
+    deviation = (value - mean).abs()
+    variance = deviation.square().mean(0)
+    # Merged partials feel a large mean once, through their rounded means. A sum of squares would feel its square.
+    shift = 4 * ulp(x.real) * mean.abs()
+    moved = ((radius + shift) * (2 * deviation + radius + shift)).mean(0)
+    drift = (radius + error * deviation).mean(0) + 2 * shift
+    return x.result(mean, drift), x.result(variance, moved + 2 * error * variance)
+
+
+def batch_norm(x: Node, gain: Node, bias: Node, eps: float) -> tuple[Node, Node, Node]:
+    mean, variance = moments(x.seen)
+    inverse_std = (variance + eps).power(-0.5)
+    normal = (x.seen - mean) * inverse_std
+    # An engine multiplies x by a slope and adds an offset, which rounds at the size of x, not of its deviation.
+    normal = normal.widen(2 * ulp(x.seen.real) * (x.seen.value.abs() + mean.value.abs()) * inverse_std.value)
+    channels, per_row = x.shape[-1:], 1 / x.shape[:-1].numel()
+
+    def dgain(g: Ball) -> Ball:
+        # The mean's error is the same in every row, so it adds up only as far as g does.
+        centred = sum_to(g * (x.seen - Ball.exactly(mean.value, mean.real)), channels)
+        return centred.widen(mean.radius * sum_to(g, channels).value.abs()) * inverse_std
+
+    def dx(g: Ball) -> Ball:
+        return (g - (sum_to(g, channels) + normal * dgain(g)) * per_row) * gain.seen * inverse_std
+
+    operands = [(x, dx), (gain, dgain), (bias, lambda g: sum_to(g, channels))]
+    wide = accumulator(x.dtype)
+    return Node(normal * gain.seen + bias.seen, x.dtype, operands), Node(mean, wide), Node(variance, wide)
+
+
+def frozen_norm(x: Node, gain: Node, bias: Node, mean: Node, variance: Node, eps: Node) -> Node:
+    def op(name: str, *args: Node) -> Node:
+        return pointwise(name, args, accumulator(x.dtype))
+
+    scale = op("mul", gain, op("rsqrt", op("add", variance, eps)))
+    return pointwise("fma", [x, scale, op("sub", bias, op("mul", mean, scale))], x.dtype)
+
+
+def gradients(outputs: Sequence[Node], seeds: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
+    shares: dict[Node, list[Ball]] = {}
+    for output, seed in zip(outputs, seeds, strict=True):
+        shares.setdefault(output, []).append(seed.seen)
+    found = {x: Ball.exactly(torch.zeros_like(x.ball.value), x.ball.real) for x in inputs}
+    while shares:
+        node = max(shares, key=lambda n: n.order)
+        g, *others = shares.pop(node)
+        for other in others:
+            g = g.maybe_round(node.dtype) + other.maybe_round(node.dtype)
+        if node in found:
+            found[node] = g
+        g = g.maybe_round(node.dtype)
+        for operand, rule in node.operands:
+            if operand.operands or operand in found:
+                shares.setdefault(operand, []).append(rule(g))
+    return [Node(found[x], x.dtype) for x in inputs]
