@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <deque>
 #include <map>
 #include <set>
@@ -40,6 +41,8 @@ struct Number {
   auto operator<=>(const Number&) const = default;
 };
 
+inline Number to_number(double value) { return {std::bit_cast<std::uint64_t>(value)}; }
+
 using Attribute = std::variant<std::monostate, InputInfo, Number, IndexMap, AxisRange, Window, std::vector<Term>>;
 
 struct Node {
@@ -54,7 +57,7 @@ struct Node {
   [[nodiscard]] const T& as() const {
     return std::get<T>(attribute);
   }
-  /// A constant's value.
+  /// A constant's value, or a norm's epsilon.
   [[nodiscard]] double number() const;
 };
 
@@ -62,7 +65,7 @@ struct Output {
   std::string name;
   NodeId value = 0;
   int segment = 0;
-  bool in_place = false;  ///< Overwrites the input of the same name, once every reader has seen the old value.
+  NodeId updates = -1;  ///< The input that it overwrites, if any. Every reader still sees the old value.
 };
 
 class Graph;
@@ -110,6 +113,7 @@ class Graph {
   std::vector<NodeId> inputs_;
   std::vector<Output> outputs_;
   std::set<std::string> names_;
+  std::set<NodeId> updated_;
   std::string label_;
 };
 

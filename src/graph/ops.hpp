@@ -62,6 +62,8 @@ Tensor conv(Tensor x, Tensor w, const Window& window = {});
 Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape);
 /// The gradient of `conv` for a w of `shape`, in fp32 (fp64 for fp64).
 Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape);
+/// The sum of several results of `conv` or `dgrad`, of one shape and type, as one contraction.
+Tensor join(const std::vector<Tensor>& convs);
 
 // Pooling over H and W, with PyTorch's meaning of `ceil_mode`.
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -31,9 +32,11 @@ class Executable {
 
   [[nodiscard]] const Plan& plan() const { return plan_; }
   /// The external buffers that a segment reads or writes.
-  [[nodiscard]] const std::vector<BufferId>& externals(int segment) const { return externals_.at(segment); }
+  [[nodiscard]] const std::vector<BufferId>& externals(int segment) const;
   /// What a profiler calls a step.
   [[nodiscard]] virtual std::string step_name(int segment, int step) const = 0;
+  /// For each GPU kernel, a thread's bytes of stack and spills.
+  [[nodiscard]] virtual std::map<std::string, int> local_bytes() const { return {}; }
 
   /// Checks the pointers, then runs a segment. On a GPU it only queues the work on `stream`.
   void run(int segment, const Memory& memory, void* stream) const;

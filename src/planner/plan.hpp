@@ -154,14 +154,37 @@ struct Segment {
 struct Plan {
   /// The graph's inputs come first, then its outputs that are not in place, each in the order of their declaration.
   std::vector<Buffer> buffers;
+  int inputs = 0;
   int externals = 0;
   std::vector<Segment> segments;
   int64_t saved_bytes = 0;  ///< Set by `allocate`.
 };
 
+/// Calls `visit` with each access through which a kernel reads.
+template <class MaybeConstKernel, class Visit>
+void for_each_access(MaybeConstKernel& kernel, Visit visit) {
+  for (auto& load : kernel.program.loads) visit(load);
+  if (auto* convolution = std::get_if<Convolution>(&kernel.core)) {
+    for (auto& product : convolution->products) {
+      visit(product.x.access);
+      visit(product.w.access);
+    }
+  } else if (auto* weights = std::get_if<WeightGradient>(&kernel.core)) {
+    visit(weights->x.access);
+    visit(weights->dy.access);
+  } else if (auto* pooling = std::get_if<Pooling>(&kernel.core)) {
+    for (auto& load : pooling->prologue.loads) visit(load);
+  } else if (auto* gradient = std::get_if<PoolingGradient>(&kernel.core)) {
+    visit(gradient->dy.access);
+    if (gradient->argmax) visit(gradient->argmax->access);
+  }
+}
+
 /// The buffers that a kernel reads, and those that it writes.
 std::vector<BufferId> reads(const Kernel& kernel);
 std::vector<BufferId> writes(const Kernel& kernel);
+/// Both, for a step; each buffer once.
+std::vector<BufferId> touches(const Step& step);
 
 /// Whether an access visits consecutive elements as the index walks through `shape`.
 bool is_dense(const Access& access, const Shape& shape);

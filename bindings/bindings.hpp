@@ -1,0 +1,11 @@
+// The module spotweld._core. python/spotweld/_core.pyi describes it.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace spotweld {
+
+void bind_graph(nanobind::module_& m);
+void bind_executable(nanobind::module_& m);
+
+}  // namespace spotweld

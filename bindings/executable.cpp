@@ -1,0 +1,105 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+#include <charconv>
+
+#include "base/check.hpp"
+#include "bindings.hpp"
+#include "cpu/engine.hpp"
+#include "cuda/compiler.hpp"
+#include "cuda/engine.hpp"
+#include "planner/planner.hpp"
+#include "planner/summary.hpp"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace spotweld {
+namespace {
+
+/// The number behind a prefix, as in "cuda:1".
+std::optional<int> number_after(std::string_view prefix, std::string_view text) {
+  if (!text.starts_with(prefix)) return {};
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.data() + prefix.size(), text.data() + text.size(), number);
+  return error == std::errc{} && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
+}
+
+std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
+                                    const std::map<std::string, bool>& rewrites) {
+  const nb::gil_scoped_release unlocked;
+  if (device == "cpu") return cpu::make_executable(make_plan(graph, {.rewrites = rewrites}));
+  const auto ordinal = number_after("cuda:", device);
+  const auto capability = number_after("sm_", device);
+  check(ordinal || capability, R"(device: expected "cpu", "cuda:N" or "sm_NN", got "{}")", device);
+  cuda::Device* gpu = ordinal ? &cuda::Device::get(*ordinal) : nullptr;
+  const cuda::Hardware hardware = gpu != nullptr ? gpu->hardware() : cuda::Hardware{.capability = capability.value_or(0)};
+  Plan plan = make_plan(graph, {.tensor_cores = hardware.capability == 90, .rewrites = rewrites});
+  return cuda::make_executable(std::move(plan), hardware, gpu);
+}
+
+void run(const Executable& self, int segment, const std::vector<std::uintptr_t>& pointers, std::uintptr_t saved,
+         std::uintptr_t workspace, std::uintptr_t stream) {
+  const nb::gil_scoped_release unlocked;
+  const std::vector<BufferId>& used = self.externals(segment);
+  check(pointers.size() == used.size(), "run: expected {} pointers, got {}", used.size(), pointers.size());
+  std::vector<void*> externals(self.plan().externals);
+  for (int i = 0; i < length(used); ++i) externals[used[i]] = std::bit_cast<void*>(pointers[i]);
+  self.run(segment, {externals, std::bit_cast<void*>(saved), std::bit_cast<void*>(workspace)},
+           std::bit_cast<void*>(stream));
+}
+
+nb::list steps(const Executable& self) {
+  nb::list all;
+  const Plan& plan = self.plan();
+  for (int segment = 0; segment < length(plan.segments); ++segment) {
+    for (int step = 0; step < length(plan.segments[segment].steps); ++step) {
+      const StepSummary summary = summarize(plan, plan.segments[segment].steps[step]);
+      nb::dict entry;
+      entry["segment"] = segment;
+      entry["name"] = self.step_name(segment, step);
+      entry["labels"] = summary.labels;
+      entry["ops"] = summary.ops;
+      entry["bytes"] = summary.bytes;
+      entry["flops"] = summary.flops;
+      all.append(entry);
+    }
+  }
+  return all;
+}
+
+std::vector<std::string> external_names(const Executable& self) {
+  std::vector<std::string> names(self.plan().externals);
+  for (BufferId id = 0; id < length(names); ++id) names[id] = self.plan().buffers[id].name;
+  return names;
+}
+
+int64_t workspace_bytes(const Executable& self, int segment) {
+  check(segment >= 0 && segment < length(self.plan().segments), "workspace_bytes: there is no segment {}", segment);
+  return self.plan().segments[segment].workspace_bytes;
+}
+
+}  // namespace
+
+void bind_executable(nb::module_& m) {
+  nb::class_<Executable>(m, "Executable")
+      .def(nb::new_(&compile), "graph"_a, "device"_a, "rewrites"_a = std::map<std::string, bool>{})
+      .def_prop_ro("externals", &external_names)
+      .def_prop_ro("segments", [](const Executable& self) { return self.plan().segments.size(); })
+      .def_prop_ro("saved_bytes", [](const Executable& self) { return self.plan().saved_bytes; })
+      .def("workspace_bytes", &workspace_bytes)
+      .def("uses", &Executable::externals)
+      .def("run", &run, "segment"_a, "pointers"_a, "saved"_a, "workspace"_a, "stream"_a = 0)
+      .def("steps", &steps)
+      .def("local_bytes", &Executable::local_bytes);
+  m.def("rewrite_names", &rewrite_names);
+  m.def("set_cpu_threads", &cpu::set_threads);
+  m.def("set_nvrtc_folders", &cuda::set_nvrtc_folders);
+}
+
+}  // namespace spotweld

@@ -1,0 +1,10 @@
+#include "bindings.hpp"
+#include "spotweld/error.hpp"
+
+NB_MODULE(_core, m) {
+  // Plans live in models, which often outlast the interpreter's last collection.
+  nanobind::set_leak_warnings(false);
+  const nanobind::exception<spotweld::Error> error(m, "Error", PyExc_RuntimeError);
+  spotweld::bind_graph(m);
+  spotweld::bind_executable(m);
+}

@@ -1,0 +1,23 @@
+// The composite of a matrix product and the training norm behind it: `batch_norm(a @ w.T)`. Its statistics and
+// gradients come from the narrow `a`, so the wide product is never stored. docs/gram.md derives the algebra.
+// Its operands are a, gain, bias, mean, variance and w.
+#pragma once
+
+#include <vector>
+
+#include "graph/ops.hpp"
+
+namespace spotweld {
+
+/// The moments of `conv(a, w)`.
+Moments gram_moments(Tensor a, Tensor w);
+Tensor gram_norm(Tensor a, Tensor w, Tensor gain, Tensor bias, double eps);
+
+/// The norm as the product's epilogue.
+Tensor lower_gram_norm(Tensor norm);
+/// The norm folded into the weights, so that the product can share an accumulator with another.
+Tensor fold_gram_norm(Tensor norm);
+/// One for each operand.
+std::vector<Tensor> gram_norm_gradients(Tensor norm, Tensor g);
+
+}  // namespace spotweld

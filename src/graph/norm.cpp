@@ -1,0 +1,66 @@
+#include "graph/norm.hpp"
+
+#include "base/check.hpp"
+
+namespace spotweld {
+namespace {
+
+void check_operands(std::string_view who, Tensor x, const std::vector<Tensor>& vectors) {
+  check(x.rank() >= 2 && is_float(x->dtype), "{}: expected rows of floating channels, got {} of shape {}", who,
+        name(x->dtype), x->shape);
+  for (const Tensor vector : vectors) {
+    if (!vector) continue;
+    check(vector.graph == x.graph, "{}: its operands belong to different graphs", who);
+    check(vector->shape == Shape{channels(x->shape)}, "{}: expected one value for each of {} channels, got shape {}",
+          who, channels(x->shape), vector->shape);
+  }
+}
+
+/// A per-channel operand in the type of the statistics of x.
+Tensor widened(Tensor vector, Tensor x, double otherwise = 0) {
+  const DType dtype = accumulator(x->dtype);
+  return vector ? retype(vector, dtype) : x.graph->constant(otherwise, dtype, {channels(x->shape)});
+}
+
+Tensor apply(Tensor x, const Affine& affine) { return pointwise(Op::Fma, {x, affine.scale, affine.shift}, x->dtype); }
+
+}  // namespace
+
+Affine affine(Tensor gain, Tensor bias, Moments statistics, double eps) {
+  const Tensor inverse_std = rsqrt(statistics.variance + eps);
+  const Tensor scale = gain * inverse_std;
+  return {inverse_std, scale, bias - statistics.mean * scale};
+}
+
+Affine affine(Tensor norm) { return affine(norm.arg(1), norm.arg(2), {norm.arg(3), norm.arg(4)}, norm->number()); }
+
+Normalized batch_norm(Tensor x, Tensor gain, Tensor bias, double eps) {
+  check_operands("batch_norm", x, {gain, bias});
+  const Moments batch = moments(x);
+  const std::vector<Tensor> args{x, widened(gain, x, 1), widened(bias, x), batch.mean, batch.variance};
+  return {x.graph->add(Op::BatchNorm, args, x->shape, x->dtype, to_number(eps)), batch};
+}
+
+Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, double eps) {
+  check_operands("frozen_norm", x, {gain, bias, statistics.mean, statistics.variance});
+  const Moments wide{widened(statistics.mean, x), widened(statistics.variance, x)};
+  return apply(x, affine(widened(gain, x, 1), widened(bias, x), wide, eps));
+}
+
+Tensor lower_batch_norm(Tensor norm) { return apply(norm.arg(0), affine(norm)); }
+
+std::vector<Tensor> batch_norm_gradients(Tensor norm, Tensor g) {
+  const Tensor x = norm.arg(0);
+  const Tensor mean = norm.arg(3);
+  const auto [inverse_std, scale, shift] = affine(norm);
+  const double per_row = 1 / static_cast<double>(rows(x->shape));
+
+  const Tensor dbias = sum_rows(g);
+  const Tensor dgain = sum_rows(g * (x - mean)) * inverse_std;
+  const Tensor slope = scale * inverse_std * dgain * -per_row;
+  const Tensor offset = scale * dbias * -per_row - slope * mean;
+  const Tensor dx = pointwise(Op::Fma, {g, scale, pointwise(Op::Fma, {x, slope, offset})}, x->dtype);
+  return {dx, dgain, dbias, {}, {}};
+}
+
+}  // namespace spotweld

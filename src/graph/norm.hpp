@@ -1,0 +1,25 @@
+// The composite of a training batch norm. Its operands are x, gain, bias, mean and variance.
+#pragma once
+
+#include <vector>
+
+#include "graph/ops.hpp"
+
+namespace spotweld {
+
+/// What a norm does to a channel: `y = x * scale + shift`.
+struct Affine {
+  Tensor inverse_std;
+  Tensor scale;
+  Tensor shift;
+};
+
+Affine affine(Tensor gain, Tensor bias, Moments statistics, double eps);
+/// Of a composite whose operands 1 to 4 are gain, bias, mean and variance.
+Affine affine(Tensor norm);
+
+Tensor lower_batch_norm(Tensor norm);
+/// One for each operand. That of x includes what flows through the statistics.
+std::vector<Tensor> batch_norm_gradients(Tensor norm, Tensor g);
+
+}  // namespace spotweld

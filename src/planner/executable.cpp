@@ -1,0 +1,50 @@
+#include "planner/executable.hpp"
+
+#include <set>
+
+#include "base/check.hpp"
+
+namespace spotweld {
+namespace {
+
+bool is_aligned(const void* pointer, int bytes) { return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0; }
+
+void check_block(std::string_view name, const void* block, int64_t bytes) {
+  check(bytes == 0 || (block != nullptr && is_aligned(block, 256)),
+        "run: the {} block must be {} bytes at a multiple of 256, got address {}", name, bytes, block);
+}
+
+}  // namespace
+
+Executable::Executable(Plan plan) : plan_(std::move(plan)) {
+  for (const Segment& segment : plan_.segments) {
+    std::set<BufferId> used;
+    for (const Step& step : segment.steps) {
+      for (const BufferId id : touches(step)) used.insert(id);
+    }
+    externals_.emplace_back(used.begin(), used.lower_bound(plan_.externals));
+  }
+}
+
+const std::vector<BufferId>& Executable::externals(int segment) const {
+  check(segment >= 0 && segment < length(externals_), "run: the plan has {} segments, so none numbered {}",
+        externals_.size(), segment);
+  return externals_[segment];
+}
+
+void Executable::run(int segment, const Memory& memory, void* stream) const {
+  check(length(memory.externals) == plan_.externals, "run: expected {} pointers, got {}", plan_.externals,
+        memory.externals.size());
+  for (const BufferId id : externals(segment)) {
+    const Buffer& buffer = plan_.buffers[id];
+    const int alignment = buffer.aligned ? 16 : size_of(buffer.dtype);
+    check(memory.externals[id] != nullptr, "run: the pointer to {} is null", buffer.name);
+    check(is_aligned(memory.externals[id], alignment), "run: {} must be aligned to {} bytes, got address {}",
+          buffer.name, alignment, memory.externals[id]);
+  }
+  check_block("saved", memory.saved, plan_.saved_bytes);
+  check_block("workspace", memory.workspace, plan_.segments[segment].workspace_bytes);
+  execute(segment, memory, stream);
+}
+
+}  // namespace spotweld

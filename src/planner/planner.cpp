@@ -1,0 +1,60 @@
+#include "planner/planner.hpp"
+
+#include <span>
+
+#include "base/check.hpp"
+#include "graph/gradient.hpp"
+#include "planner/partition.hpp"
+#include "planner/rewrites/rewrites.hpp"
+#include "planner/schedule.hpp"
+
+namespace spotweld {
+namespace {
+
+struct Rewrite {
+  std::string_view name;
+  Graph (*apply)(const Graph&, rewrites::Scope);
+};
+
+// These two recognise composites, so they run before differentiation.
+constexpr std::array kEarly{Rewrite{"fold_scale", rewrites::fold_scale}, Rewrite{"gram", rewrites::gram}};
+constexpr std::array kLate{
+    Rewrite{"compact_dgrad", rewrites::compact_dgrad},
+    Rewrite{"space_to_depth", rewrites::space_to_depth},
+    Rewrite{"pad_channels", rewrites::pad_channels},
+    Rewrite{"join_products", rewrites::join_products},
+};
+
+Graph apply(Graph graph, std::span<const Rewrite> list, const PlannerOptions& options) {
+  for (const Rewrite& rewrite : list) {
+    const auto choice = options.rewrites.find(std::string(rewrite.name));
+    const bool chosen = choice != options.rewrites.end();
+    if (chosen && !choice->second) continue;
+    graph = rewrite.apply(graph, {.tensor_cores = options.tensor_cores, .forced = chosen});
+  }
+  return graph;
+}
+
+}  // namespace
+
+std::vector<std::string_view> rewrite_names() {
+  std::vector<std::string_view> names;
+  names.reserve(kEarly.size() + kLate.size());
+  for (const Rewrite& rewrite : kEarly) names.push_back(rewrite.name);
+  for (const Rewrite& rewrite : kLate) names.push_back(rewrite.name);
+  return names;
+}
+
+Plan make_plan(const Graph& graph, const PlannerOptions& options) {
+  for (const auto& [name, on] : options.rewrites) {
+    check(contains(rewrite_names(), name), "planner: there is no rewrite named \"{}\"; there are {}", name,
+          fmt::join(rewrite_names(), ", "));
+  }
+  check(!graph.outputs().empty(), "planner: the graph has no output");
+  const Graph primitives = rewrites::lower(differentiate(apply(graph, kEarly, options)));
+  Plan plan = partition(apply(primitives, kLate, options));
+  schedule(plan);
+  return plan;
+}
+
+}  // namespace spotweld

@@ -1,0 +1,27 @@
+#include "planner/rewrites/patterns.hpp"
+#include "planner/rewrites/rewrites.hpp"
+
+namespace spotweld::rewrites {
+
+Graph fold_scale(const Graph& source, Scope /*scope*/) {
+  return Rewriter::apply(source, [](Rewriter& graph, const Node& node) -> Tensor {
+    if (node.op != Op::Fma) return {};
+    const auto match = match_conv(graph, node.args[0]);
+    const auto term = match ? only_term(graph[match->conv]) : std::nullopt;
+    const Tensor scale = graph(node.args[1]);
+    if (!match || !term || term->transposed || scale->shape != Shape{channels(graph[match->conv].shape)}) return {};
+
+    const Tensor x = graph(match->conv).arg(0);
+    const Tensor w = graph(match->conv).arg(1);
+    Shape per_filter(w.rank(), 1);
+    per_filter[0] = w->shape[0];
+    // Scale the master weights, so that they are still rounded only once.
+    const bool narrows = w->op == Op::Cast && size_of(w.arg(0)->dtype) > size_of(w->dtype);
+    const Tensor folded = cast((narrows ? w.arg(0) : w) * reshape(scale, per_filter), w->dtype);
+    Tensor shift = graph(node.args[2]);
+    if (match->bias >= 0) shift = graph(match->bias) * scale + shift;
+    return pointwise(Op::Add, {conv(x, folded, term->window), shift}, node.dtype);
+  });
+}
+
+}  // namespace spotweld::rewrites

@@ -1,0 +1,46 @@
+// What several rewrites look for, or build.
+#pragma once
+
+#include <optional>
+
+#include "graph/ops.hpp"
+#include "graph/rewriter.hpp"
+
+namespace spotweld::rewrites {
+
+struct BiasedConv {
+  NodeId conv = -1;
+  NodeId bias = -1;  ///< Per channel, or -1.
+};
+
+/// Matches `conv` or `conv + bias` if the match has just `uses` users, and no other node sees its parts.
+inline std::optional<BiasedConv> match_conv(const Rewriter& graph, NodeId id, int uses = 1) {
+  const Node& node = graph[id];
+  if (graph.uses(id) != uses) return {};
+  if (node.op == Op::Conv) return BiasedConv{id};
+  if (node.op != Op::Add) return {};
+  const NodeId conv = node.args[0];
+  const NodeId bias = node.args[1];
+  const bool matches = graph[conv].op == Op::Conv && graph.uses(conv) == 1 && graph[conv].shape == node.shape &&
+                       graph[conv].dtype == node.dtype && graph[bias].shape == Shape{channels(node.shape)};
+  return matches ? std::optional(BiasedConv{conv, bias}) : std::nullopt;
+}
+
+/// The term of a contraction that has just one.
+inline std::optional<Term> only_term(const Node& node) {
+  if (node.op != Op::Conv || node.args.size() != 2) return {};
+  return node.as<std::vector<Term>>()[0];
+}
+
+/// A 1x1 filter without padding, of any stride.
+inline bool is_one_by_one(const Window& window) {
+  return taps(window) == 1 && window[0].before + window[0].after + window[1].before + window[1].after == 0;
+}
+
+/// Views the operand of a cast instead of its result, so that one kernel does both.
+template <class View>
+Tensor view_before_cast(Tensor x, View view) {
+  return x->op == Op::Cast ? cast(view(x.arg(0)), x->dtype) : view(x);
+}
+
+}  // namespace spotweld::rewrites

@@ -1,0 +1,40 @@
+// Each rewrite maps a graph to one with the same outputs.
+#pragma once
+
+#include "graph/graph.hpp"
+
+namespace spotweld::rewrites {
+
+/// Where a rewrite may apply.
+struct Scope {
+  bool tensor_cores = false;
+  bool forced = false;  ///< Wherever it is valid, whether it pays or not.
+
+  /// For the rewrites that exist to feed tensor cores.
+  [[nodiscard]] bool covers(DType dtype) const { return forced || (tensor_cores && is_half(dtype)); }
+};
+
+/// TMA moves rows of 16 bytes.
+constexpr int64_t kChannelMultiple = 8;
+
+// Before differentiation.
+
+/// Moves a frozen norm's scale into the convolution's weights, which also takes it out of the backward pass.
+Graph fold_scale(const Graph& graph, Scope scope);
+/// Turns a 1x1 convolution and the training norm behind it into the composite of graph/gram.hpp.
+Graph gram(const Graph& graph, Scope scope);
+
+// After it.
+
+/// Replaces composites by primitives. It cannot be switched off.
+Graph lower(const Graph& graph);
+/// Computes a strided 1x1 dgrad only at the pixels that receive something; its readers see the zeros between them.
+Graph compact_dgrad(const Graph& graph, Scope scope);
+/// Packs blocks of pixels into channels, for a convolution that has few of them.
+Graph space_to_depth(const Graph& graph, Scope scope);
+/// Pads a contraction's channels to a multiple of `kChannelMultiple`.
+Graph pad_channels(const Graph& graph, Scope scope);
+/// Makes one contraction of a sum of two, so that neither is stored.
+Graph join_products(const Graph& graph, Scope scope);
+
+}  // namespace spotweld::rewrites

@@ -1,0 +1,144 @@
+#include "planner/schedule.hpp"
+
+#include <limits>
+#include <map>
+#include <set>
+
+namespace spotweld {
+namespace {
+
+/// A launch costs about as much as such a kernel's work: weight casts, and the arithmetic between two passes.
+bool is_small(const Kernel& kernel) {
+  return std::holds_alternative<std::monostate>(kernel.core) && elements(kernel.shape) <= int64_t{1} << 22;
+}
+
+/// A small kernel joins the first shared step at which its inputs are ready. Failing that, it waits until some large
+/// kernel needs a waiting one, so that as many as possible go together.
+class Batcher {
+ public:
+  explicit Batcher(int buffers) : written_at_(buffers, -1) {}
+
+  void add(Kernel kernel) {
+    if (!is_small(kernel)) {
+      while (ready_at(kernel) == kWaiting) flush();
+      steps_.emplace_back();
+      append(std::move(kernel), length(steps_) - 1);
+    } else if (const auto step = open_.lower_bound(ready_at(kernel)); step != open_.end()) {
+      append(std::move(kernel), *step);
+    } else {
+      for (const BufferId buffer : writes(kernel)) written_at_[buffer] = kWaiting - 1;
+      waiting_.push_back(std::move(kernel));
+    }
+  }
+
+  std::vector<Step> finish() && {
+    while (!waiting_.empty()) flush();
+    return std::move(steps_);
+  }
+
+ private:
+  static constexpr int kWaiting = std::numeric_limits<int>::max();
+  /// Bounds the size of a launch's arguments.
+  static constexpr int kMaxAccesses = 160;
+
+  [[nodiscard]] int ready_at(const Kernel& kernel) const {
+    int step = 0;
+    const std::vector<BufferId> own = writes(kernel);
+    for (const BufferId buffer : reads(kernel)) {
+      if (!contains(own, buffer)) step = std::max(step, written_at_[buffer] + 1);
+    }
+    return step;
+  }
+
+  void append(Kernel kernel, int step) {
+    for (const BufferId buffer : writes(kernel)) written_at_[buffer] = step;
+    accesses_[step] += length(kernel.program.loads) + length(writes(kernel));
+    if (accesses_[step] > kMaxAccesses) open_.erase(step);
+    steps_[step].push_back(std::move(kernel));
+  }
+
+  void flush() {
+    const int step = length(steps_);
+    steps_.emplace_back();
+    open_.insert(step);
+    std::vector<Kernel> later;
+    for (Kernel& kernel : waiting_) {
+      if (open_.contains(step) && ready_at(kernel) <= step) {
+        append(std::move(kernel), step);
+      } else {
+        later.push_back(std::move(kernel));
+      }
+    }
+    waiting_ = std::move(later);
+  }
+
+  std::vector<Step> steps_;
+  std::vector<int> written_at_;  ///< For each buffer, its step.
+  std::set<int> open_;  ///< The shared steps that have room.
+  std::map<int, int> accesses_;
+  std::vector<Kernel> waiting_;
+};
+
+template <class Visit>
+void for_each_kernel(Plan& plan, Visit visit) {
+  for (Segment& segment : plan.segments) {
+    for (Step& step : segment.steps) std::ranges::for_each(step, visit);
+  }
+}
+
+/// An input may be overwritten where only its writer reads it, element for element. Any other is copied first.
+Step copy_updated_inputs(Plan& plan) {
+  std::map<BufferId, const Kernel*> writers;
+  for_each_kernel(plan, [&](const Kernel& kernel) {
+    for (const Store& store : kernel.stores) writers[store.buffer] = &kernel;
+  });
+  const auto is_updated = [&](BufferId id) { return id < plan.inputs && writers.contains(id); };
+
+  std::map<BufferId, BufferId> copies;
+  for_each_kernel(plan, [&](const Kernel& kernel) {
+    for_each_access(kernel, [&](const Access& access) {
+      if (!is_updated(access.buffer)) return;
+      const bool is_safe = writers[access.buffer] == &kernel && std::holds_alternative<std::monostate>(kernel.core) &&
+                           is_dense(access, kernel.shape);
+      if (!is_safe) copies.try_emplace(access.buffer, length(plan.buffers) + length(copies));
+    });
+  });
+  for_each_kernel(plan, [&](Kernel& kernel) {
+    for_each_access(kernel, [&](Access& access) {
+      if (copies.contains(access.buffer)) access.buffer = copies[access.buffer];
+    });
+  });
+
+  Step step;
+  plan.buffers.resize(plan.buffers.size() + copies.size());
+  for (const auto& [input, copy] : copies) {
+    const Buffer& old = plan.buffers[input];
+    const Shape flat{elements(old.shape)};
+    plan.buffers[copy] = {.shape = old.shape, .dtype = old.dtype, .bytes = old.bytes};
+    step.push_back({.shape = flat,
+                    .real = DType::Float64,
+                    .program = {.loads = {{.buffer = input, .strides = dense_strides(flat)}}},
+                    .stores = {{0, copy}},
+                    .label = old.name});
+  }
+  return step;
+}
+
+std::vector<Step> batch(std::vector<Step> steps, int buffers) {
+  Batcher batcher(buffers);
+  for (Step& step : steps) {
+    for (Kernel& kernel : step) batcher.add(std::move(kernel));
+  }
+  return std::move(batcher).finish();
+}
+
+}  // namespace
+
+void schedule(Plan& plan) {
+  const Step copies = copy_updated_inputs(plan);
+  for (Segment& segment : plan.segments) segment.steps = batch(std::move(segment.steps), length(plan.buffers));
+  const std::vector<Step> first = batch({copies}, length(plan.buffers));
+  plan.segments[0].steps.insert(plan.segments[0].steps.begin(), first.begin(), first.end());
+}
+
+}  // namespace spotweld
