@@ -136,6 +136,15 @@ def test_casts_round_to_nearest_even(device: str, dtype: torch.dtype) -> None:
     case.check()
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.int64], ids=str)
+def test_casts_to_and_from_integers(device: str, dtype: torch.dtype) -> None:
+    case = Case(device, float32)
+    x = case.randn((5, 7, 24)) * 3
+    whole = case.input("x", x.abs() if dtype == torch.uint8 else x).cast(dtype)
+    case.output(whole=whole, back=whole.cast(float32), read=case.input("n", x.abs(), dtype).cast(float16))
+    case.check()
+
+
 @pytest.mark.sanitize
 def test_views(device: str) -> None:
     case = Case(device, float16)

@@ -1,0 +1,111 @@
+"""Each rewrite changes the plan of the graphs that it is for, and no result; and leaves other graphs alone."""
+
+from collections.abc import Callable
+
+import pytest
+import torch
+
+from spotweld import _core
+from support import Case, Value, Window
+from support.layers import bottleneck, conv, norm
+
+square = Window.square
+Build = Callable[[Case], Value]
+
+
+def image(case: Case, channels: int = 8, name: str = "x") -> Value:
+    return case.normal(name, (2, 9, 10, channels))
+
+
+def frozen(x: Value) -> Value:
+    gain, bias, mean = (x.case.normal(name, x.shape[-1:]) for name in ("gain", "bias", "mean"))
+    return x.frozen_norm(gain, bias, mean, x.case.input("variance", x.case.randn(x.shape[-1:]).abs()), 1e-2)
+
+
+def biased(x: Value, name: str = "offset") -> Value:
+    return x + x.case.normal(name, x.shape[-1:])
+
+
+def with_its_input(f: Callable[[Value], Value], x: Value) -> Value:
+    return f(x) * x
+
+
+APPLIES: dict[str, dict[str, Build]] = {
+    "fold_scale": {
+        "plain": lambda c: frozen(conv("w", image(c), 5, square(3, 2))),
+        "biased": lambda c: frozen(biased(conv("w", image(c), 5))).relu(),
+        "linear": lambda c: frozen(c.normal("x", (7, 6)).conv(c.normal("w", (5, 6)))),
+    },
+    "gram": {
+        "plain": lambda c: norm("n", conv("w", image(c), 24)),
+        "running": lambda c: norm("n", conv("w", image(c, 3), 7), running=True).relu(),
+        "biased": lambda c: norm("n", biased(conv("w", image(c), 24))),
+        "strided": lambda c: norm("n", conv("w", image(c), 24, Window(stride=(2, 3)))),
+        "linear": lambda c: norm("n", c.normal("x", (3, 7, 6)).conv(c.normal("w", (10, 6)))),
+        "no_affine": lambda c: conv("w", image(c), 24).batch_norm(None, None)[0],
+        "low_rank": lambda c: norm("n", conv("w", conv("v", image(c, 2), 8), 24)),
+        "two_added": lambda c: bottleneck("b", image(c), 4, 16, stride=2),
+    },
+    "compact_dgrad": {
+        "plain": lambda c: conv("w", image(c), 5, square(1, 2)),
+        "uneven": lambda c: conv("w", image(c).relu(), 5, Window(stride=(4, 1))),
+    },
+    "space_to_depth": {
+        "stem": lambda c: conv("w", image(c, 3), 8, square(7, 2)),
+        "patches": lambda c: conv("w", image(c, 1), 8, square(4, 4, padding=0)),
+        "uneven": lambda c: conv("w", image(c, 5), 3, Window((2, 5), (3, 2), before=(0, 3), after=(2, 1))),
+    },
+    "pad_channels": {
+        "both": lambda c: conv("w", image(c, 3), 5, square(3, 2)),
+        "filters": lambda c: conv("w", image(c), 9),
+        "linear": lambda c: biased(c.normal("x", (7, 6)).conv(c.normal("w", (8, 6)))),
+    },
+    "join_products": {
+        "plain": lambda c: conv("w", image(c), 5, square(3)) + conv("v", image(c, 3, "z"), 5),
+        "biased": lambda c: biased(conv("w", image(c), 5), "a") + biased(conv("v", image(c, 3, "z"), 5), "b"),
+        "dgrads": lambda c: conv("w", x := image(c), 5, square(3)).relu() * conv("v", x, 5),
+    },
+}
+
+DOES_NOT_APPLY: dict[str, dict[str, Build]] = {
+    "fold_scale": {"shared_product": lambda c: with_its_input(frozen, conv("w", image(c), 5))},
+    "gram": {
+        "shared_product": lambda c: with_its_input(lambda y: norm("n", y), conv("w", image(c), 24)),
+        "three_by_three": lambda c: norm("n", conv("w", image(c), 24, square(3))),
+        "padded": lambda c: norm("n", conv("w", image(c), 24, square(1, padding=1))),
+    },
+    "compact_dgrad": {"padded": lambda c: conv("w", image(c), 5, square(1, 2, padding=1))},
+    "space_to_depth": {"dilated": lambda c: conv("w", image(c, 3), 8, square(3, 2, dilation=2))},
+    "pad_channels": {"aligned": lambda c: conv("w", image(c), 16, square(3))},
+    "join_products": {"broadcast": lambda c: conv("w", image(c), 1) + conv("v", image(c, 3, "z"), 5)},
+}
+
+
+def rows(table: dict[str, dict[str, Build]], applies: bool) -> list:
+    return [
+        pytest.param(rewrite, build, applies, id=f"{rewrite}-{name}")
+        for rewrite, graphs in table.items()
+        for name, build in graphs.items()
+    ]
+
+
+def test_every_rewrite_has_a_test() -> None:
+    assert set(_core.rewrite_names()) == set(APPLIES)
+
+
+@pytest.mark.parametrize(("rewrite", "build", "applies"), rows(APPLIES, True) + rows(DOES_NOT_APPLY, False))
+def test_rewrite(rewrite: str, build: Build, applies: bool) -> None:
+    case = Case()
+    case.train(build(case))
+    off = dict.fromkeys(_core.rewrite_names(), False)
+    before, after = (case.check(rewrites, tolerance=1e-9).steps() for rewrites in (off, off | {rewrite: True}))
+    assert (before != after) == applies
+
+
+@pytest.mark.parametrize("normalized", [True, False])
+def test_gram_waits_for_an_input_from_a_norm(normalized: bool) -> None:
+    """Its sums are not centred, so on raw data they could cancel, however much time it would save."""
+    case = Case("sm_90", torch.bfloat16)
+    x = case.normal("x", (256, 56, 56, 64))
+    case.output(y=norm("after", conv("w", norm("before", x).relu() if normalized else x, 256)))
+    assert any("wgrad" in step["ops"] for step in case.compile().steps()) == normalized
