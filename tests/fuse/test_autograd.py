@@ -51,6 +51,10 @@ def test_in_place_op_on_the_output():
     assert_same(lambda model, x: loss(model(x).add_(x).relu_()).backward())
 
 
+def test_a_zero_gradient_without_memory():
+    assert_same(lambda model, x: model(x).sgn().sum().backward())
+
+
 def test_backward_in_eval_mode_after_train_came_between():
     def scenario(model, x):
         y = model.eval()(x)
@@ -147,12 +151,22 @@ def test_functional_call():
         lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.jit.script(model),
         lambda model, x: torch.fx.symbolic_trace(model),
     ],
-    ids=["compile", "export", "jit", "fx"],
+    ids=["compile", "export", "trace", "script", "fx"],
 )
 def test_other_tracers_see_the_plain_model(convert):
     assert_same(lambda model, x: loss(convert(model, x)(x)).backward(), block().eval())
+
+
+def test_compile_with_graph_breaks():
+    def forward(m, x):
+        y = m.conv(x)
+        return y * y.detach().abs().max().tolist() ** -1
+
+    model = nn.Sequential(*[Net(forward, conv=nn.Conv2d(4, 4, 2 * size + 1, padding=size)) for size in range(12)])
+    assert_same(lambda model, x: loss(torch.compile(model, backend="eager")(x)).backward(), model)
 
 
 def test_subclasses_and_meta_tensors():

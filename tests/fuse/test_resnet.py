@@ -12,9 +12,6 @@ from spotweld import _core
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])
 def test_three_optimizer_steps_match_pytorch(name, switch):
     model = torchvision.models.get_model(name, num_classes=10).to(memory_format=torch.channels_last)
-    # With unit gains an untrained ResNet is chaotic: PyTorch differs from itself when its sums change order.
-    for block in (module for module in model.modules() if hasattr(module, "downsample")):
-        torch.nn.init.uniform_(getattr(block, "bn3", block.bn2).weight, -0.1, 0.1)
     models = twins(model, rewrites=None if switch is None else dict.fromkeys(_core.rewrite_names(), switch))
     optimizers = [torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, weight_decay=1e-4) for model in models]
     for _ in range(3):

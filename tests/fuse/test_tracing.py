@@ -154,6 +154,41 @@ def test_control_flow_on_shapes():
         assert_one_plan(fused, randn(2, 4, 3, width))
 
 
+def test_a_rejected_input_does_not_end_fusion():
+    def forward(m, x):
+        if x.shape[1] != 4:
+            raise ValueError("four channels")
+        return m.block(x) + x
+
+    model = spotweld.fuse(Net(forward, block=block()))
+    with pytest.raises(ValueError, match="four channels"):
+        model(torch.randn(2, 3, 5, 5))
+    assert model(torch.randn(X)).grad_fn.name() == "_FusedBackward"
+
+
+def test_an_attribute_of_a_tensor():
+    model, x = spotweld.fuse(Net(lambda m, x: m.block(x) * getattr(x, "scale", 1), block=block())), torch.randn(X)
+    y = model(x)
+    for x.scale in (2, 4):
+        assert torch.equal(model(x), x.scale * y)
+
+
+def test_pytorchs_settings():
+    def forward(m, x):
+        return m.block(x) * (1 + torch.is_grad_enabled() + 2 * m.check())
+
+    for setting in (lambda: False, lambda: torch.is_inference_mode_enabled()):
+        fused, plain = twins(Net(forward, block=block().eval(), check=setting))
+        for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+            with mode():
+                assert_same_step(fused, plain, randn(*X, grad=False))
+
+
+def test_a_hand_written_norm():
+    timm = pytest.importorskip("timm")
+    check(nn.Sequential(nn.Conv2d(4, 4, 1), timm.layers.BatchNormAct2d(4), block()), randn(*X))
+
+
 def test_a_local_list():
     def forward(m, x):
         features = [x]

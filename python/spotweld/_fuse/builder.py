@@ -37,6 +37,10 @@ class Value:
     order: Order = ()
 
     @property
+    def is_input(self) -> bool:
+        return self.register is not None
+
+    @property
     def rank(self) -> int:
         return len(self.shape)
 
@@ -73,7 +77,7 @@ class Builder:
 
     def _check(self, tensor: Any) -> None:
         if type(tensor) not in (Tensor, nn.Parameter):
-            raise Refusal(f"an operand is a {type(tensor).__name__}")
+            raise Refusal(f"an operand is not a plain tensor ({type(tensor).__name__})")
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
             raise Refusal("an operand is sparse, nested or lazily negated")
         if tensor.device != self.device:

@@ -11,11 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 NORM_STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
-SHAPE_QUERIES = {"__len__", "dim", "ndim", "ndimension", "numel", "shape", "size"}
+# Questions that a trace answers, and the property of the forward's tensors that decides each answer.
+QUERIES = dict.fromkeys(("dim", "ndim", "ndimension"), "ndim")
+QUERIES |= dict.fromkeys(("__len__", "numel", "shape", "size"), "shape")
 
 _DROPOUTS = {functional.dropout, functional.dropout1d, functional.dropout2d}
 # Methods that give a tensor, and that no operator of the same name describes.
 _TENSOR_METHODS = {"__getitem__", "__pow__", "__rdiv__", "__rpow__", "__rsub__", "bfloat16", "double", "float", "half"}
+
+
+# Norm layers are single ops. Their tensors are operands too, so that a plan knows them as its inputs.
 
 
 def batch_norm_layer(module: nn.Module, x: Tensor, *_state: Tensor | None) -> Any:
@@ -26,7 +31,8 @@ def frozen_norm_layer(module: nn.Module, x: Tensor, *_state: Tensor | None) -> A
     return type(module).forward(module, x)
 
 
-KEEP_SHAPE = {batch_norm_layer, frozen_norm_layer, functional.batch_norm, functional.relu}
+LAYERS = {batch_norm_layer, frozen_norm_layer}
+KEEP_SHAPE = {*LAYERS, functional.batch_norm, functional.relu}
 
 
 def norm_layer(module: nn.Module) -> Callable[..., Any] | None:

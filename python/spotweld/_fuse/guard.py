@@ -49,7 +49,7 @@ class Guard:
         self._classes: list[type] = []
         self._dicts: list[Mapping[Any, Any]] = []
         self._patterns: list[Mapping[Any, Any]] = []
-        self._children: list[Mapping[str, Any]] = []
+        self._ordered: list[Mapping[str, Any]] = []
         self._orders: list[list[str]] = []
         self._spaces: list[Mapping[str, Any]] = []
         self._names: list[str] = []
@@ -66,8 +66,11 @@ class Guard:
         self.watch_name(state, "_parameters")
         self.watch_name(state, "_buffers")
         if len(module._modules) > 1:
-            self._children.append(module._modules)
-            self._orders.append(list(module._modules))
+            self.watch_keys(module._modules)
+
+    def watch_keys(self, items: Mapping[str, Any]) -> None:
+        self._ordered.append(items)
+        self._orders.append(list(items))
 
     def watch_dict(self, items: Mapping[Any, Any]) -> None:
         self._dicts.append(items)
@@ -86,7 +89,7 @@ class Guard:
             return (
                 self._patterns == self._dicts
                 and self._classes == list(map(type, self._modules))
-                and self._orders == list(map(list, self._children))
+                and self._orders == list(map(list, self._ordered))
                 and all(map(is_, self._objects, map(getitem, self._spaces, self._names)))
                 and all(cell.cell_contents is contents for cell, contents in self._cells)
             )

@@ -16,7 +16,7 @@ from spotweld._fuse.program import Op, Program, Refusal, evaluate, fill
 
 MAX_PLANS = 32  # For each position in a program; the one that was used longest ago makes room.
 
-_PROPERTIES = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
+_PROPERTIES = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class Observer(Protocol):

@@ -44,7 +44,7 @@ def lower(program: Program, start: int, tensors: Sequence[Any], rewrites: Mappin
     work = [lowering for op in stretch if (lowering := ops.LOWERINGS[op.function]) not in ops.VIEWS]
     if len(work) < 2 and ops.HEAVY.isdisjoint(work):
         raise Refusal("there is nothing to fuse it with")
-    outputs = sorted({op.writes for op in stretch if program.last_use[op.writes] >= stop})
+    outputs = [i for i, value in builder.values.items() if not value.is_input and program.last_use[i] >= stop]
     if not outputs:
         raise Refusal("its result is not used")
     plan = builder.finish(outputs, rewrites)
@@ -79,16 +79,18 @@ def _add(builder: Builder, program: Program, position: int) -> None:
     op = program.ops[position]
     lowering = ops.LOWERINGS[op.function]
     args, kwargs = fill((op.args, op.kwargs), builder.value)
-    # Inside a plan no two tensors share memory. Where someone could tell the difference, PyTorch does the op.
-    outside = builder.value(op.reads[0]).register is not None
-    if op.writes == op.reads[0] and outside:
-        raise Refusal("it overwrites a tensor from outside the plan")
-    if lowering in ops.VIEWS and (outside or program.last_use[op.reads[0]] > position):
-        raise Refusal("it is a view of a tensor that lives on")
+    operand = builder.value(op.reads[0])
     builder.graph.set_label(op.label)
     try:
-        builder.values[op.writes] = lowering(builder, *args, **kwargs)
+        result = lowering(builder, *args, **kwargs)
     except _core.Error as error:
         raise Refusal(str(error)) from None
     except TypeError:
         raise Refusal("it has an option that Spotweld does not know") from None
+
+    # Inside a plan no two tensors share memory. Where someone could tell the difference, PyTorch does the op.
+    if op.writes == op.reads[0] and operand.is_input and result is not operand:
+        raise Refusal("it overwrites a tensor from outside the plan")
+    if lowering in ops.VIEWS and (operand.is_input or program.last_use[op.reads[0]] > position):
+        raise Refusal("it is a view of a tensor that lives on")
+    builder.values[op.writes] = result

@@ -15,7 +15,7 @@ from spotweld import _core
 from spotweld._fuse import calls, layout
 from spotweld._fuse.builder import FLOATS, HALVES, Builder, Value, core_type
 from spotweld._fuse.layout import Order
-from spotweld._fuse.program import Refusal
+from spotweld._fuse.program import Refusal, is_constant
 
 Pair = int | Sequence[int]
 Lowering = Callable[..., Value]
@@ -145,6 +145,13 @@ def _track(b: Builder, state: Value, batch: _core.Tensor, scale: float, momentum
     b.update(state, apply("fma", batch, take, apply("mul", b.latest(state), keep)))
 
 
+def _count(b: Builder, counter: Value) -> _core.Tensor:
+    _require(counter.dtype == torch.int64 and counter.shape == (1,), "its counter is not one int64")
+    count = _core.pointwise("add", [b.latest(counter), b.graph.constant(1)], "int64")
+    b.update(counter, count)
+    return count
+
+
 @_lowers(functional.batch_norm)
 def batch_norm(
     b: Builder,
@@ -184,13 +191,12 @@ def batch_norm(
 def batch_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Value | None) -> Value:
     weight, bias, mean, variance, batches = state
     _float(x, *((4,) if type(module) is nn.BatchNorm2d else (2, 3)))
+    _require(is_constant((module.momentum, module.eps)), "its momentum or eps is not a Python number")
     momentum: float | _core.Tensor = module.momentum or 0.0
     if module.training and not module.track_running_stats:
         mean = variance = None
     elif module.training and batches:
-        _require(batches.dtype == torch.int64 and batches.shape == (1,), "its batch counter is not one int64")
-        count = _core.pointwise("add", [b.latest(batches), b.graph.constant(1)], "int64")
-        b.update(batches, count)
+        count = _count(b, batches)
         if module.momentum is None:
             wide = core_type(torch.promote_types(x.dtype, torch.float32))
             momentum = _core.pointwise("div", [b.graph.constant(1), _core.cast(count, wide)], wide)
@@ -201,6 +207,7 @@ def batch_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Value
 @_lowers(calls.frozen_norm_layer)
 def frozen_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Value) -> Value:
     vectors = state[:4]
+    _require(is_constant(module.eps), "its eps is not a Python number")
     _float(x, 4)
     _require(all(vector and not vector.leaves for vector in vectors), "its buffers require gradients")
     _per_channel(x, *vectors)
@@ -235,7 +242,7 @@ def relu(b: Builder, input: Value, inplace: bool = False) -> Value:
     return b.result(y, order, _elementwise_order(input), input.dtype, input)
 
 
-def _add(b: Builder, x: Value, y: Value, in_place: bool) -> Value:
+def _add(b: Builder, x: Value, y: Any, in_place: bool) -> Value:
     _float(x)
     _float(y, x.rank)
     _require(all(n in (1, m) for m, n in zip(x.shape, y.shape, strict=True)), "its first operand is broadcast")
@@ -255,7 +262,10 @@ def add(b: Builder, input: Value, other: Value) -> Value:
 
 
 @_lowers(Tensor.add_)
-def add_(b: Builder, input: Value, other: Value) -> Value:
+def add_(b: Builder, input: Value, other: Value | int) -> Value:
+    if input.dtype == torch.int64 and type(other) is int and other == 1:  # A hand-written norm counts its batches.
+        _count(b, input)
+        return input
     return _add(b, input, other, in_place=True)
 
 

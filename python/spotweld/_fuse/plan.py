@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import torch
@@ -125,8 +126,13 @@ class Plan:
         )
 
     def _allocate(self, specs: list[Spec]) -> list[Tensor]:
-        empty, device = torch.empty_strided, self._device
-        return [empty(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in specs]
+        index = self._device.index
+        if index is not None and index == torch.cuda.current_device():
+            # Inductor's way to allocate skips the dispatcher, which counts with a gradient for every parameter.
+            return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, specs))
+        return [
+            torch.empty_strided(shape, strides, dtype=dtype, device=self._device) for shape, strides, dtype in specs
+        ]
 
     def _block(self, size: int) -> Tensor:
         if self._device.index is not None:
@@ -143,7 +149,8 @@ class Plan:
                 f"backward: expected {spec.dtype} {spec.shape} on {self._device}, got {tensor.dtype} "
                 f"{tuple(tensor.shape)} on {tensor.device}; was the model converted between forward and backward?"
             )
-        if tensor.stride() == spec.strides and tensor.data_ptr() % alignment == 0:
+        pointer = tensor.data_ptr()  # Null where autograd's zeros have no memory.
+        if tensor.stride() == spec.strides and pointer and pointer % alignment == 0 and not tensor.is_neg():
             return tensor
         copy = self._allocate([spec])[0]
         distinct = tuple(slice(None if stride else 1) for stride in spec.strides)

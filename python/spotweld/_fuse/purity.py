@@ -15,8 +15,6 @@ from contextlib import contextmanager
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from torch import nn
-
 from spotweld._fuse.guard import Guard
 from spotweld._fuse.program import Refusal, is_constant
 
@@ -27,7 +25,9 @@ _WRITES = {"DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME", "STORE_ATTR", "STORE_G
 
 # The rest of PyTorch's Python does more than call ops: `no_grad`, `autocast`, `checkpoint`, `Function.apply` ...
 _TRUSTED_MODULES = (
-    "spotweld.",
+    "abc",
+    "contextlib",
+    "spotweld",
     "torch._dynamo.mutation_guard",  # Once imported, it runs whenever a `Sequential` is sliced, with the next one.
     "torch._dynamo.utils",
     "torch._jit_internal",
@@ -35,15 +35,24 @@ _TRUSTED_MODULES = (
     "torch._VF",
     "torch.functional",
     "torch.nn.functional",
-    "torch.nn.modules.",
+    "torch.nn.modules",
     "torch.nn.parameter",
     "torch.overrides",
 )
 _TRUSTED_FUNCTIONS = {"_assert", "is_compiling", "is_scripting", "is_tensor", "is_tracing"}
 
+# PyTorch's settings are C functions that no mode sees. Each trace belongs to one state of the known ones.
+_SETTINGS = ("_", "get_", "is_", "set_")
+_KNOWN_SETTINGS = {"get_autocast_dtype", "is_autocast_enabled", "is_grad_enabled"}
+
 
 def _package(name: str | None) -> str:
     return (name or "").partition(".")[0]
+
+
+@functools.cache
+def _is_trusted(module: str) -> bool:
+    return any(module == name or module.startswith(f"{name}.") for name in _TRUSTED_MODULES)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,10 +63,31 @@ def _scan(code: CodeType) -> tuple[frozenset[str], bool]:
     return frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL"), writes
 
 
+def _attributes(code: CodeType) -> tuple[str, ...]:
+    """Every name that `code` may look up on an object. Its strings count, because of `getattr`."""
+    return (*code.co_names, *(text for text in code.co_consts if isinstance(text, str) and text.isidentifier()))
+
+
+def _own_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if _package(base.__module__) not in {"builtins", *_PURE_PACKAGES}]
+
+
+def changeable(name: str, value: object) -> str:
+    return f"it uses `{name}` ({type(value).__name__}), which may change between calls"
+
+
 class Purity:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
+        self._classes: list[type] = []
         self._vetted: set[tuple[int, object]] = set()
+
+    def add_class(self, kind: type) -> None:
+        """Tells of a module's class, whose attributes any traced function may read."""
+        for base in _own_bases(kind):
+            if base not in self._classes:
+                self._classes.append(base)
+                self._guard.watch_keys(vars(base))
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
@@ -88,11 +118,10 @@ class Purity:
             if _package(value.__name__) not in _PURE_PACKAGES:
                 self._admit_names(vars(value), id(value), attributes)
         elif isinstance(value, type):
-            for base in value.__mro__:
-                if base.__module__ != "builtins" and _package(base.__module__) not in _PURE_PACKAGES:
-                    self._admit_names(vars(base), id(base), attributes)
+            for base in _own_bases(value):
+                self._admit_names(vars(base), id(base), attributes)
         elif not is_constant(value):
-            raise Refusal(f"it uses `{name}`, a {type(value).__name__} that may change between calls")
+            raise Refusal(changeable(name, value))
 
     def admit_forward(self, kind: type) -> None:
         owner = next(base for base in kind.__mro__ if "forward" in vars(base))
@@ -104,14 +133,15 @@ class Purity:
             code = function.__code__
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 self._guard.watch_cell(cell)
-                self.admit(cell.cell_contents, name, code.co_names)
+                self.admit(cell.cell_contents, name, _attributes(code))
             for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
                 self.admit(default, f"a default of {code.co_name}")
 
     def _admit_names(self, space: Mapping[str, Any], owner: int, names: tuple[str, ...]) -> None:
         for name in names:
             if name in space and self._is_new(owner, (name, names)):
-                self._guard.watch_name(space, name)
+                if self._is_new(owner, name):
+                    self._guard.watch_name(space, name)
                 self.admit(space[name], name, names)
 
     def _is_new(self, owner: int, detail: object) -> bool:
@@ -119,28 +149,28 @@ class Purity:
         self._vetted.add((owner, detail))
         return len(self._vetted) > size
 
-    def _on_event(self, frame: FrameType, event: str, _: object) -> None:
-        if event != "call":
-            return
-        code, module = frame.f_code, frame.f_globals.get("__name__", "")
-        if module.startswith(_TRUSTED_MODULES) or module == "contextlib":
+    def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
+        module = frame.f_globals.get("__name__", "")
+        if event not in ("call", "c_call") or _is_trusted(module):
             return
         if _package(module) == "torch":
-            if code.co_name not in _TRUSTED_FUNCTIONS:
-                raise Refusal(f"it calls {module}.{code.co_name}")
-            return
-        this = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        if self._is_new(id(code), type(this)):
-            self._vet(frame, this)
+            if frame.f_code.co_name not in _TRUSTED_FUNCTIONS:
+                raise Refusal(f"it calls {module}.{frame.f_code.co_name}")
+        elif event == "c_call":
+            name = callee.__name__
+            if _package(callee.__module__) == "torch" and name.startswith(_SETTINGS) and name not in _KNOWN_SETTINGS:
+                raise Refusal(f"it calls torch.{name}")
+        elif self._is_new(id(frame.f_code), None):
+            self._vet(frame)
 
-    def _vet(self, frame: FrameType, this: object) -> None:
-        code = frame.f_code
-        loads, writes = _scan(code)
+    def _vet(self, frame: FrameType) -> None:
+        loads, writes = _scan(frame.f_code)
         if writes:
-            raise Refusal(f"`{code.co_name}` sets an attribute or a global, or imports")
+            raise Refusal(f"`{frame.f_code.co_name}` sets an attribute or a global, or imports")
+        attributes, space = _attributes(frame.f_code), frame.f_globals
         for name in loads:
-            if name in frame.f_globals:
-                self._guard.watch_name(frame.f_globals, name)
-            self.admit(frame.f_globals.get(name, frame.f_builtins.get(name)), name, code.co_names)
-        if isinstance(this, nn.Module):
-            self.admit(type(this), type(this).__name__, code.co_names)
+            if name in space and self._is_new(id(space), name):
+                self._guard.watch_name(space, name)
+            self.admit(space.get(name, frame.f_builtins.get(name)), name, attributes)
+        for kind in self._classes:
+            self._admit_names(vars(kind), id(kind), attributes)

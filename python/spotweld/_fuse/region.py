@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from types import CodeType, MethodType
+from operator import attrgetter
+from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -42,11 +43,11 @@ def fuse(model: Model, *, rewrites: Mapping[str, bool] | None = None) -> Model:
             raise TypeError(f"fuse: the rewrite {name!r} must be True or False, got {switch!r}")
     for module in model.modules():
         if module is model or module._modules or module._parameters or module._buffers:
-            install(module, rewrites)
+            _install(module, rewrites)
     return model
 
 
-def install(module: nn.Module, rewrites: dict[str, bool]) -> None:
+def _install(module: nn.Module, rewrites: dict[str, bool]) -> None:
     state = vars(module)
     patched = "forward" in state and not isinstance(state["forward"], Region)
     if not (patched or isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward):
@@ -56,8 +57,15 @@ def install(module: nn.Module, rewrites: dict[str, bool]) -> None:
 class _Trace(NamedTuple):
     key: object
     guard: Guard
-    shapes: list[torch.Size] | None  # Of the program's first registers, if the forward looked at any shape.
     outcome: Interpreter | str
+    depends_on: str | None  # "shape" or "ndim", if the forward asked a tensor for it.
+    sizes: list[object]
+
+    def load(self, tensors: list[Tensor]) -> list[Any]:
+        return tensors if isinstance(self.outcome, str) else self.outcome.load(tensors)
+
+    def measure(self, values: list[Any]) -> list[object]:
+        return list(map(attrgetter(self.depends_on), values)) if self.depends_on else []
 
 
 class Region(Forward):
@@ -70,7 +78,7 @@ class Region(Forward):
         self._misses = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy belongs to the module's copy, and traces anew.
+        # A copy belongs to the module's copy, and traces anew. Saved models name this class, so it must not move.
         return Region, (self.module, self.rewrites)
 
     @property
@@ -78,10 +86,11 @@ class Region(Forward):
         """The module's own forward. `inspect.signature` finds it under this name."""
         return MethodType(type(self.module).forward, self.module)
 
-    @property
-    def __code__(self) -> CodeType:
-        """`torch.export` takes every forward for a function."""
-        return self.__wrapped__.__code__
+    def __getattr__(self, name: str) -> Any:
+        # `torch.export` and `torch.jit.script` take every forward for a function.
+        if name in ("__closure__", "__code__", "__globals__", "__name__", "__qualname__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -105,17 +114,17 @@ class Region(Forward):
             kind = type(arg)
             if kind is Tensor or kind is nn.Parameter:
                 tensors.append(arg)
-                key.append(kind)
+                key.append((kind, *vars(arg)))
             elif is_constant(arg):
                 key.append((kind, arg))
             else:
-                return f"it is given a {kind.__name__}", []
+                return f"an argument is neither a plain tensor nor a constant ({kind.__name__})", []
 
         traces = self._traces
         for index, trace in enumerate(traces):
             if trace.key == key and trace.guard.holds():
-                values = trace.outcome.load(tensors) if isinstance(trace.outcome, Interpreter) else tensors
-                if trace.shapes is None or trace.shapes == [value.shape for value in values]:
+                values = trace.load(tensors)
+                if trace.measure(values) == trace.sizes:
                     if index:
                         self._traces = (trace, *traces[:index], *traces[index + 1 :])
                     self._misses = 0
@@ -125,23 +134,21 @@ class Region(Forward):
         self._misses += 1
         if self._misses > MAX_TRACES and self._misses % _RETRY_PERIOD:
             return "its attributes or arguments change from call to call", []
-        trace, values = self._trace(key, args, kwargs, tensors)
+        trace = self._trace(key, args, kwargs, tensors)
         self._traces = (trace, *traces[: MAX_TRACES - 1])
-        return trace.outcome, values
+        return trace.outcome, trace.load(tensors)
 
-    def _trace(
-        self, key: object, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]
-    ) -> tuple[_Trace, list[Any]]:
-        guard = Guard()
-        tracer = Tracer(guard)
+    def _trace(self, key: object, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> _Trace:
+        tracer = Tracer()
+        outcome: Interpreter | str
         try:
-            interpreter = Interpreter(tracer.trace(self.module, args, kwargs), self.rewrites)
+            outcome = Interpreter(tracer.trace(self.module, args, kwargs), self.rewrites)
+            depends_on = tracer.recorder.depends_on
         except Refusal as refusal:
-            return _Trace(key, guard, None, str(refusal)), tensors
-        values = interpreter.load(tensors)
-        return _Trace(
-            key, guard, [value.shape for value in values] if tracer.read_shapes else None, interpreter
-        ), values
+            # A forward that raised may only have disliked this input's shape.
+            outcome, depends_on = str(refusal), "shape" if refusal.__cause__ else None
+        trace = _Trace(key, tracer.guard, outcome, depends_on, [])
+        return trace._replace(sizes=trace.measure(trace.load(tensors)))
 
 
 def _autocast(device: str) -> torch.dtype | None:

@@ -1,0 +1,116 @@
+"""Turns PyTorch calls on placeholder tensors into a program's ops."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from spotweld._fuse import calls
+from spotweld._fuse.program import Op, Program, Refusal, Register, evaluate, is_constant, map_leaves
+
+_EMPTY = torch.empty(0, device="meta")
+
+
+class Recorder(TorchFunctionMode):
+    """A symbol is an empty tensor. While this mode is active every use of one arrives here, properties included."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.label = ""
+        # The property of the given tensors on which the program depends, if the forward asked for any.
+        self.depends_on: str | None = None
+        self._given: list[Tensor] = []
+        self._symbols: list[Tensor] = []
+        self._registers: dict[int, Register] = {}
+        self._ops: list[Op] = []
+        self._metas: list[Any] = []
+        self._replayed = 0
+
+    def given(self, tensor: Tensor) -> Tensor:
+        """The symbol for an argument, a parameter or a buffer. They all come before the first op."""
+        self._given.append(tensor)
+        symbol = self._symbol()
+        symbol.__class__ = type(tensor)
+        return symbol
+
+    def record(self, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        reads: list[int] = []
+        owner = args[:1] if function in calls.LAYERS else ()
+        operands, options = self._template((args[len(owner) :], kwargs), reads)
+        with torch._C.DisableTorchFunction():
+            result = self._symbols[reads[0]] if calls.is_in_place(name, kwargs) else self._symbol()
+        writes = self._registers[id(result)].index
+        self._ops.append(Op(function, (*owner, *operands), options, reads, writes, name, self.label))
+        return result
+
+    def program(self, result: Any, holders: list[dict[str, Any]], names: list[str]) -> Program:
+        returned: list[int] = []
+        template = self._template(result, returned)
+        last_use = [0] * len(self._symbols)
+        for position, op in enumerate(self._ops):
+            for index in (*op.reads, op.writes):
+                last_use[index] = position
+        for index in returned:
+            last_use[index] = len(self._ops)
+        return Program(holders, names, self._ops, template, frozenset(returned), last_use)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # Only the model's code is vetted, not what runs from here.
+        vetting = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            name, kwargs = calls.name(func), kwargs or {}
+            if name in calls.QUERIES:
+                return func(self._meta(args[0], calls.QUERIES[name]), *args[1:], **kwargs)
+            if func is torch._assert and is_constant(args):
+                return func(*args, **kwargs)
+            if calls.is_identity(func, kwargs):
+                return args[0]
+            if kwargs.get("out") is not None or not calls.returns_tensor(func):
+                raise Refusal(f"it uses `{name}`, which a trace cannot follow")
+            return self.record(func, name, args, kwargs)
+        finally:
+            sys.setprofile(vetting)
+
+    def _symbol(self) -> Tensor:
+        symbol = _EMPTY.detach()
+        self._registers[id(symbol)] = Register(len(self._symbols))
+        self._symbols.append(symbol)
+        return symbol
+
+    def _template(self, value: Any, reads: list[int]) -> Any:
+        def convert(leaf: object) -> object:
+            if register := self._registers.get(id(leaf)):
+                reads.append(register.index)
+                return register
+            if not is_constant(leaf):
+                raise Refusal(f"it uses or returns a value that a trace cannot follow ({type(leaf).__name__})")
+            return leaf
+
+        return map_leaves(convert, value)
+
+    def _meta(self, symbol: Tensor, wanted: str) -> Tensor:
+        """A tensor of the symbol's shape. Most forwards never ask, so the ops are only replayed on demand."""
+        if not self._metas:
+            # One type for all numbers, since autocast does not reconcile meta tensors.
+            kinds = [torch.float32 if tensor.is_floating_point() else tensor.dtype for tensor in self._given]
+            self._metas = [_EMPTY.new_empty(t.shape, dtype=kind) for t, kind in zip(self._given, kinds, strict=True)]
+        self._metas += [None] * (len(self._symbols) - len(self._metas))
+        for op in self._ops[self._replayed :]:
+            if op.function in calls.KEEP_SHAPE:
+                self._metas[op.writes] = self._metas[op.reads[0]].detach()
+            else:
+                evaluate(op, self._metas)
+            if op.name.startswith("squeeze"):  # Its result's rank depends on sizes.
+                wanted = "shape"
+        self._replayed = len(self._ops)
+        self.depends_on = "shape" if self.depends_on == "shape" else wanted
+        meta: Tensor = self._metas[self._registers[id(symbol)].index]
+        return meta
