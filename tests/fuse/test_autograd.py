@@ -144,20 +144,29 @@ def test_functional_call():
     assert_same(lambda model, x: loss(scenario(model, x)).backward())
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+NEEDS_TORCHSCRIPT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "convert",
     [
         lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True),
         lambda model, x: torch.export.export(model, (x,)).module(),
-        lambda model, x: torch.jit.trace(model, x),
-        lambda model, x: torch.jit.script(model),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=NEEDS_TORCHSCRIPT),
         lambda model, x: torch.fx.symbolic_trace(model),
     ],
-    ids=["compile", "export", "trace", "script", "fx"],
+    ids=["compile", "export", "trace", "fx"],
 )
 def test_other_tracers_see_the_plain_model(convert):
     assert_same(lambda model, x: loss(convert(model, x)(x)).backward(), block().eval())
+
+
+@NEEDS_TORCHSCRIPT
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripting_is_an_error():
+    with pytest.raises(AttributeError, match="needs a model that is not fused"):
+        torch.jit.script(spotweld.fuse(block()))
 
 
 def test_compile_with_graph_breaks():

@@ -106,7 +106,7 @@ def test_random_numbers_are_drawn_at_each_call(draw):
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        return x.clone()
+        return x
 
     @staticmethod
     def backward(ctx, grad):

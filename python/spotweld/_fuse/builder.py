@@ -157,7 +157,7 @@ class Builder:
         names = [f"input{register}" for register in self._declared] + [f"output{register}" for register in outputs]
         names += [f"seed{i}" for i in seeded] + [f"gradient{leaf.register}" for leaf in leaves]
         inputs = [self._tensors[register] for register in self._declared]
-        return Plan(executable, names, inputs, [self._spec(value) for value in values], backward)
+        return Plan(self.graph, executable, names, inputs, [self._spec(value) for value in values], backward)
 
     @property
     def inputs(self) -> list[int]:

@@ -45,6 +45,13 @@ def norm_layer(module: nn.Module) -> Callable[..., Any] | None:
     return None
 
 
+def modes() -> tuple[object, ...]:
+    """The settings that change what every call does. A trace belongs to one state of them."""
+    cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return torch.is_grad_enabled(), cuda, cpu
+
+
 def name(function: Any) -> str:
     """A property such as `shape` arrives as its getter."""
     return str(function.__self__.__name__ if function.__name__ == "__get__" else function.__name__)

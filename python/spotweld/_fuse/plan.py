@@ -36,12 +36,14 @@ class Plan:
 
     def __init__(
         self,
+        graph: _core.Graph,
         executable: _core.Executable,
         names: list[str],
         inputs: Sequence[Tensor],
         outputs: list[Spec],
         backward: Backward,
     ) -> None:
+        self.graph = graph
         self.executable = executable
         self._device = inputs[0].device
         self._outputs = outputs

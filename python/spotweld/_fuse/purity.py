@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
+from torch.autograd import Function
+
 from spotweld._fuse.guard import Guard
 from spotweld._fuse.program import Refusal, is_constant
 
@@ -118,6 +120,8 @@ class Purity:
             if _package(value.__name__) not in _PURE_PACKAGES:
                 self._admit_names(vars(value), id(value), attributes)
         elif isinstance(value, type):
+            if issubclass(value, Function):
+                raise Refusal(f"it uses `{name}`, which has a backward of its own")
             for base in _own_bases(value):
                 self._admit_names(vars(base), id(base), attributes)
         elif not is_constant(value):

@@ -24,6 +24,7 @@ class Recorder(TorchFunctionMode):
         self.label = ""
         # The property of the given tensors on which the program depends, if the forward asked for any.
         self.depends_on: str | None = None
+        self._modes = calls.modes()
         self._given: list[Tensor] = []
         self._symbols: list[Tensor] = []
         self._registers: dict[int, Register] = {}
@@ -39,6 +40,8 @@ class Recorder(TorchFunctionMode):
         return symbol
 
     def record(self, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        if calls.modes() != self._modes:
+            raise Refusal("it switches grad mode or autocast")
         reads: list[int] = []
         owner = args[:1] if function in calls.LAYERS else ()
         operands, options = self._template((args[len(owner) :], kwargs), reads)

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 from spotweld import _core
+from spotweld._fuse import calls
 from spotweld._fuse.guard import Guard
 from spotweld._fuse.interpreter import Interpreter, Observer
 from spotweld._fuse.program import Refusal, is_constant
@@ -87,10 +88,10 @@ class Region(Forward):
         return MethodType(type(self.module).forward, self.module)
 
     def __getattr__(self, name: str) -> Any:
-        # `torch.export` and `torch.jit.script` take every forward for a function.
-        if name in ("__closure__", "__code__", "__globals__", "__name__", "__qualname__"):
+        # `torch.export` and others take every forward for a function.
+        if name in ("__code__", "__name__", "__qualname__"):
             return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
+        raise AttributeError(f"a fused forward has no {name}; torch.jit.script needs a model that is not fused")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -109,7 +110,7 @@ class Region(Forward):
         if _is_intercepted():
             return "a PyTorch transform, tracer or mode is active", []
         tensors: list[Tensor] = []
-        key: list[object] = [torch.is_grad_enabled(), _autocast("cuda"), _autocast("cpu"), *kwargs]
+        key: list[object] = [calls.modes(), *kwargs]
         for arg in (*args, *kwargs.values()):
             kind = type(arg)
             if kind is Tensor or kind is nn.Parameter:
@@ -149,10 +150,6 @@ class Region(Forward):
             outcome, depends_on = str(refusal), "shape" if refusal.__cause__ else None
         trace = _Trace(key, tracer.guard, outcome, depends_on, [])
         return trace._replace(sizes=trace.measure(trace.load(tensors)))
-
-
-def _autocast(device: str) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def _is_intercepted() -> bool:

@@ -37,6 +37,8 @@ class Fused:
     module: str
     ops: tuple[str, ...]
     kernels: tuple[Kernel, ...]
+    # For benchmarks, and for compiling the same graph for another device.
+    _graph: _core.Graph = field(repr=False, compare=False)
     _executable: _core.Executable = field(repr=False, compare=False)
 
 
@@ -121,7 +123,7 @@ class _Notes:
             )
             for step in plan.executable.steps()
         )
-        self.report.plans.append(Fused(self.path, tuple(op.name for op in ops), kernels, plan.executable))
+        self.report.plans.append(Fused(self.path, tuple(op.name for op in ops), kernels, plan.graph, plan.executable))
 
     def refused(self, op: Op | None, reason: str) -> None:
         item = Unfused(self._join(op.label), op.name, reason) if op else Unfused(self.path, "forward", reason)
