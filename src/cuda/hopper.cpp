@@ -1,0 +1,77 @@
+#include "cuda/hopper.hpp"
+
+#include <cstdlib>
+
+namespace spotweld::cuda {
+namespace {
+
+/// An im2col map's windows start at `lower`, and the last at `upper` past the input's last pixel.
+int64_t upper_corner(const Taps& taps, int64_t inputs, int64_t outputs) {
+  return taps.lower() + (outputs - 1) * taps.stride - (inputs - 1);
+}
+
+int64_t reach(const Taps& taps) { return int64_t{taps.size - 1} * std::abs(taps.dilation); }
+
+int64_t byte_offset(const Access& access) { return 2 * access.offset; }
+
+}  // namespace
+
+bool suits_hopper(const Context& context, const Operand& operand) {
+  return context.hardware.capability == 90 && is_half(context.plan.buffers[operand.access.buffer].dtype) &&
+         channels(operand.shape) % 8 == 0;
+}
+
+bool fits_im2col(const Operand& x, const Filter& filter, int64_t height, int64_t width) {
+  const auto fits = [](const Taps& taps, int64_t inputs, int64_t outputs) {
+    constexpr int kCornerLimit = 127;
+    constexpr int kStrideLimit = 8;
+    return reach(taps) <= kCornerLimit && std::max(taps.stride, taps.divisor) <= kStrideLimit &&
+           std::abs(taps.lower()) <= kCornerLimit && std::abs(upper_corner(taps, inputs, outputs)) <= kCornerLimit;
+  };
+  return filter.is_matrix || (fits(filter.h, x.shape[1], height) && fits(filter.w, x.shape[2], width));
+}
+
+std::optional<int64_t> halo_width(const Operand& x, const Filter& filter, int64_t height, int64_t width) {
+  const Taps& taps = filter.w;
+  if (taps.size == 1 || taps.stride * taps.divisor * filter.h.divisor > 1 || reach(taps) > kHalo || taps.lower() > 0) return {};
+  // A tap that runs off the end of a row wraps into the next row's left padding, so one margin serves both sides.
+  const int64_t left = -taps.lower();
+  const int64_t padded = std::max({x.shape[2] + left, width + reach(taps) - left, width});
+  return fits_im2col(x, filter, height, padded) ? std::optional(padded) : std::nullopt;
+}
+
+void add_matrix_map(Arguments& arguments, const Plan& plan, const Access& dense, const Shape& shape, int box_rows) {
+  const auto columns = static_cast<uint64_t>(channels(shape));
+  arguments.add_map({.dtype = plan.buffers[dense.buffer].dtype,
+                     .rank = 2,
+                     .sizes = {columns, static_cast<uint64_t>(rows(shape))},
+                     .byte_strides = {2 * columns},
+                     .box = {kBox, static_cast<uint32_t>(box_rows)}},
+                    dense.buffer, byte_offset(dense));
+}
+
+void add_im2col_map(Arguments& arguments, const Plan& plan, const Operand& x, const Filter& filter, int64_t height,
+                    int64_t width, int pixels) {
+  TensorMapLayout layout{
+      .dtype = plan.buffers[x.access.buffer].dtype,
+      .rank = 4,
+      .steps = {1, static_cast<uint32_t>(filter.w.stride), static_cast<uint32_t>(filter.h.stride), 1},
+      .pixels = static_cast<uint32_t>(pixels),
+      .lower = {filter.w.lower(), filter.h.lower()},
+      .upper = {static_cast<int>(upper_corner(filter.w, x.shape[2], width)),
+                static_cast<int>(upper_corner(filter.h, x.shape[1], height))}};
+  for (int axis = 0; axis < 4; ++axis) layout.sizes[axis] = x.shape[3 - axis];
+  for (int axis = 0; axis < 3; ++axis) {
+    // The plan gives an axis of size 1 no stride.
+    const int64_t stride = x.access.strides[2 - axis];
+    layout.byte_strides[axis] = 2 * (stride > 0 ? stride : product(x.shape, 3 - axis, 4));
+  }
+  arguments.add_map(layout, x.access.buffer, byte_offset(x.access));
+}
+
+int tile_rank() {
+  const char* text = std::getenv("SPOTWELD_TILE_RANK");  // NOLINT(concurrency-mt-unsafe)
+  return text == nullptr ? 0 : static_cast<int>(std::strtoul(text, nullptr, 10) % 1000);
+}
+
+}  // namespace spotweld::cuda

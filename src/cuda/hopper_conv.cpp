@@ -1,0 +1,275 @@
+#include <cmath>
+
+#include "base/check.hpp"
+#include "cuda/hopper.hpp"
+#include "cuda/program.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+/// Beyond these, an epilogue's tensors move element by element, so that the main loop keeps its shared memory.
+constexpr int kMaxTileLoads = 3;
+constexpr int kMaxTileStores = 2;
+/// Columns in registers, masks and reductions all take room beside the accumulator.
+constexpr int kMaxPorts = 24;
+
+struct Tile {
+  int channels = 0;
+  int pixels = 0;
+  bool halo = false;
+  bool resident = false;
+  int pixel_stages = 2;
+  int weight_stages = 2;
+  int slots = 1;
+  int64_t width = 0;  ///< Of the grid of pixels.
+  int64_t row_tiles = 0;
+  int64_t row_blocks = 0;
+  double cycles = 0;
+
+  [[nodiscard]] int pixel_bytes() const { return (pixels + (halo ? kHalo : 0)) * 128; }
+  [[nodiscard]] int weight_bytes() const { return channels * 128; }
+};
+
+/// What passes through shared memory, in one direction.
+struct Staged {
+  int tiles = 0;
+  int masks = 0;
+
+  [[nodiscard]] int bytes() const { return tiles * kBoxBytes + masks * kBox * 8; }
+};
+
+class Planner {
+ public:
+  Planner(const Context& context, const Kernel& kernel)
+      : context_(context),
+        kernel_(kernel),
+        products_(std::get<Convolution>(kernel.core).products),
+        first_(make_filter(products_[0])),
+        phases_(first_.h.divisor * first_.w.divisor),
+        output_(kernel.shape.size() == 4 ? kernel.shape : Shape{1, 1, rows(kernel.shape), channels(kernel.shape)}),
+        height_(ceil_div(output_[1], first_.h.divisor)),
+        width_(ceil_div(output_[2], first_.w.divisor)) {
+    for (const Product& product : products_) steps_ += taps(product.window) * ceil_div(channels(product.x.shape), kBox);
+  }
+
+  [[nodiscard]] bool is_legal() const {
+    const auto suits = [&](const Product& product) {
+      return suits_hopper(context_, product.x) && fits_im2col(product.x, make_filter(product), height_, width_);
+    };
+    const int ports = length(kernel_.program.loads) + length(kernel_.stores) + 4 * length(kernel_.reductions);
+    return kernel_.real == DType::Float32 && output_[3] % 8 == 0 && ports <= kMaxPorts && std::ranges::all_of(products_, suits);
+  }
+
+  Launch launch(Context& context) {
+    choose_routes();
+    const Tile tile = choose_tile(candidates());
+    if (!tile.halo && phases_ == 1) use_tma();
+    context.set_parts(kernel_, tile.row_blocks * (tile.channels == kBox ? 2 : 1));
+
+    const ProgramCode program(context, kernel_, matrix(), routes_);
+    Launch launch{.shape = {to_index(tile.row_blocks * channel_tiles(tile)), 3 * 128, shared_bytes(tile)}};
+    pack(launch.arguments, tile, program);
+
+    std::vector<std::string> filters;
+    for (const Product& product : products_) filters.push_back(to_source(make_filter(product)));
+    const std::string definitions = fmt::format(
+        "{}\nusing Kernel = HopperConv<{}, ConvTile{{{}, {}, {}, {}, {}, {}, {}}}, Program, {}>;\n"
+        "using Arguments = Kernel::Arguments;\n"
+        "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
+        program.definition("Program"), type_name(context.plan.buffers[products_[0].x.access.buffer].dtype), tile.channels,
+        tile.pixels, tile.halo, tile.resident, tile.pixel_stages, tile.weight_stages, tile.slots, fmt::join(filters, ", "),
+        launch.arguments.size(), launch.shape.shared_bytes);
+    const std::string name = fmt::format("{}_{}x{}{}{}", first_.transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
+                                         tile.halo ? "_halo" : "", tile.resident ? "_resident" : "");
+    launch.source = make_source(name, "hopper_conv.cuh", definitions, "384, 1", "Kernel(args).run()");
+    return launch;
+  }
+
+ private:
+  [[nodiscard]] Matrix matrix() const { return {kernel_.shape, length(kernel_.shape) - 1}; }
+  [[nodiscard]] int64_t channel_tiles(const Tile& tile) const { return ceil_div(output_[3], tile.channels); }
+
+  Route stage(BufferId id, Staged& staged, int limit) const {
+    if (context_.layouts[id].is_bits) {
+      ++staged.masks;
+      return Route::kVector;
+    }
+    // The loading warp counts offsets in 16-byte pieces, in 31 bits.
+    const Buffer& buffer = context_.plan.buffers[id];
+    if (!is_half(buffer.dtype) || staged.tiles == limit || elements(buffer.shape) >= int64_t{1} << 33) return Route::kElement;
+    ++staged.tiles;
+    return Route::kVector;
+  }
+
+  void choose_routes() {
+    for (const Access& load : kernel_.program.loads) {
+      const Route route = route_of(context_, load, matrix(), 8);
+      routes_.loads.push_back(route == Route::kVector ? stage(load.buffer, in_, kMaxTileLoads) : route);
+    }
+    for (const Store& store : kernel_.stores) routes_.stores.push_back(stage(store.buffer, out_, kMaxTileStores));
+  }
+
+  /// Where pixels are computed in the order of memory, dense tensors move as whole tiles.
+  void use_tma() {
+    const auto upgrade = [&](Route& route, BufferId id) {
+      if (route == Route::kVector && !context_.layouts[id].is_bits) route = Route::kTile;
+    };
+    for (int i = 0; i < length(routes_.loads); ++i) {
+      const Access& load = kernel_.program.loads[i];
+      if (is_dense(load, kernel_.shape)) upgrade(routes_.loads[i], load.buffer);
+    }
+    for (int i = 0; i < length(routes_.stores); ++i) upgrade(routes_.stores[i], kernel_.stores[i].buffer);
+  }
+
+  [[nodiscard]] int shared_bytes(const Tile& tile) const {
+    const int barriers = 16 * (tile.pixel_stages + tile.weight_stages + 2 * tile.slots);
+    const int tiles = std::max(1, 2 * (tile.slots * in_.tiles + 2 * out_.tiles));
+    const int masks = 2 * std::max(1, tile.slots * in_.masks + 2 * out_.masks);
+    return static_cast<int>(round_up(tile.pixel_stages * tile.pixel_bytes() + tile.weight_stages * tile.weight_bytes() +
+                                         tiles * kBoxBytes + masks * kBox * 8 + barriers, 1024));
+  }
+
+  [[nodiscard]] double pixel_loads(const Tile& tile) const {
+    return static_cast<double>(steps_) / phases_ / (tile.halo ? first_.w.size : 1);
+  }
+
+  /// Spends shared memory on whichever ring looks the shortest part of a tile ahead.
+  [[nodiscard]] bool deepen(Tile& tile) const {
+    const auto fits = [&] { return shared_bytes(tile) <= context_.hardware.shared_bytes; };
+    struct Ring {
+      int* depth;
+      double uses_per_tile;
+    };
+    std::vector<Ring> rings{{&tile.pixel_stages, pixel_loads(tile)}};
+    if (!tile.resident) rings.push_back({&tile.weight_stages, static_cast<double>(steps_) / phases_});
+    if (in_.bytes() > 0) {
+      tile.slots = in_.tiles > 2 ? 1 : 2;
+      rings.push_back({&tile.slots, tile.pixels / (tile.channels == kBox ? 2.0 : 1.0) / kBox});
+    }
+    if (!fits()) return false;
+    while (!rings.empty()) {
+      constexpr int kMaxDepth = 8;
+      const auto ring = std::ranges::min_element(rings, {}, [](const Ring& r) { return (*r.depth - 1) / r.uses_per_tile; });
+      ++*ring->depth;
+      if (fits() && *ring->depth <= kMaxDepth) continue;
+      --*ring->depth;
+      rings.erase(ring);
+    }
+    return true;
+  }
+
+  [[nodiscard]] double cycles(const Tile& tile) const {
+    const double steps = static_cast<double>(steps_) / phases_;
+    const double outputs = tile.channels * tile.pixels;
+    // Below 128 pixels, wgmma waits for its operands.
+    const double multiply = steps * (outputs * kBox / kMacsPerCycle) * (1 + 24.0 / tile.pixels);
+    const double work = length(kernel_.program.code) + in_.tiles + 3 * (in_.masks + length(kernel_.reductions));
+    const double epilogue = tile.pixels / static_cast<double>(kBox) * (300 + 50 * work + (tile.halo || phases_ > 1 ? 150 : 0));
+    const double staged = (in_.bytes() + out_.bytes()) * outputs / (kBox * kBox);
+    const double loaded = pixel_loads(tile) * tile.pixel_bytes() + (tile.resident ? 0 : steps * tile.weight_bytes());
+    const double compute = tile.channels == kBox ? std::max(multiply, (multiply + epilogue) / 2) : multiply + epilogue;
+    const double transfer = (loaded + staged) / kL2BytesPerCycle;
+    // A ring too short for the memory's latency starves the main loop.
+    const double ahead = (tile.pixel_stages - 1) * std::max(compute, transfer) / pixel_loads(tile);
+    const double per_tile = std::hypot(compute, 0.7 * transfer) * std::max(1.0, 1800 / ahead);
+    const auto waves = static_cast<double>(ceil_div(tile.row_blocks * channel_tiles(tile), context_.hardware.multiprocessors));
+    return waves * (static_cast<double>(ceil_div(tile.row_tiles, tile.row_blocks) * phases_) * per_tile + epilogue / 2);
+  }
+
+  [[nodiscard]] std::vector<Tile> candidates() const {
+    const auto padded = products_.size() == 1 ? halo_width(products_[0].x, first_, height_, width_) : std::nullopt;
+    // The widest accumulator leaves few registers for a large epilogue.
+    const int load = length(kernel_.program.loads) + 2 * length(kernel_.stores) + 3 * length(kernel_.reductions);
+    const bool by_element = contains(routes_.loads, Route::kElement) || contains(routes_.stores, Route::kElement);
+    const int widest = load > 18 || by_element ? 128 : 256;
+    std::vector<Tile> tiles;
+    for (const bool halo : {false, true}) {
+      for (const int channels : {128, 64}) {
+        for (int pixels = widest; pixels > 0; pixels -= kBox) {
+          if ((halo && !padded) || (channels > kBox && output_[3] <= kBox)) continue;
+          Tile tile{.channels = channels, .pixels = pixels, .halo = halo, .width = halo ? padded.value_or(0) : width_};
+          tile.row_tiles = ceil_div(output_[0] * height_ * tile.width, pixels);
+          tile.row_blocks = std::clamp<int64_t>(context_.hardware.multiprocessors / channel_tiles(tile), 1, tile.row_tiles);
+          add_best_variant(tile, tiles);
+        }
+      }
+    }
+    return tiles;
+  }
+
+  void add_best_variant(Tile tile, std::vector<Tile>& tiles) const {
+    Tile resident = tile;
+    resident.resident = true;
+    resident.weight_stages = static_cast<int>(std::min<int64_t>(steps_, 1000));
+    std::optional<Tile> best;
+    for (Tile* variant : {&resident, &tile}) {
+      if ((variant->resident && phases_ > 1) || !deepen(*variant)) continue;
+      variant->cycles = cycles(*variant);
+      if (!best || variant->cycles < best->cycles) best = *variant;
+    }
+    if (best) tiles.push_back(*best);
+  }
+
+  /// In the order of `HopperConv::Arguments`.
+  void pack(Arguments& arguments, const Tile& tile, const ProgramCode& program) const {
+    const Plan& plan = context_.plan;
+    for (const Product& product : products_) {
+      if (const Filter filter = make_filter(product); filter.is_matrix) {
+        add_matrix_map(arguments, plan, product.x.access, product.x.shape, tile.pixels);
+      } else {
+        add_im2col_map(arguments, plan, product.x, filter, height_, tile.width, tile.halo ? (tile.pixels + kHalo) / 2 : tile.pixels);
+      }
+    }
+    for (const Product& product : products_) {
+      const auto& [shape, access] = product.w;
+      const auto [filters, count, depth] = std::array<uint64_t, 3>{static_cast<uint64_t>(shape[0]),
+          static_cast<uint64_t>(taps(product.window)), static_cast<uint64_t>(shape[3])};
+      arguments.add_map({.dtype = plan.buffers[access.buffer].dtype,
+                         .rank = 3,
+                         .sizes = {depth, count, filters},
+                         .byte_strides = {2 * depth, 2 * depth * count},
+                         .box = {kBox, 1, kBox}},
+                        access.buffer, 2 * access.offset);
+    }
+
+    const auto add_tile_maps = [&](const std::vector<Route>& routes, auto access_of) {
+      for (int i = 0; i < length(routes); ++i) {
+        if (routes[i] == Route::kTile) add_matrix_map(arguments, plan, access_of(i), output_, kBox);
+      }
+      if (!contains(routes, Route::kTile)) arguments.add(TensorMap{});
+    };
+    add_tile_maps(routes_.loads, [&](int i) { return kernel_.program.loads[i]; });
+    add_tile_maps(routes_.stores, [&](int i) { return Access{.buffer = kernel_.stores[i].buffer}; });
+    program.pack(arguments);
+    arguments.align(alignof(TensorMap));
+
+    to_index(tile.row_tiles * tile.pixels);
+    arguments.add(ConvTiling{make_grid(height_, tile.width), make_extent(output_), make_divisor(channel_tiles(tile)),
+                             to_index(tile.row_blocks), to_index(tile.row_tiles), context_.reversed ? 1 : 0});
+    for (const Product& product : products_) arguments.add(to_index(ceil_div(channels(product.x.shape), kBox)));
+    arguments.align(alignof(TensorMap));
+  }
+
+  const Context& context_;
+  const Kernel& kernel_;
+  const std::vector<Product>& products_;
+  Filter first_;
+  int phases_;
+  Shape output_;
+  int64_t height_;  ///< Of one phase's pixels.
+  int64_t width_;
+  int64_t steps_ = 0;  ///< Of a tile, over all its phases.
+  Routes routes_;
+  Staged in_;
+  Staged out_;
+};
+
+}  // namespace
+
+bool is_hopper_conv(const Context& context, const Kernel& kernel) {
+  return std::holds_alternative<Convolution>(kernel.core) && Planner(context, kernel).is_legal();
+}
+
+Launch launch_hopper_conv(Context& context, const Kernel& kernel) { return Planner(context, kernel).launch(context); }
+
+}  // namespace spotweld::cuda

@@ -1,0 +1,120 @@
+#include <cmath>
+
+#include "base/check.hpp"
+#include "cuda/hopper.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+struct Tile {
+  int row_groups = 0;
+  int column_groups = 0;
+  int boxes = 0;
+  bool halo = false;
+  int64_t width = 0;  ///< Of the grid of pixels.
+  int64_t row_tiles = 0;
+  int64_t column_tiles = 0;
+  int64_t steps = 0;
+  int64_t splits = 0;
+  double cycles = 0;
+
+  [[nodiscard]] int groups() const { return row_groups * column_groups; }
+  [[nodiscard]] int stage_bytes() const {
+    return row_groups * kBoxBytes + column_groups * (halo ? (kBox + kHalo) * 128 : boxes * kBoxBytes);
+  }
+};
+
+/// Covers the filter with the tile, and splits the pixels as often as pays: each split writes a whole fp32 filter.
+Tile cover(Tile tile, const Hardware& hardware, const WeightGradient& gradient) {
+  const Shape& dy = gradient.dy.shape;
+  const int64_t boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
+  tile.row_tiles = ceil_div(dy[3], int64_t{tile.row_groups} * kBox);
+  tile.column_tiles = ceil_div(boxes, int64_t{tile.column_groups} * tile.boxes);
+  tile.steps = ceil_div(dy[0] * dy[1] * tile.width, kBox);
+
+  const int64_t tiles = tile.row_tiles * tile.column_tiles;
+  const double outputs = static_cast<double>(tile.groups()) * tile.boxes * kBox * kBox;
+  const double multiply = outputs * kBox / kMacsPerCycle * (1 + 0.4 / tile.boxes) * (tile.groups() == 1 ? 1.15 : 1);
+  const double compute = std::hypot(multiply, 0.7 * tile.stage_bytes() / kL2BytesPerCycle);
+  const double step_bytes = 2.0 * kBox * static_cast<double>(channels(gradient.x.shape) + dy[3]);
+  const double memory = step_bytes * static_cast<double>(tile.steps) / (kMemoryBytesPerCycle * hardware.multiprocessors);
+
+  tile.cycles = INFINITY;
+  for (int64_t splits = 1; splits <= std::min(tile.steps, ceil_div(int64_t{2} * hardware.multiprocessors, tiles)); ++splits) {
+    const auto waves = static_cast<double>(ceil_div(tiles * splits, hardware.multiprocessors));
+    const double block = static_cast<double>(ceil_div(tile.steps, splits)) * compute + 4 * outputs / kL2BytesPerCycle + 3000;
+    const double parts = 4.0 * static_cast<double>(splits * dy[3] * boxes * kBox) / (kMemoryBytesPerCycle * hardware.multiprocessors);
+    const double cycles = std::pow(std::pow(waves * block, 4) + std::pow(memory, 4), 0.25) + parts;
+    if (cycles >= tile.cycles) continue;
+    tile.cycles = cycles;
+    tile.splits = splits;
+  }
+  return tile;
+}
+
+std::vector<Tile> candidates(const Hardware& hardware, const WeightGradient& gradient, const Filter& filter) {
+  const Shape& dy = gradient.dy.shape;
+  const auto padded = halo_width(gradient.x, filter, dy[1], dy[2]);
+  const int64_t all_boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
+  std::vector<Tile> tiles;
+  for (const auto& [down, across] : {std::pair(2, 1), {1, 2}, {1, 3}, {3, 1}, {1, 1}}) {
+    // Three warpgroups have registers for three boxes each.
+    for (int boxes = down * across == 3 ? 3 : 4; boxes > 0; --boxes) {
+      if (down > ceil_div(dy[3], kBox) || int64_t{across} * boxes > all_boxes) continue;
+      tiles.push_back(cover({down, across, boxes, false, dy[2]}, hardware, gradient));
+      if (padded && boxes == filter.w.size) tiles.push_back(cover({down, across, boxes, true, *padded}, hardware, gradient));
+    }
+  }
+  return tiles;
+}
+
+}  // namespace
+
+bool is_hopper_wgrad(const Context& context, const Kernel& kernel) {
+  const auto* gradient = std::get_if<WeightGradient>(&kernel.core);
+  return gradient != nullptr && suits_hopper(context, gradient->x) && suits_hopper(context, gradient->dy) &&
+         fits_im2col(gradient->x, make_filter({gradient->window}), gradient->dy.shape[1], gradient->dy.shape[2]);
+}
+
+Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
+  const auto& gradient = std::get<WeightGradient>(kernel.core);
+  const auto& [x, dy, window, result] = gradient;
+  const Filter filter = make_filter({window});
+  const Tile tile = choose_tile(candidates(context.hardware, gradient, filter));
+  constexpr int kBarrierBytes = 1024;
+  const int stages = std::min(12, (context.hardware.shared_bytes - kBarrierBytes) / tile.stage_bytes());
+  context.set_parts(result, tile.splits, Route::kSplitSum);
+
+  Launch launch{.shape = {to_index(tile.row_tiles * tile.column_tiles * tile.splits), 128 * tile.groups() + 32,
+                          stages * tile.stage_bytes() + kBarrierBytes}};
+  Arguments& arguments = launch.arguments;
+  const Plan& plan = context.plan;
+  if (filter.is_matrix) {
+    add_matrix_map(arguments, plan, x.access, x.shape, kBox);
+  } else {
+    add_im2col_map(arguments, plan, x, filter, dy.shape[1], tile.width, kBox + (tile.halo ? kHalo : 0));
+  }
+  if (tile.halo) {
+    add_im2col_map(arguments, plan, dy, make_filter({}), dy.shape[1], tile.width, kBox);
+  } else {
+    add_matrix_map(arguments, plan, dy.access, dy.shape, kBox);
+  }
+  arguments.add_pointer(result);
+  to_index(tile.steps * kBox);
+  arguments.add(WgradTiling{make_grid(dy.shape[1], tile.width), make_divisor(tile.column_tiles), make_divisor(tile.row_tiles),
+                            make_divisor(ceil_div(x.shape[3], kBox)), to_index(dy.shape[3]), to_index(x.shape[3]),
+                            to_index(tile.steps), to_index(tile.splits), context.reversed ? 1 : 0});
+  arguments.align(alignof(TensorMap));
+
+  const std::string definitions = fmt::format(
+      "using Kernel = HopperWgrad<{}, WgradTile{{{}, {}, {}, {}, {}}}, {}>;\n"
+      "using Arguments = Kernel::Arguments;\n"
+      "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
+      type_name(plan.buffers[x.access.buffer].dtype), tile.row_groups, tile.column_groups, tile.boxes, tile.halo, stages,
+      to_source(filter), arguments.size(), launch.shape.shared_bytes);
+  const std::string name = fmt::format("wgrad_{}x{}x{}{}", tile.row_groups * kBox, tile.column_groups, tile.boxes * kBox, tile.halo ? "_halo" : "");
+  launch.source = make_source(name, "hopper_wgrad.cuh", definitions, fmt::format("{}, 1", launch.shape.threads), "Kernel(args).run()");
+  return launch;
+}
+
+}  // namespace spotweld::cuda

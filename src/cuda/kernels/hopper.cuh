@@ -1,0 +1,192 @@
+// Named wrappers over Hopper's asynchronous machinery: barriers, rings, TMA and swizzled tiles.
+#pragma once
+
+#include "common.cuh"
+
+namespace spotweld::cuda {
+
+constexpr int kWarpgroup = 128;
+
+inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+/// The shuffle tells the compiler that the result is the same across the warp.
+inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+inline int lane_index() { return threadIdx.x % 32; }
+
+/// Makes this thread's writes to shared memory visible to TMA and the tensor cores.
+inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+inline void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+inline void arrive_named(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+template <int kRegisters>
+void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+class Barrier {
+ public:
+  void init(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)); }
+  void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+  /// Arrives, and also holds the phase open until TMA has delivered so many bytes.
+  void expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+  /// Arrives once this thread's `copy_async` calls so far have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
+  /// A wait that never ends writes to address 0, which fails the launch and every CUDA call after it. A `trap`
+  /// would do the same, but makes the compiler ignore the roles' register budgets.
+  void wait(u32 parity) {
+    constexpr u32 kTries = 1 << 24;
+    for (u32 tries = 0; !try_wait(parity); ++tries) {
+      if (tries == kTries) asm volatile("st.global.u32 [%0], %1;" ::"l"(0ull), "r"(tries));
+    }
+  }
+
+  [[nodiscard]] u32 address() const { return shared_address(this); }
+
+ private:
+  bool try_wait(u32 parity) {
+    u32 done;
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(address()), "r"(parity)
+                 : "memory");
+    return done != 0;
+  }
+
+  u64 state_;
+};
+
+/// Guards a ring of buffers. Both sides number its uses from 0.
+template <int kStages>
+struct Ring {
+  Barrier full[kStages];
+  Barrier empty[kStages];
+
+  void init(int producers, int consumer_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(producers);
+      empty[stage].init(consumer_warps);
+    }
+  }
+
+  static u32 stage(u32 use) { return use % kStages; }
+  /// Waits until the stage is free, and returns the barrier on which to announce its data.
+  Barrier& acquire(u32 use) {
+    empty[stage(use)].wait((use / kStages & 1) ^ 1);
+    return full[stage(use)];
+  }
+  void wait(u32 use) { full[stage(use)].wait(use / kStages & 1); }
+  /// Every consuming warp calls this.
+  void release(u32 use) {
+    if (lane_index() == 0) empty[stage(use)].arrive();
+  }
+};
+
+/// Rows of 64 16-bit values under the 128-byte swizzle, which spreads a column over all banks.
+template <int kRows>
+struct alignas(1024) SwizzledTile {
+  u8 bytes[kRows * 128];
+
+  [[nodiscard]] u32 address(int row = 0) const { return shared_address(this) + row * 128; }
+  /// Of one of a row's eight 16-byte pieces.
+  [[nodiscard]] u32 address(int row, int piece) const { return address(row) + (piece ^ row % 8) * 16; }
+};
+
+/// What lies outside the tensor loads as zero, and is not stored.
+struct alignas(64) TensorMap {
+  u64 words[16];
+
+  void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
+
+  void load(u32 to, Barrier& barrier, int column, int row) const {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
+                 :
+                 : "r"(to), "l"(this), "r"(barrier.address()), "r"(column), "r"(row)
+                 : "memory");
+  }
+
+  void load(u32 to, Barrier& barrier, int column, int tap, int filter) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+        :
+        : "r"(to), "l"(this), "r"(barrier.address()), "r"(column), "r"(tap), "r"(filter)
+        : "memory");
+  }
+
+  /// Loads consecutive windows' pixels: from the window whose corner is `corner`, each at the same shift from its own.
+  void load_im2col(u32 to, Barrier& barrier, int channel, Pixel corner, int shift_h, int shift_w) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+        :
+        : "r"(to), "l"(this), "r"(barrier.address()), "r"(channel), "r"(corner.w), "r"(corner.h), "r"(corner.n),
+          "h"(u16(shift_w)), "h"(u16(shift_h))
+        : "memory");
+  }
+
+  void store(u32 from, int column, int row) const {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
+                 :
+                 : "l"(this), "r"(from), "r"(column), "r"(row)
+                 : "memory");
+  }
+};
+
+/// The corner of an output pixel's window.
+template <Filter kFilter>
+Pixel corner_of(Pixel output) {
+  constexpr int kTop = kFilter.h.lower();
+  constexpr int kLeft = kFilter.w.lower();
+  return {output.n, output.h * kFilter.h.stride + kTop, output.w * kFilter.w.stride + kLeft};
+}
+
+inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+/// Waits until all but the last kPending groups of TMA stores have read their shared memory.
+template <int kPending>
+void await_stores_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+inline void await_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+/// For rows that TMA cannot address. Writes zeros unless `valid`.
+template <int kBytes>
+void copy_async(u32 to, const void* from, bool valid) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(valid ? 8 : 0) : "memory");
+  }
+}
+inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Four 8 x 8 matrices, transposed on the way. Each lane gives the address of one row in shared memory.
+inline void load_transposed(u32 from, u32 (&pairs)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(from)
+               : "memory");
+}
+inline void store_transposed(u32 to, const u32 (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(to), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+inline Vector<u32, 4> load_shared(u32 from) {
+  Vector<u32, 4> piece;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(piece.values[0]), "=r"(piece.values[1]), "=r"(piece.values[2]), "=r"(piece.values[3])
+               : "r"(from)
+               : "memory");
+  return piece;
+}
+
+}  // namespace spotweld::cuda

@@ -1,0 +1,128 @@
+// Pooling and its gradient, as cores of the streaming skeleton.
+#pragma once
+
+#include "streaming.cuh"
+
+namespace spotweld::cuda {
+
+/// Small windows are unrolled, which puts all their loads in flight together.
+constexpr int unroll_factor(int taps) { return taps <= 9 ? taps : 1; }
+
+/// Results: the sum; or the maximum and its tap. `Prologue` computes each element of the input.
+template <Filter kFilter, bool kMaximum, class Prologue>
+struct Pooling {
+  using Real = typename Prologue::Real;
+
+  PixelGrid output;
+  Extent input;
+  Prologue prologue;
+
+  template <int kWidth>
+  struct Thread {
+    Thread(const Pooling& core, const Sweep& sweep, int column) : core(core), reader(core.prologue, sweep, column) {}
+
+    template <int kCount>
+    void compute(const Cursor<1>& cursor, Real (&in)[1][kWidth][kCount]) const {
+      constexpr Taps kH = kFilter.h;
+      constexpr Taps kW = kFilter.w;
+      const Pixel at = core.output.pixel(cursor.rows[0]);
+      const int top = at.h * kH.stride + kH.offset;
+      const int left = at.w * kW.stride + kW.offset;
+      // A window of nothing but -inf chooses its first tap that is not padding.
+      const int first = max(0, kH.dilation - 1 - top) / kH.dilation * kW.size + max(0, kW.dilation - 1 - left) / kW.dilation;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        in[0][i][0] = kMaximum ? -__int_as_float(0x7f800000) : 0;
+        if constexpr (kMaximum) in[0][i][1] = first;
+      }
+
+#pragma unroll unroll_factor(kH.size * kW.size)
+      for (int tap = 0; tap < kH.size * kW.size; ++tap) {
+        const Pixel source{at.n, top + tap / kW.size * kH.dilation, left + tap % kW.size * kW.dilation};
+        const bool inside = core.input.holds(source);
+        Real operands[kWidth][kInputs<Prologue>];
+        reader.read(inside ? core.input.row(source) : 0, operands);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          Real value;
+          core.prologue.run(operands[i], &value);
+          if constexpr (!kMaximum) {
+            if (inside) in[0][i][0] += value;
+          } else if (inside & ((value > in[0][i][0]) | (value != value))) {
+            in[0][i][0] = value;
+            in[0][i][1] = tap;
+          }
+        }
+      }
+    }
+
+    const Pooling& core;
+    const Reader<Prologue, kWidth> reader;
+  };
+};
+
+/// Gathers from the windows that hold the pixel, so that nothing is added in memory. `Tap` is void for sum pooling.
+template <Filter kFilter, class T, class Tap>
+struct PoolingGradient {
+  PixelGrid input;
+  Extent output;
+  int channels;
+  const T* dy;
+  const Tap* argmax;
+
+  /// Along one axis: the `index`-th last window that may hold `position`, and its tap there. -1 if it does not.
+  struct Candidate {
+    Candidate(Taps taps, int position, int index) {
+      const u32 padded = position - taps.offset;
+      const u32 distance = padded % taps.stride + index * taps.stride;
+      tap = distance / taps.dilation;
+      window = distance % taps.dilation == 0 && tap < taps.size ? int(padded / taps.stride) - index : -1;
+    }
+    static constexpr int count(Taps taps) { return (taps.size - 1) * taps.dilation / taps.stride + 1; }
+
+    int window;
+    int tap;
+  };
+
+  template <int kWidth>
+  struct Thread {
+    Thread(const PoolingGradient& core, const Sweep&, int column) : core(core), column(column) {}
+
+    template <class Real, int kUnroll, int kCount>
+    void compute(const Cursor<kUnroll>& cursor, Real (&in)[kUnroll][kWidth][kCount]) const {
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) gather(core.input.pixel(cursor.rows[u]), in[u]);
+    }
+
+    template <class Real, int kCount>
+    void gather(Pixel at, Real (&in)[kWidth][kCount]) const {
+      constexpr int kDown = Candidate::count(kFilter.h);
+      constexpr int kAcross = Candidate::count(kFilter.w);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) in[i][0] = 0;
+
+#pragma unroll unroll_factor(kDown * kAcross)
+      for (int index = 0; index < kDown * kAcross; ++index) {
+        const Candidate h(kFilter.h, at.h, index / kAcross);
+        const Candidate w(kFilter.w, at.w, index % kAcross);
+        const Pixel window{at.n, h.window, w.window};
+        const bool holds = core.output.holds(window);
+        const i64 offset = i64(holds ? core.output.row(window) : 0) * core.channels + column;
+        Real dy[kWidth];
+        load_vector(core.dy + offset, dy);
+        int chosen[kWidth] = {};
+        if constexpr (!kSame<Tap, void>) load_vector(core.argmax + offset, chosen);
+        const int tap = !holds ? -1 : kSame<Tap, void> ? 0 : h.tap * kFilter.w.size + w.tap;
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          if (chosen[i] == tap) in[i][0] += dy[i];
+        }
+      }
+    }
+
+    const PoolingGradient& core;
+    int column;
+  };
+};
+
+}  // namespace spotweld::cuda

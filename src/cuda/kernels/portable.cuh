@@ -1,0 +1,189 @@
+// Contractions of any type, window and strides, by gathered tiles and FMA, as cores of the streaming skeleton.
+// A block takes a 32 x 32 tile, and four teams split its depth: a small tile with a long depth still fills the chip.
+#pragma once
+
+#include "streaming.cuh"
+
+namespace spotweld::cuda {
+
+template <class Real>
+class TileProduct {
+ public:
+  static constexpr int kTeams = 4;
+  static constexpr int kFetches = kPortableTile * kPortableDepth / kStreamingThreads;
+
+  /// Adds `a(i, k) * b(j, k)` for k in [begin, end). The flags say which operands are contiguous along k.
+  template <bool kDeepA, bool kDeepB, class A, class B>
+  void add(int begin, int end, A a, B b) {
+    auto& tiles = shared_as<Real[2][kPortableDepth][kPortablePitch]>();
+    Real next[2][kFetches];
+    const auto fetch = [&](int first) {
+#pragma unroll
+      for (int f = 0; f < kFetches; ++f) {
+        const int k_a = first + depth_of<kDeepA>(f);
+        const int k_b = first + depth_of<kDeepB>(f);
+        next[0][f] = k_a < end ? a(index_of<kDeepA>(f), k_a) : 0;
+        next[1][f] = k_b < end ? b(index_of<kDeepB>(f), k_b) : 0;
+      }
+    };
+#pragma unroll 1
+    for (int first = begin - kPortableDepth; first < end; first += kPortableDepth) {
+      if (first >= begin) {
+        __syncthreads();
+#pragma unroll
+        for (int f = 0; f < kFetches; ++f) {
+          tiles[0][depth_of<kDeepA>(f)][index_of<kDeepA>(f)] = next[0][f];
+          tiles[1][depth_of<kDeepB>(f)][index_of<kDeepB>(f)] = next[1][f];
+        }
+        __syncthreads();
+      }
+      fetch(first + kPortableDepth);
+      if (first >= begin) multiply(tiles);
+    }
+  }
+
+  /// Adds the teams' sums up, and hands each thread its column's rows.
+  template <int kCount>
+  void finish(Real (&in)[4][1][kCount]) const {
+    auto& totals = shared_as<Real[kTeams][kPortableTile][kPortablePitch]>();
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) store_vector(&totals[team()][row() + i][column()], sums_[i]);
+    __syncthreads();
+#pragma unroll
+    for (int u = 0; u < 4; ++u) {
+      in[u][0][0] = 0;
+#pragma unroll
+      for (int t = 0; t < kTeams; ++t) in[u][0][0] += totals[t][u * 8 + threadIdx.x / 32][threadIdx.x % 32];
+    }
+  }
+
+ private:
+  static int team() { return threadIdx.x / 64; }
+  static int row() { return threadIdx.x % 64 / 8 * 4; }
+  static int column() { return threadIdx.x % 8 * 4; }
+
+  // Either way, a warp reads whole sectors and writes to 32 banks.
+  template <bool kDeep>
+  static int depth_of(int fetch) {
+    return kDeep ? threadIdx.x / 32 * 8 + threadIdx.x % 8 : threadIdx.x / 32 + 8 * fetch;
+  }
+  template <bool kDeep>
+  static int index_of(int fetch) {
+    return kDeep ? threadIdx.x % 32 / 8 + 4 * fetch : threadIdx.x % 32;
+  }
+
+  void multiply(const Real (&tiles)[2][kPortableDepth][kPortablePitch]) {
+#pragma unroll 4
+    for (int step = 0; step < kPortableDepth / kTeams; ++step) {
+      Real a[4];
+      Real b[4];
+      load_vector(&tiles[0][step * kTeams + team()][row()], a);
+      load_vector(&tiles[1][step * kTeams + team()][column()], b);
+#pragma unroll
+      for (int i = 0; i < 16; ++i) sums_[i / 4][i % 4] += a[i / 4] * b[i % 4];
+    }
+  }
+
+  Real sums_[4][4] = {};
+};
+
+/// The input that one tap of a filter reads for one output pixel, or zero.
+template <Filter kFilter, class Real, class T>
+Real tap_input(const T* x, const Image& image, const PixelGrid& output, int row, int tap, int channel) {
+  if constexpr (kFilter.is_matrix) return widen<Real>(x[row * image.strides[2] + channel]);
+  constexpr Taps kH = kFilter.h;
+  constexpr Taps kW = kFilter.w;
+  const Pixel at = output.pixel(row);
+  const int h = at.h * kH.stride + tap / kW.size * kH.dilation + kH.offset;
+  const int w = at.w * kW.stride + tap % kW.size * kW.dilation + kW.offset;
+  const Pixel source{at.n, h / kH.divisor, w / kW.divisor};
+  if (h % kH.divisor != 0 || w % kW.divisor != 0 || !image.extent.holds(source)) return 0;
+  return widen<Real>(x[source.n * image.strides[0] + source.h * image.strides[1] + source.w * image.strides[2] + channel]);
+}
+
+template <class T, Filter... kFilters>
+struct PortableConv {
+  struct Product {
+    Image image;
+    const T* x;
+    const T* w;
+    Divisor depth;  // The input's channels.
+  };
+
+  PixelGrid output;
+  int rows;
+  int channels;
+  Product products[sizeof...(kFilters)];
+
+  template <int kWidth>
+  struct Thread {
+    Thread(const PortableConv& core, const Sweep&, int /*column*/) : core(core) {}
+
+    template <class Real, int kCount>
+    void compute(const Cursor<4>& cursor, Real (&in)[4][1][kCount]) const {
+      TileProduct<Real> tile;
+      const Product* product = core.products;
+      (add<kFilters>(tile, *product++, cursor), ...);
+      tile.finish(in);
+    }
+
+    template <Filter kFilter, class Real>
+    void add(TileProduct<Real>& tile, const Product& product, const Cursor<4>& cursor) const {
+      constexpr int kTaps = kFilter.h.size * kFilter.w.size;
+      const auto split = [&](int k) { return kTaps == 1 ? QuotientAndRest{0, k} : product.depth.divide(k); };
+      const auto input = [&](int i, int k) {
+        const auto [tap, channel] = split(k);
+        const int row = min(cursor.first_row + i, core.rows - 1);
+        return tap_input<kFilter, Real>(product.x, product.image, core.output, row, tap, channel);
+      };
+      const auto weight = [&](int j, int k) {
+        const auto [tap, channel] = split(k);
+        const i64 column = min(cursor.first_column + j, core.channels - 1);
+        return widen<Real>(product.w[kFilter.transposed ? (i64(channel) * kTaps + tap) * core.channels + column
+                                                        : column * kTaps * product.depth.value + k]);
+      };
+      tile.template add<true, !kFilter.transposed>(0, kTaps * product.depth.value, input, weight);
+    }
+
+    const PortableConv& core;
+  };
+};
+
+/// Its rows are the filters, its columns the taps' channels, and each group sums one range of pixels.
+template <class T, Filter kFilter>
+struct PortableWgrad {
+  Image image;
+  const T* x;
+  const T* dy;
+  Divisor channels;
+  PixelGrid output;
+  int pixels;
+  int pixels_per_group;
+  int filters;
+
+  template <int kWidth>
+  struct Thread {
+    Thread(const PortableWgrad& core, const Sweep&, int /*column*/) : core(core) {}
+
+    template <class Real, int kCount>
+    void compute(const Cursor<4>& cursor, Real (&in)[4][1][kCount]) const {
+      const auto gradient = [&](int i, int pixel) {
+        return widen<Real>(core.dy[i64(pixel) * core.filters + min(cursor.first_row + i, core.filters - 1)]);
+      };
+      const auto input = [&](int j, int pixel) {
+        const int columns = kFilter.h.size * kFilter.w.size * core.channels.value;
+        const auto [tap, channel] = core.channels.divide(min(cursor.first_column + j, columns - 1));
+        return tap_input<kFilter, Real>(core.x, core.image, core.output, pixel, tap, channel);
+      };
+      const int begin = cursor.group * core.pixels_per_group;
+      TileProduct<Real> tile;
+      tile.template add<false, false>(begin, begin + min(core.pixels_per_group, core.pixels - begin), gradient, input);
+      tile.finish(in);
+    }
+
+    const PortableWgrad& core;
+  };
+};
+
+}  // namespace spotweld::cuda

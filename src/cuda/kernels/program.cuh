@@ -1,0 +1,48 @@
+// What the skeletons know of a generated program. Its struct holds its run-time arguments, and has:
+//   Real, kCoreResults, and the Lists Loads and Stores (of Ports) and Reductions;
+//   rows, columns, loads[], stores[], partials[];
+//   locate<I>(row, column): where load I finds its element;
+//   run(in, out): from the core's results and the loads, to the stores' and the reductions' values.
+#pragma once
+
+#include "common.cuh"
+
+namespace spotweld::cuda {
+
+template <class T, Route R>
+struct Port {
+  using Type = T;
+  static constexpr Route kRoute = R;
+  static constexpr bool kIsBit = kSame<T, Bit>;
+  static constexpr bool kIsColumn = R == Route::kColumn || R == Route::kColumnVector;
+};
+
+/// An element's offset. A miss reads as zero; its offset is 0, so that the load itself needs no branch.
+struct Location {
+  i64 offset;
+  bool hit = true;
+};
+
+template <class Program>
+constexpr int kInputs = at_least_one(Program::kCoreResults + Program::Loads::kSize);
+template <class Program>
+constexpr int kOutputs = Program::Stores::kSize + Program::Reductions::kSize;
+
+template <int I, class Program>
+auto* load_pointer(const Program& program) {
+  return static_cast<const typename Program::Loads::template At<I>::Type*>(program.loads[I]);
+}
+
+template <int I, class Program>
+auto* store_pointer(const Program& program) {
+  return static_cast<typename Program::Stores::template At<I>::Type*>(program.stores[I]);
+}
+
+template <int I, class Program>
+typename Program::Real load_element(const Program& program, int row, int column) {
+  const Location at = program.template locate<I>(row, column);
+  const auto value = widen<typename Program::Real>(load_pointer<I>(program)[at.offset]);
+  return at.hit ? value : 0;
+}
+
+}  // namespace spotweld::cuda

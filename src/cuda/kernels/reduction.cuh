@@ -1,0 +1,122 @@
+// Reductions keep partial results, and merge them in a fixed order: no atomics, so that every run gives the same bits.
+// In memory they are [element][field][part], so that the lanes which merge an element read neighbouring words.
+#pragma once
+
+#include "common.cuh"
+
+namespace spotweld::cuda {
+
+template <class Real>
+struct Sum {
+  static constexpr int kFields = 1;
+  Real fields[kFields] = {};
+
+  template <int N>
+  void add(const Real (&values)[N], const bool (&valid)[N], int /*count*/) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (valid[i]) fields[0] += values[i];
+    }
+  }
+  void merge(const Sum& other) { fields[0] += other.fields[0]; }
+};
+
+/// Count, mean and the sum of squared distances from the mean. Unlike a sum of squares, it survives a large mean.
+template <class Real>
+struct Moments {
+  enum { kCount, kMean, kSquares, kFields };
+  Real fields[kFields] = {};
+
+  /// Two passes over values that are still in registers, so that the merge's cost is shared among them.
+  template <int N>
+  void add(const Real (&values)[N], const bool (&valid)[N], int count) {
+    Sum<Real> total;
+    total.add(values, valid, count);
+    Moments batch{{Real(count), share(total.fields[0], Real(count)), 0}};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Real distance = values[i] - batch.fields[kMean];
+      if (valid[i]) batch.fields[kSquares] += distance * distance;
+    }
+    merge(batch);
+  }
+
+  void merge(const Moments& other) {
+    const Real count = fields[kCount] + other.fields[kCount];
+    const Real distance = other.fields[kMean] - fields[kMean];
+    const Real step = distance * share(other.fields[kCount], count);
+    fields[kSquares] += other.fields[kSquares] + step * fields[kCount] * distance;
+    fields[kMean] += step;
+    fields[kCount] = count;
+  }
+
+  [[nodiscard]] Real mean() const { return fields[kMean]; }
+  [[nodiscard]] Real variance() const { return share(fields[kSquares], fields[kCount]); }
+
+ private:
+  static float share(float amount, float count) { return __fdividef(amount, fmaxf(count, 1)); }
+  static double share(double amount, double count) { return amount / fmax(count, 1.0); }
+};
+
+/// Merges the results of 2^lanes_log2 neighbouring lanes. The first of them has the answer.
+template <class Reduction>
+void merge_lanes(Reduction& mine, int lanes_log2) {
+  for (int level = 0; level < lanes_log2; ++level) {
+    Reduction other;
+#pragma unroll
+    for (int f = 0; f < Reduction::kFields; ++f) other.fields[f] = __shfl_xor_sync(kAllLanes, mine.fields[f], 1 << level);
+    mine.merge(other);
+  }
+}
+
+template <template <class> class Reduction, class Real>
+void store_part(const Reduction<Real>& result, void* partials, i64 element, int part, int parts) {
+  constexpr int kFields = Reduction<Real>::kFields;
+#pragma unroll
+  for (int f = 0; f < kFields; ++f) static_cast<Real*>(partials)[(element * kFields + f) * parts + part] = result.fields[f];
+}
+
+/// Merges an element's parts. Neighbouring lanes share them, a batch at a time so that the loads overlap.
+template <class Reduction, class T>
+Reduction merge_parts(const T* partials, i64 element, int parts, int lanes_log2) {
+  constexpr int kBatch = sizeof(Reduction) > 12 ? 3 : 9;
+  const int lanes = 1 << lanes_log2;
+  partials += element * Reduction::kFields * parts;
+  Reduction result;
+#pragma unroll 1
+  for (int first = threadIdx.x & (lanes - 1); first < parts; first += kBatch * lanes) {
+    Reduction batch[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+#pragma unroll
+      for (int f = 0; f < Reduction::kFields; ++f) {
+        if (first + i * lanes < parts) batch[i].fields[f] = partials[f * parts + first + i * lanes];
+      }
+    }
+#pragma unroll
+    for (const Reduction& part : batch) result.merge(part);
+  }
+  merge_lanes(result, lanes_log2);
+  return result;
+}
+
+/// N results for each reduction of a List.
+template <class Reductions, int N>
+struct Results {};
+
+template <class First, class... Rest, int N>
+struct Results<List<First, Rest...>, N> {
+  First first[N];
+  Results<List<Rest...>, N> rest;
+
+  template <int I>
+  auto& get() {
+    if constexpr (I == 0) {
+      return first;
+    } else {
+      return rest.template get<I - 1>();
+    }
+  }
+};
+
+}  // namespace spotweld::cuda

@@ -1,0 +1,239 @@
+// The streaming skeleton. A thread keeps kWidth neighbouring columns and walks down the rows, so per-channel values
+// and running reductions stay in its registers. Several small jobs may share a launch.
+#pragma once
+
+#include "program.cuh"
+#include "reduction.cuh"
+
+namespace spotweld::cuda {
+
+/// A thread's part of a chunk: kUnroll rows of kWidth columns. Rows and columns past the end are clamped, so that
+/// loads need no branches and all of a chunk's are in flight together.
+template <int kUnroll>
+struct Cursor {
+  int group;
+  int first_row;     // The block's, within the group.
+  int first_column;  // The block's.
+  int rows[kUnroll];
+};
+
+/// Reads a program's loads for one thread.
+template <class Program, int kWidth>
+class Reader {
+ public:
+  using Real = typename Program::Real;
+  using Loads = typename Program::Loads;
+
+  Reader(const Program& program, const Sweep& sweep, int column) : program_(program), sweep_(sweep), column_(column) {
+    unrolled<Loads::kSize>([&]<int I>() {
+      if constexpr (Loads::template At<I>::kIsColumn) load<I>(0, columns_[I]);
+    });
+  }
+
+  void read(int row, Real (&in)[kWidth][kInputs<Program>]) const {
+    unrolled<Loads::kSize>([&]<int I>() {
+      constexpr bool kIsColumn = Loads::template At<I>::kIsColumn;
+      Real values[kWidth];
+      if constexpr (!kIsColumn) load<I>(row, values);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) in[i][Program::kCoreResults + I] = kIsColumn ? columns_[I][i] : values[i];
+    });
+  }
+
+ private:
+  template <int I>
+  void load(int row, Real (&values)[kWidth]) const {
+    using Load = typename Loads::template At<I>;
+    const i64 element = i64(row) * program_.columns + column_;
+    if constexpr (Load::kIsBit) {
+      const u32 bits = static_cast<const u8*>(program_.loads[I])[Bit::byte_offset(row, column_, program_.rows)];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = bits >> i & 1 ? 1 : 0;
+    } else if constexpr (Load::kRoute == Route::kSplitSum) {
+      add_splits(load_pointer<I>(program_) + element, values);
+    } else if constexpr (Load::kRoute == Route::kSum) {
+      values[0] = merge<Sum<Real>>(load_pointer<I>(program_), element).fields[0];
+    } else if constexpr (Load::kRoute == Route::kMean) {
+      values[0] = merge<Moments<Real>>(load_pointer<I>(program_), element).mean();
+    } else if constexpr (Load::kRoute == Route::kVariance) {
+      values[0] = merge<Moments<Real>>(load_pointer<I>(program_), element).variance();
+    } else if constexpr (Load::kRoute == Route::kVector || Load::kRoute == Route::kColumnVector) {
+      const Location at = program_.template locate<I>(row, column_);
+      load_vector(load_pointer<I>(program_) + at.offset, values);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = at.hit ? values[i] : 0;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = load_element<I>(program_, row, column_ + i);
+    }
+  }
+
+  template <class Reduction, class T>
+  Reduction merge(const T* partials, i64 element) const {
+    static_assert(kWidth == 1);
+    return merge_parts<Reduction>(partials, element, sweep_.parts, sweep_.lanes_log2);
+  }
+
+  template <class T>
+  void add_splits(const T* partials, Real (&values)[kWidth]) const {
+    constexpr int kBatch = 6;
+    const int lanes = 1 << sweep_.lanes_log2;
+    const i64 size = i64(program_.rows) * program_.columns;
+    Sum<Real> totals[kWidth];
+#pragma unroll 1
+    for (int first = threadIdx.x & (lanes - 1); first < sweep_.parts; first += kBatch * lanes) {
+      Real batch[kBatch][kWidth] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * lanes < sweep_.parts) load_vector(partials + (first + i * lanes) * size, batch[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch * kWidth; ++i) totals[i % kWidth].fields[0] += batch[i / kWidth][i % kWidth];
+    }
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      merge_lanes(totals[i], sweep_.lanes_log2);
+      values[i] = totals[i].fields[0];
+    }
+  }
+
+  const Program& program_;
+  const Sweep& sweep_;
+  int column_;
+  Real columns_[at_least_one(Loads::kSize)][kWidth];
+};
+
+/// A core has run-time arguments, and a `Thread` that puts its results in front of the program's inputs.
+struct NoCore {
+  template <int kWidth>
+  struct Thread {
+    Thread(const NoCore&, const Sweep&, int /*column*/) {}
+    template <class Cursor, class Inputs>
+    void compute(const Cursor&, Inputs&) const {}
+  };
+
+  i64 unused;
+};
+
+template <class Core, class Program, int kWidth, int kUnroll>
+struct Job {
+  using Real = typename Program::Real;
+  static constexpr int kStores = Program::Stores::kSize;
+  static constexpr int kReductions = Program::Reductions::kSize;
+
+  Sweep sweep;
+  Core core;
+  Program program;
+
+  __forceinline__ void run() const {
+    const auto [line, column_block] = sweep.column_blocks.divide(blockIdx.x - (sweep.end_block - sweep.blocks));
+    const auto [group, row_block] = sweep.row_blocks.divide(line);
+    const auto [down, across] = sweep.threads_across.divide(threadIdx.x >> sweep.lanes_log2);
+    const int first_column = column_block * sweep.threads_across.value * kWidth;
+    const int column = min(first_column + across * kWidth, program.columns - kWidth);
+    const bool is_active = down < sweep.threads_down && column == first_column + across * kWidth &&
+                           (threadIdx.x & ((1 << sweep.lanes_log2) - 1)) == 0;
+
+    await_previous_kernel();
+    const Reader<Program, kWidth> reader(program, sweep, column);
+    const typename Core::template Thread<kWidth> core_thread(core, sweep, column);
+    Results<typename Program::Reductions, kWidth> results;
+
+#pragma unroll 1
+    for (int turn = row_block; turn < sweep.chunks; turn += sweep.row_blocks.value) {
+      const int chunk = sweep.reversed ? sweep.chunks - 1 - turn : turn;
+      Cursor<kUnroll> cursor{group, chunk * kUnroll * sweep.threads_down, first_column};
+      Real in[kUnroll][kWidth][kInputs<Program>];
+      bool valid[kUnroll];
+      int count = 0;
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+        const int row = cursor.first_row + u * sweep.threads_down + down;
+        valid[u] = is_active && row < sweep.rows;
+        count += valid[u];
+        cursor.rows[u] = group * sweep.rows + min(row, sweep.rows - 1);
+        reader.read(cursor.rows[u], in[u]);
+      }
+      core_thread.compute(cursor, in);
+
+      Real out[kUnroll][kWidth][kOutputs<Program>];
+#pragma unroll
+      for (int u = 0; u < kUnroll; ++u) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) program.run(in[u][i], out[u][i]);
+        unrolled<kStores>([&]<int I>() { store<I>(out[u], cursor.rows[u], column, valid[u]); });
+      }
+      unrolled<kReductions>([&]<int I>() {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          Real values[kUnroll];
+#pragma unroll
+          for (int u = 0; u < kUnroll; ++u) values[u] = out[u][i][kStores + I];
+          results.template get<I>()[i].add(values, valid, count);
+        }
+      });
+    }
+
+    unrolled<kReductions>([&]<int I>() {
+      auto& mine = results.template get<I>();
+      merge_down(mine, down);
+      if (!is_active || down != 0) return;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        store_part(mine[i], program.partials[I], i64(group) * program.columns + column + i, row_block, sweep.row_blocks.value);
+      }
+    });
+  }
+
+ private:
+  template <int I>
+  void store(const Real (&out)[kWidth][kOutputs<Program>], int row, int column, bool valid) const {
+    if constexpr (Program::Stores::template At<I>::kIsBit) {
+      u32 bits = 0;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) bits |= out[i][I] != 0 ? 1 << i : 0;
+      if (valid) static_cast<u8*>(program.stores[I])[Bit::byte_offset(row, column, program.rows)] = bits;
+    } else {
+      Real values[kWidth];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = out[i][I];
+      if (valid) store_vector(store_pointer<I>(program) + i64(row) * program.columns + column, values);
+    }
+  }
+
+  /// Merges the threads that share columns, as a tree. The top one has the answer.
+  template <class Reduction>
+  void merge_down(Reduction (&mine)[kWidth], int down) const {
+    auto& exchange = shared_as<Reduction[kWidth][kStreamingThreads]>();
+    const int row_threads = sweep.threads_across.value << sweep.lanes_log2;
+    for (int remaining = sweep.threads_down; remaining > 1; remaining = (remaining + 1) / 2) {
+      const int half = (remaining + 1) / 2;
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) exchange[i][threadIdx.x] = mine[i];
+      __syncthreads();
+      if (down + half >= remaining) continue;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) mine[i].merge(exchange[i][threadIdx.x + half * row_threads]);
+    }
+  }
+};
+
+/// Runs this block's job if it is one of these.
+template <class Job, int N>
+__forceinline__ bool run_jobs(const Job (&jobs)[N]) {
+  if (blockIdx.x >= jobs[N - 1].sweep.end_block) return false;
+  int first = 0;
+  for (int last = N - 1; first < last;) {
+    const int middle = (first + last) / 2;
+    if (blockIdx.x < jobs[middle].sweep.end_block) {
+      last = middle;
+    } else {
+      first = middle + 1;
+    }
+  }
+  jobs[first].run();
+  return true;
+}
+
+}  // namespace spotweld::cuda

@@ -1,0 +1,76 @@
+#include "cuda/launch.hpp"
+
+#include <bit>
+#include <limits>
+
+#include "base/check.hpp"
+
+namespace spotweld::cuda {
+
+void Context::set_parts(BufferId buffer, int64_t parts, Route merge) {
+  layouts[buffer] = {.parts = to_index(parts), .merge = merge};
+  int64_t& bytes = plan.buffers[buffer].bytes;
+  // The plan has a mean and a variance; a part has a count as well.
+  bytes = (merge == Route::kMean ? bytes / 2 * 3 : bytes) * parts;
+}
+
+void Context::set_parts(const Kernel& kernel, int64_t parts) {
+  for (const Reduction& reduction : kernel.reductions) {
+    set_parts(reduction.buffer, parts, reduction.op == Op::Sum ? Route::kSum : Route::kMean);
+  }
+}
+
+int to_index(int64_t count) {
+  constexpr int64_t kLimit = std::numeric_limits<int>::max() - (1 << 16);
+  check(count <= kLimit, "cuda: a tensor has {} rows or channels; the limit is {}", count, kLimit);
+  return static_cast<int>(count);
+}
+
+Divisor make_divisor(int64_t value) {
+  const int divisor = to_index(value);
+  const unsigned shift = 31 + std::bit_width(static_cast<unsigned>(divisor - 1));
+  return {divisor, static_cast<unsigned>(ceil_div(int64_t{1} << shift, divisor)), shift};
+}
+
+Extent make_extent(const Shape& image) {
+  to_index(rows(image));
+  return {to_index(image[0]), to_index(image[1]), to_index(image[2])};
+}
+
+Filter make_filter(const Term& term) {
+  const auto taps = [&](const WindowAxis& axis) -> Taps {
+    const int size = to_index(axis.size);
+    const int stride = to_index(axis.stride);
+    const int dilation = to_index(axis.dilation);
+    const int before = to_index(axis.before);
+    return term.transposed ? Taps{size, 1, -dilation, before, stride} : Taps{size, stride, dilation, -before, 1};
+  };
+  return {taps(term.window[0]), taps(term.window[1]), term.transposed, term.window == Window{}};
+}
+
+std::string_view type_name(DType dtype) {
+  constexpr std::array<std::string_view, 8> kNames{"bool", "u8", "int", "i64", "Float16", "BFloat16", "float", "double"};
+  return kNames[static_cast<int>(dtype)];
+}
+
+std::string to_source(const Filter& filter) {
+  const auto taps = [](const Taps& t) {
+    return fmt::format("{{{}, {}, {}, {}, {}}}", t.size, t.stride, t.dilation, t.offset, t.divisor);
+  };
+  return fmt::format("Filter{{{}, {}, {}, {}}}", taps(filter.h), taps(filter.w), filter.transposed, filter.is_matrix);
+}
+
+Source make_source(const std::string& name, std::string_view header, std::string_view definitions,
+                   std::string_view launch_bounds, std::string_view body) {
+  return {"spotweld_" + name, fmt::format(R"(#include "{}"
+using namespace spotweld::cuda;
+
+{}
+extern "C" __global__ __launch_bounds__({}) void spotweld_{}(const __grid_constant__ Arguments args) {{
+  {};
+}}
+)",
+                                          header, definitions, launch_bounds, name, body)};
+}
+
+}  // namespace spotweld::cuda

@@ -1,0 +1,53 @@
+// What the skeletons' launchers share. Each turns a step of the plan into a kernel's source and arguments.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cuda/arguments.hpp"
+#include "cuda/kernels/geometry.cuh"
+
+namespace spotweld::cuda {
+
+struct Launch {
+  Source source;
+  LaunchShape shape;
+  Arguments arguments;
+};
+
+/// How the engine lays an internal buffer out, where that is not dense.
+struct Layout {
+  bool is_bits = false;
+  int parts = 0;  ///< Of a partial buffer.
+  Route merge = Route::kSum;  ///< How they merge; `kMean` stands for the variance too.
+};
+
+struct Context {
+  Plan& plan;
+  Hardware hardware;
+  std::vector<Layout> layouts;
+  /// Kernels walk their rows in alternating directions, so that each starts on what the last left in the L2 cache.
+  bool reversed = false;
+
+  /// Sizes a partial buffer.
+  void set_parts(BufferId buffer, int64_t parts, Route merge);
+  void set_parts(const Kernel& kernel, int64_t parts);
+};
+
+/// Narrows a count of rows, columns or blocks, with room for a last ragged tile.
+int to_index(int64_t count);
+Divisor make_divisor(int64_t value);
+inline PixelGrid make_grid(int64_t height, int64_t width) { return {make_divisor(height), make_divisor(width)}; }
+Extent make_extent(const Shape& image);
+Filter make_filter(const Term& term);
+
+/// As the kernels spell them.
+std::string_view type_name(DType dtype);
+std::string to_source(const Filter& filter);
+
+/// The source of a kernel whose parameter is `args`.
+Source make_source(const std::string& name, std::string_view header, std::string_view definitions,
+                   std::string_view launch_bounds, std::string_view body);
+
+}  // namespace spotweld::cuda

@@ -1,0 +1,227 @@
+#include "cuda/program.hpp"
+
+#include "base/check.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+/// An access's strides, then each guard's steps.
+std::vector<const std::vector<int64_t>*> coefficients(const Access& access) {
+  std::vector<const std::vector<int64_t>*> all{&access.strides};
+  for (const Guard& guard : access.guards) all.push_back(&guard.coordinate.steps);
+  return all;
+}
+
+bool depends_on(const Access& access, int axis) {
+  return std::ranges::any_of(coefficients(access), [&](const auto* steps) { return (*steps)[axis] != 0; });
+}
+
+/// Neighbouring axes that an access walks as one. Each costs a division, unless it is the only one.
+std::vector<AxisRange> runs(const Access& access, const Shape& shape, AxisRange axes) {
+  std::vector<AxisRange> result;
+  for (int axis = axes.begin; axis < axes.end; ++axis) {
+    if (shape[axis] == 1) continue;
+    const auto continues = [&](const auto* steps) { return (*steps)[result.back().end - 1] == (*steps)[axis] * shape[axis]; };
+    if (!result.empty() && std::ranges::all_of(coefficients(access), continues)) {
+      result.back().end = axis + 1;
+    } else {
+      result.push_back({axis, axis + 1});
+    }
+  }
+  return result;
+}
+
+bool is_vector(const Buffer& buffer, const Access& access, const Matrix& matrix, int width) {
+  const auto column_runs = runs(access, matrix.shape, {matrix.split, length(matrix.shape)});
+  if (width == 1 || column_runs.empty() || !buffer.aligned || access.offset % width != 0) return false;
+  const auto [begin, end] = column_runs.back();
+  const auto keeps_alignment = [&](int64_t stride) { return stride % width == 0; };
+  const auto spares = [&](const Guard& guard) { return guard.coordinate.steps[end - 1] == 0 && keeps_alignment(guard.stride); };
+  return access.strides[end - 1] == 1 && product(matrix.shape, begin, end) % width == 0 &&
+         std::all_of(access.strides.begin(), access.strides.begin() + begin, keeps_alignment) &&
+         std::ranges::all_of(access.guards, spares);
+}
+
+std::string port(const Context& context, BufferId buffer, Route route) {
+  constexpr std::array kRoutes{"Element", "Vector", "Tile", "Column", "ColumnVector", "SplitSum", "Sum", "Mean", "Variance"};
+  const std::string_view type = buffer < 0                        ? "Real"
+                                : context.layouts[buffer].is_bits ? "Bit"
+                                                                  : type_name(context.plan.buffers[buffer].dtype);
+  return fmt::format("Port<{}, Route::k{}>", type, kRoutes[static_cast<int>(route)]);
+}
+
+}  // namespace
+
+Route route_of(const Context& context, const Access& access, const Matrix& matrix, int width) {
+  const Buffer& buffer = context.plan.buffers[access.buffer];
+  if (buffer.partial) return access.offset == 0 ? context.layouts[access.buffer].merge : Route::kVariance;
+  if (context.layouts[access.buffer].is_bits) return Route::kVector;
+  bool by_row = false;
+  for (int axis = 0; axis < matrix.split; ++axis) by_row |= depends_on(access, axis);
+  if (is_vector(buffer, access, matrix, width)) return by_row ? Route::kVector : Route::kColumnVector;
+  return by_row ? Route::kElement : Route::kColumn;
+}
+
+ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix matrix, const Routes& routes)
+    : plan_(context.plan), kernel_(kernel), matrix_(std::move(matrix)) {
+  const Program& program = kernel.program;
+  std::vector<std::string> loads;
+  std::vector<std::string> stores;
+  std::vector<std::string> reductions;
+  std::string locations;
+  for (int i = 0; i < length(program.loads); ++i) {
+    const Access& load = program.loads[i];
+    loads.push_back(port(context, load.buffer, routes.loads[i]));
+    if (routes.loads[i] == Route::kTile || routes.loads[i] >= Route::kSplitSum || context.layouts[load.buffer].is_bits) continue;
+    locations += fmt::format("    if constexpr (I == {}) {{\n{}    }}\n", i, locate(load));
+  }
+  for (int i = 0; i < length(kernel.stores); ++i) stores.push_back(port(context, kernel.stores[i].buffer, routes.stores[i]));
+  for (const Reduction& reduction : kernel.reductions) {
+    reductions.emplace_back(reduction.op == Op::Sum ? "Sum<Real>" : "Moments<Real>");
+  }
+
+  // pack() writes the fields in this order.
+  std::string fields = "  int rows, columns;\n";
+  const auto add_field = [&](std::string_view type, std::string_view name, size_t count) {
+    fields += count > 0 ? fmt::format("  {} {}[{}];\n", type, name, count) : "";
+  };
+  add_field("const void*", "loads", loads.size());
+  add_field("void*", "stores", stores.size());
+  add_field("void*", "partials", reductions.size());
+  add_field("i64", "numbers", numbers_.size());
+  add_field("Real", "constants", program.constants.size());
+  add_field("Divisor", "divisors", divisors_.size());
+
+  body_ = fmt::format(R"(  using Real = {};
+  using Loads = List<{}>;
+  using Stores = List<{}>;
+  using Reductions = List<{}>;
+  static constexpr int kCoreResults = {};
+
+{}
+  template <int I>
+  __forceinline__ Location locate(int row, int column) const {{
+{}  }}
+
+  __forceinline__ void run(const Real* in, Real* out) const {{
+{}  }}
+)",
+                      type_name(kernel.real), fmt::join(loads, ", "), fmt::join(stores, ", "),
+                      fmt::join(reductions, ", "), program.core_results, fields, locations, run());
+}
+
+std::string ProgramCode::definition(std::string_view name) const {
+  return fmt::format("struct alignas(8) {} {{\n{}}};\n", name, body_);
+}
+
+void ProgramCode::pack(Arguments& arguments) const {
+  arguments.align(8);
+  arguments.add(to_index(matrix_.rows()));
+  arguments.add(to_index(matrix_.columns()));
+  for (const Access& load : kernel_.program.loads) {
+    const Buffer& buffer = plan_.buffers[load.buffer];
+    arguments.add_pointer(load.buffer, buffer.partial ? 0 : load.offset * size_of(buffer.dtype));
+  }
+  for (const Store& store : kernel_.stores) {
+    if (store.buffer >= 0) {
+      arguments.add_pointer(store.buffer);
+    } else {
+      arguments.add(int64_t{0});
+    }
+  }
+  for (const Reduction& reduction : kernel_.reductions) arguments.add_pointer(reduction.buffer);
+  for (const int64_t number : numbers_) arguments.add(number);
+  for (const double constant : kernel_.program.constants) {
+    if (kernel_.real == DType::Float64) {
+      arguments.add(constant);
+    } else {
+      arguments.add(static_cast<float>(constant));
+    }
+  }
+  std::vector<Divisor> divisors(divisors_.size());
+  for (const auto& [axes, position] : divisors_) divisors[position] = make_divisor(product(matrix_.shape, axes.first, axes.second));
+  for (const Divisor& divisor : divisors) arguments.add(divisor);
+  arguments.align(8);
+}
+
+std::string ProgramCode::locate(const Access& access) {
+  std::string text;
+  std::vector<int> axes;  // The last axis of each run that matters, whose coordinate is `i<axis>`.
+  const int rank = length(matrix_.shape);
+  for (const auto& [index, range] : {std::pair("row", AxisRange{0, matrix_.split}), {"column", {matrix_.split, rank}}}) {
+    const auto all = runs(access, matrix_.shape, range);
+    for (const AxisRange& run : all) {
+      if (!depends_on(access, run.end - 1)) continue;
+      std::string value = index;
+      if (run != all.back()) value = fmt::format("{}.divide({}).quotient", divisor(run.end, range.end), value);
+      if (run != all.front()) value = fmt::format("{}.divide({}).rest", divisor(run.begin, run.end), value);
+      text += fmt::format("      const int i{} = {};\n", axes.emplace_back(run.end - 1), value);
+    }
+  }
+
+  const auto times = [&](int64_t stride, const std::string& index) {
+    return stride == 0 ? "" : stride == 1 ? " + " + index : fmt::format(" + {} * {}", number(stride), index);
+  };
+  std::string offset = "i64(0)";
+  for (const int axis : axes) offset += times(access.strides[axis], fmt::format("i{}", axis));
+  std::string hit = "true";
+  for (int g = 0; g < length(access.guards); ++g) {
+    const auto& [coordinate, extent, stride] = access.guards[g];
+    text += fmt::format("      const u32 g{} = {}", g, to_index(coordinate.offset));
+    for (const int axis : axes) {
+      if (coordinate.steps[axis] != 0) text += fmt::format(" + {} * i{}", coordinate.steps[axis], axis);
+    }
+    text += ";\n";
+    // A negative coordinate wraps around, to above any extent.
+    const std::string position = fmt::format("g{} / {}", g, coordinate.divisor);
+    hit += fmt::format(" & (g{} < u32({}))", g, number(to_index(extent * coordinate.divisor)));
+    if (coordinate.divisor > 1) hit += fmt::format(" & (g{} % {} == 0)", g, coordinate.divisor);
+    offset += times(stride, "(" + position + ")");
+  }
+  return text + fmt::format("      const bool hit = {};\n      return {{hit ? {} : 0, hit}};\n", hit, offset);
+}
+
+std::string ProgramCode::run() const {
+  const Program& program = kernel_.program;
+  const auto value = [&](Register r) {
+    if (r < program.first_constant()) return fmt::format("in[{}]", r);
+    if (r < program.first_instruction()) return fmt::format("constants[{}]", r - program.first_constant());
+    return fmt::format("v{}", r);
+  };
+  // A literal zero lets the compiler simplify, and no other constant is sure to stay the same from size to size.
+  const auto operand = [&](Register r) {
+    const bool is_constant = r >= program.first_constant() && r < program.first_instruction();
+    return is_constant && to_number(program.constants[r - program.first_constant()]).bits == 0 ? "0" : value(r);
+  };
+
+  std::string text;
+  Register result = program.first_instruction();
+  for (const auto& [op, args, dtype] : program.code) {
+    std::vector<std::string> operands;
+    operands.reserve(arity(op));
+    for (int i = 0; i < arity(op); ++i) operands.push_back(fmt::format("{} = {}", static_cast<char>('a' + i), operand(args[i])));
+    const std::string expression = op == Op::Cast ? fmt::format("round_to<{}>(a)", type_name(dtype)) : std::string(formula(op));
+    text += fmt::format("    Real {0}; {{ const Real {1}; {0} = {2}; }}\n", value(result++), fmt::join(operands, ", "), expression);
+  }
+
+  int output = 0;
+  for (auto [source, buffer] : kernel_.stores) {
+    // A store rounds by itself, two values at a time.
+    const Instruction* last = source >= program.first_instruction() ? &program.code[source - program.first_instruction()] : nullptr;
+    if (last != nullptr && last->op == Op::Cast && buffer >= 0 && last->dtype == plan_.buffers[buffer].dtype) source = last->args[0];
+    text += fmt::format("    out[{}] = {};\n", output++, operand(source));
+  }
+  for (const Reduction& reduction : kernel_.reductions) text += fmt::format("    out[{}] = {};\n", output++, operand(reduction.value));
+  return text;
+}
+
+std::string ProgramCode::number(int64_t value) {
+  numbers_.push_back(value);
+  return fmt::format("numbers[{}]", numbers_.size() - 1);
+}
+
+std::string ProgramCode::divisor(int begin, int end) {
+  return fmt::format("divisors[{}]", divisors_.try_emplace({begin, end}, length(divisors_)).first->second);
+}
+
+}  // namespace spotweld::cuda

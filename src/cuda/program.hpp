@@ -1,0 +1,51 @@
+// Generates a program's struct, which kernels/program.cuh describes. Sizes and strides stay out of its source, so
+// that a new image size rarely compiles.
+#pragma once
+
+#include <map>
+
+#include "cuda/launch.hpp"
+
+namespace spotweld::cuda {
+
+/// A kernel's elements as a matrix: its columns are the axes from `split` on.
+struct Matrix {
+  Shape shape;
+  int split = 0;
+
+  [[nodiscard]] int64_t rows() const { return product(shape, 0, split); }
+  [[nodiscard]] int64_t columns() const { return product(shape, split, length(shape)); }
+};
+
+/// The fastest route for a thread that has `width` neighbouring columns.
+Route route_of(const Context& context, const Access& access, const Matrix& matrix, int width);
+
+struct Routes {
+  std::vector<Route> loads;
+  std::vector<Route> stores;
+};
+
+class ProgramCode {
+ public:
+  /// Uses the kernel's program, stores and reductions. A store without a buffer is a result for the skeleton.
+  ProgramCode(const Context& context, const Kernel& kernel, Matrix matrix, const Routes& routes);
+
+  /// Equal programs give equal text.
+  [[nodiscard]] std::string definition(std::string_view name) const;
+  void pack(Arguments& arguments) const;
+
+ private:
+  std::string locate(const Access& access);
+  [[nodiscard]] std::string run() const;
+  std::string number(int64_t value);
+  std::string divisor(int begin, int end);
+
+  const Plan& plan_;
+  const Kernel& kernel_;
+  Matrix matrix_;
+  std::vector<int64_t> numbers_;
+  std::map<std::pair<int, int>, int> divisors_;  ///< From a range of axes to its position.
+  std::string body_;
+};
+
+}  // namespace spotweld::cuda

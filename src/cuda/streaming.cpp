@@ -1,0 +1,194 @@
+#include "cuda/streaming.hpp"
+
+#include <bit>
+#include <deque>
+
+#include "base/check.hpp"
+#include "cuda/streaming_cores.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+constexpr int kVectorWidth = 8;
+/// What `live_values` may reach with two blocks on a multiprocessor, and with one.
+constexpr int kRoomForTwoBlocks = 80;
+constexpr int kRoomForOneBlock = 160;
+
+bool is_contraction(const Kernel& kernel) {
+  return std::holds_alternative<Convolution>(kernel.core) || std::holds_alternative<WeightGradient>(kernel.core);
+}
+
+/// About how many registers a thread needs for data.
+int live_values(const Kernel& kernel, int split, int width, int unroll) {
+  int count = 0;
+  const auto add_loads = [&](const Program& program, int rows_at_once) {
+    for (const Access& load : program.loads) {
+      const bool by_row = std::any_of(load.strides.begin(), load.strides.begin() + split, std::identity{});
+      count += by_row || !load.guards.empty() ? (rows_at_once + 1) / 2 + 1 : 1;
+    }
+  };
+  add_loads(kernel.program, unroll);
+  if (const auto* pooling = std::get_if<Pooling>(&kernel.core)) add_loads(pooling->prologue, 4);
+  for (const Reduction& reduction : kernel.reductions) count += reduction.op == Op::Sum ? 1 : 2 + unroll / 2;
+  return (count + kernel.program.core_results) * width * size_of(kernel.real) / 4;
+}
+
+struct Columns {
+  int split = 0;
+  int width = 1;
+};
+
+Columns choose_columns(const Context& context, const Kernel& kernel) {
+  const int rank = length(kernel.shape);
+  const auto fills_vectors = [&](int split) { return product(kernel.shape, split, rank) % kVectorWidth == 0; };
+  int split = kernel.reductions.empty() ? rank - 1 : kernel.reduced.end;
+  if (kernel.reductions.empty() && std::holds_alternative<std::monostate>(kernel.core)) {
+    // Odd channels: more axes may still add up to whole vectors.
+    int wider = split;
+    while (wider > 0 && !fills_vectors(wider)) --wider;
+    if (fills_vectors(wider) && product(kernel.shape, wider, rank) < int64_t{1} << 30) split = wider;
+  }
+  // A reduction's parts are merged by several lanes for each element.
+  const bool merges_reduction = std::ranges::any_of(kernel.program.loads, [&](const Access& load) {
+    return context.plan.buffers[load.buffer].partial && context.layouts[load.buffer].merge != Route::kSplitSum;
+  });
+  const bool is_wide = fills_vectors(split) && kernel.real == DType::Float32 && !is_contraction(kernel) &&
+                       !merges_reduction && live_values(kernel, split, kVectorWidth, 1) <= kRoomForOneBlock;
+  return {split, is_wide ? kVectorWidth : 1};
+}
+
+/// One kernel of a step.
+class Job {
+ public:
+  Job(Context& context, const Kernel& original) : kernel_(original) {
+    if (const auto* gradient = std::get_if<WeightGradient>(&original.core)) {
+      const int64_t groups = ceil_div(rows(gradient->dy.shape), pixels_per_group(context, original));
+      kernel_.shape = {groups, original.shape[0], elements(original.shape) / original.shape[0]};
+      kernel_.reduced = {1, 2};
+      kernel_.program.core_results = 1;
+      kernel_.stores = {{0, gradient->result}};
+      context.set_parts(gradient->result, groups, Route::kSplitSum);
+    }
+    const auto [split, width] = choose_columns(context, kernel_);
+    const Matrix matrix{kernel_.shape, split};
+    Routes routes{.stores = std::vector(kernel_.stores.size(), Route::kVector)};
+    for (const Access& load : kernel_.program.loads) {
+      routes.loads.push_back(route_of(context, load, matrix, width));
+      sweep_.parts = std::max(sweep_.parts, context.layouts[load.buffer].parts);
+    }
+    const int unroll = choose_unroll(split, width);
+    cover(context, matrix, width, unroll);
+    context.set_parts(kernel_, sweep_.row_blocks.value);
+
+    core = core_code(context, original, width);
+    program_.emplace(context, kernel_, matrix, routes);
+    definitions = fmt::format("{}{}using Type = Job<{}, Program, {}, {}>;\n", core.definitions,
+                              program_->definition("Program"), core.type, width, unroll);
+    fits_twice = live_values(kernel_, split, width, unroll) <= kRoomForTwoBlocks &&
+                 !(is_contraction(kernel_) && kernel_.real == DType::Float64);
+    const int values = std::max(is_contraction(kernel_) ? 2 * kPortableDepth * kPortablePitch : 0,
+                                kernel_.reductions.empty() ? 0 : 3 * width * kStreamingThreads);
+    shared_bytes = values * size_of(kernel_.real);
+    if (!kernel_.reductions.empty() && core.type == "NoCore") core.name = "reduce";
+    if (sweep_.parts > 0) core.name = "finish";
+  }
+
+  /// Appends the job to a launch.
+  void pack(Launch& launch) {
+    sweep_.end_block = launch.shape.blocks = to_index(int64_t{launch.shape.blocks} + sweep_.blocks);
+    launch.arguments.add(sweep_);
+    launch.arguments.align(8);
+    core.pack(launch.arguments);
+    program_->pack(launch.arguments);
+  }
+
+  CoreCode core;
+  std::string definitions;
+  bool fits_twice = true;
+  int shared_bytes = 0;
+
+ private:
+  /// Enough rows at once to cover the memory's latency.
+  [[nodiscard]] int choose_unroll(int split, int width) const {
+    if (is_contraction(kernel_)) return kPortableTile * kPortableTile / kStreamingThreads;
+    if (sweep_.parts > 0 || split == 0 || !std::holds_alternative<std::monostate>(kernel_.core)) return 1;
+    int unroll = 4;
+    while (unroll > 1 && live_values(kernel_, split, width, unroll) > kRoomForTwoBlocks) unroll /= 2;
+    return unroll;
+  }
+
+  void cover(const Context& context, const Matrix& matrix, int width, int unroll) {
+    const bool reduces = !kernel_.reductions.empty();
+    // Wide merges stay few, so that the lanes between them still read whole cache lines.
+    const int64_t lanes = std::min<int64_t>(std::bit_ceil<uint64_t>(ceil_div(sweep_.parts, 4)), width == 1 ? 32 : 8);
+    const int64_t threads = kStreamingThreads / lanes;
+    // A tall block has fewer parts to merge later.
+    const int64_t widest = is_contraction(kernel_) || reduces ? std::min<int64_t>(threads, 32) : threads;
+    const int64_t vectors = matrix.columns() / width;
+    const int64_t column_blocks = ceil_div(vectors, widest);
+    const int64_t across = is_contraction(kernel_) ? kPortableTile : ceil_div(vectors, column_blocks);
+    const int64_t groups = product(kernel_.shape, 0, kernel_.reduced.begin);
+    const int64_t rows = matrix.rows() / groups;
+    const int64_t down = is_contraction(kernel_) ? threads / across : std::min(threads / across, rows);
+    const int64_t chunks = ceil_div(rows, down * unroll);
+    // A reducing block stays for many chunks. A core's blocks stay for a few, which shares out their set-up.
+    const int64_t resident = std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / (groups * column_blocks));
+    const bool pools = !is_contraction(kernel_) && !std::holds_alternative<std::monostate>(kernel_.core);
+    const int64_t row_blocks = std::min(chunks, reduces ? resident : pools ? 12 * resident : chunks);
+
+    sweep_.blocks = to_index(groups * row_blocks * column_blocks);
+    sweep_.column_blocks = make_divisor(column_blocks);
+    sweep_.row_blocks = make_divisor(row_blocks);
+    sweep_.threads_across = make_divisor(across);
+    sweep_.threads_down = to_index(down);
+    sweep_.rows = to_index(rows);
+    sweep_.chunks = to_index(chunks);
+    sweep_.lanes_log2 = std::countr_zero<uint64_t>(lanes);
+    sweep_.reversed = context.reversed ? 1 : 0;
+  }
+
+  Kernel kernel_;
+  Sweep sweep_{};
+  std::optional<ProgramCode> program_;
+};
+
+}  // namespace
+
+bool streams_channel_bytes(const Context& context, const Kernel& kernel) {
+  const auto [split, width] = choose_columns(context, kernel);
+  return width == kVectorWidth && split == length(kernel.shape) - 1;
+}
+
+Launch launch_streaming(Context& context, const Step& step) {
+  // Jobs with the same code share it, and sorting by it gives like steps the same kernel.
+  std::deque<Job> jobs;
+  std::map<std::string, std::vector<Job*>> by_code;
+  for (const Kernel& kernel : step) {
+    Job& job = jobs.emplace_back(context, kernel);
+    by_code[job.definitions].push_back(&job);
+  }
+
+  Launch launch{.shape = {.blocks = 0, .threads = kStreamingThreads}};
+  std::string definitions;
+  std::string fields;
+  std::vector<std::string> calls;
+  bool fits_twice = true;
+  for (const auto& [code, members] : by_code) {
+    definitions += fmt::format("namespace job{} {{\n{}}}\n\n", calls.size(), code);
+    fields += fmt::format("  job{0}::Type jobs{0}[{1}];\n", calls.size(), members.size());
+    calls.push_back(fmt::format("run_jobs(args.jobs{})", calls.size()));
+    for (Job* job : members) {
+      job->pack(launch);
+      fits_twice &= job->fits_twice;
+      launch.shape.shared_bytes = std::max(launch.shape.shared_bytes, job->shared_bytes);
+    }
+  }
+  definitions += fmt::format("struct Arguments {{\n{}}};\nstatic_assert(sizeof(Arguments) == {});\n", fields,
+                             launch.arguments.size());
+  launch.source = make_source(jobs.size() > 1 ? "batch" : jobs[0].core.name, jobs[0].core.header, definitions,
+                              fmt::format("kStreamingThreads, {}", fits_twice ? 2 : 1),
+                              fmt::format("{}", fmt::join(calls, " || ")));
+  return launch;
+}
+
+}  // namespace spotweld::cuda

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "cuda/program.hpp"
+
+namespace spotweld::cuda {
+
+/// Whether a thread has eight neighbouring channels, and so one byte of a packed mask.
+bool streams_channel_bytes(const Context& context, const Kernel& kernel);
+
+/// Takes any step.
+Launch launch_streaming(Context& context, const Step& step);
+
+}  // namespace spotweld::cuda

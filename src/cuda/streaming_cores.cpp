@@ -1,0 +1,109 @@
+#include "cuda/streaming_cores.hpp"
+
+#include "base/check.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+void add_pointer(Arguments& arguments, const Plan& plan, const Operand& operand) {
+  const Access& access = operand.access;
+  arguments.add_pointer(access.buffer, access.offset * size_of(plan.buffers[access.buffer].dtype));
+}
+
+Image make_image(const Operand& x) {
+  const Strides& strides = x.access.strides;
+  return {make_extent(x.shape), to_index(x.shape[3]), {strides[0], strides[1], strides[2]}};
+}
+
+PixelGrid grid_of(const Shape& shape) { return shape.size() == 4 ? make_grid(shape[1], shape[2]) : make_grid(1, 1); }
+
+std::string_view type_of(const Plan& plan, const Operand& operand) {
+  return type_name(plan.buffers[operand.access.buffer].dtype);
+}
+
+CoreCode code(const Context& /*context*/, const Kernel& /*kernel*/, std::monostate /*core*/, int /*width*/) { return {}; }
+
+CoreCode code(const Context& context, const Kernel& kernel, const Pooling& pooling, int width) {
+  const auto inner = std::make_shared<Kernel>(
+      Kernel{.shape = pooling.input, .real = kernel.real, .program = pooling.prologue, .stores = {{pooling.value}}});
+  const Matrix matrix{pooling.input, 3};
+  Routes routes{.stores = {Route::kElement}};
+  for (const Access& load : pooling.prologue.loads) routes.loads.push_back(route_of(context, load, matrix, width));
+  const ProgramCode prologue(context, *inner, matrix, routes);
+  return {.name = pooling.maximum ? "max_pool" : "sum_pool",
+          .header = "pooling.cuh",
+          .definitions = prologue.definition("Prologue"),
+          .type = fmt::format("Pooling<{}, {}, Prologue>", to_source(make_filter({pooling.window})), pooling.maximum),
+          .pack = [&kernel, inner, prologue](Arguments& arguments) {
+            arguments.add(grid_of(kernel.shape));
+            arguments.add(make_extent(inner->shape));
+            prologue.pack(arguments);
+          }};
+}
+
+CoreCode code(const Context& context, const Kernel& kernel, const PoolingGradient& gradient, int /*width*/) {
+  const Plan& plan = context.plan;
+  return {.name = gradient.argmax ? "max_pool_grad" : "sum_pool_grad",
+          .header = "pooling.cuh",
+          .type = fmt::format("PoolingGradient<{}, {}, {}>", to_source(make_filter({gradient.window})),
+                              type_of(plan, gradient.dy), gradient.argmax ? type_of(plan, *gradient.argmax) : "void"),
+          .pack = [&](Arguments& arguments) {
+            arguments.add(grid_of(kernel.shape));
+            arguments.add(make_extent(gradient.dy.shape));
+            arguments.add(to_index(channels(kernel.shape)));
+            add_pointer(arguments, plan, gradient.dy);
+            add_pointer(arguments, plan, gradient.argmax.value_or(gradient.dy));
+          }};
+}
+
+CoreCode code(const Context& context, const Kernel& kernel, const Convolution& convolution, int /*width*/) {
+  const Plan& plan = context.plan;
+  std::vector<std::string> filters;
+  for (const Product& product : convolution.products) filters.push_back(to_source(make_filter(product)));
+  return {.name = "portable_conv",
+          .header = "portable.cuh",
+          .type = fmt::format("PortableConv<{}, {}>", type_of(plan, convolution.products[0].x), fmt::join(filters, ", ")),
+          .pack = [&](Arguments& arguments) {
+            arguments.add(grid_of(kernel.shape));
+            arguments.add(to_index(rows(kernel.shape)));
+            arguments.add(to_index(channels(kernel.shape)));
+            for (const Product& product : convolution.products) {
+              to_index(taps(product.window) * channels(product.x.shape));
+              arguments.add(make_image(product.x));
+              add_pointer(arguments, plan, product.x);
+              add_pointer(arguments, plan, product.w);
+              arguments.add(make_divisor(channels(product.x.shape)));
+            }
+          }};
+}
+
+CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient& gradient, int /*width*/) {
+  const Plan& plan = context.plan;
+  return {.name = "portable_wgrad",
+          .header = "portable.cuh",
+          .type = fmt::format("PortableWgrad<{}, {}>", type_of(plan, gradient.x), to_source(make_filter({gradient.window}))),
+          .pack = [&](Arguments& arguments) {
+            arguments.add(make_image(gradient.x));
+            add_pointer(arguments, plan, gradient.x);
+            add_pointer(arguments, plan, gradient.dy);
+            arguments.add(make_divisor(channels(gradient.x.shape)));
+            arguments.add(grid_of(gradient.dy.shape));
+            arguments.add(to_index(rows(gradient.dy.shape)));
+            arguments.add(to_index(pixels_per_group(context, kernel)));
+            arguments.add(to_index(kernel.shape[0]));
+          }};
+}
+
+}  // namespace
+
+CoreCode core_code(const Context& context, const Kernel& kernel, int width) {
+  return std::visit([&](const auto& core) { return code(context, kernel, core, width); }, kernel.core);
+}
+
+int64_t pixels_per_group(const Context& context, const Kernel& kernel) {
+  const int64_t tiles = ceil_div(kernel.shape[0], kPortableTile) * ceil_div(elements(kernel.shape) / kernel.shape[0], kPortableTile);
+  const int64_t groups = ceil_div(int64_t{4} * context.hardware.multiprocessors, tiles);
+  return round_up(ceil_div(rows(std::get<WeightGradient>(kernel.core).dy.shape), groups), int64_t{4} * kPortableDepth);
+}
+
+}  // namespace spotweld::cuda
