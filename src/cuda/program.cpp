@@ -201,7 +201,7 @@ std::string ProgramCode::run() const {
     operands.reserve(arity(op));
     for (int i = 0; i < arity(op); ++i) operands.push_back(fmt::format("{} = {}", static_cast<char>('a' + i), operand(args[i])));
     const std::string expression = op == Op::Cast ? fmt::format("round_to<{}>(a)", type_name(dtype)) : std::string(formula(op));
-    text += fmt::format("    Real {0}; {{ const Real {1}; {0} = {2}; }}\n", value(result++), fmt::join(operands, ", "), expression);
+    text += fmt::format("    [[maybe_unused]] Real {0}; {{ const Real {1}; {0} = {2}; }}\n", value(result++), fmt::join(operands, ", "), expression);
   }
 
   int output = 0;

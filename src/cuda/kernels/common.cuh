@@ -75,6 +75,8 @@ struct Float16 {
 
 /// A condition packed into one bit. The layout is planes of 64 channels, each with one word per row.
 struct Bit {
+  u8 eight;
+
   static i64 byte_offset(int row, int column, int rows) { return (i64(column / 64) * rows + row) * 8 + column % 64 / 8; }
 };
 

@@ -127,7 +127,7 @@ struct Epilogue {
             const bool valid = chunk.rows[e] >= 0 && channel < program.columns;
             const i64 offset = valid ? Bit::byte_offset(chunk.rows[e], channel, program.rows) : 0;
             copy_async<8>(shared_address(this->template mask_in<I>()[2 * lane + e]),
-                          static_cast<const u8*>(program.loads[I]) + offset, valid);
+                          load_pointer<I>(program) + offset, valid);
           }
         } else if constexpr (Load::kRoute == Route::kTile) {
           const TensorMap& map = this->args.loads[In::template kMapIndex<I>];
@@ -215,10 +215,10 @@ struct Epilogue {
       unrolled<kReductions>([&]<int I>() {
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
-          auto& result = results_.template get<I>()[h];
+          auto& result = get<I>(results_)[h];
           merge_lanes(result, 2);
           if (lane_index() % 4 == 0 && own_channel(h) < program().columns) {
-            store_part(result, program().partials[I], own_channel(h), part, parts);
+            store_part(result, partials_pointer<I>(program()), own_channel(h), part, parts);
           }
         }
       });
@@ -303,7 +303,7 @@ struct Epilogue {
       const int count = __popc(present[0] | present[1] << 1);
       unrolled<kReductions>([&]<int I>() {
 #pragma unroll
-        for (int h = 0; h < 2; ++h) results_.template get<I>()[h].add(values[I][h], valid, count);
+        for (int h = 0; h < 2; ++h) get<I>(results_)[h].add(values[I][h], valid, count);
       });
     }
 
@@ -329,7 +329,7 @@ struct Epilogue {
           const int e = warp() % 2;  // The last two warps; the first has the leader's work.
           const int row = e == 0 ? chunk.rows[0] : chunk.rows[1];
           if (warp() < 2 || row < 0 || this->channel >= program().columns) return;
-          *reinterpret_cast<u64*>(static_cast<u8*>(program().stores[I]) + Bit::byte_offset(row, this->channel, program().rows)) =
+          *reinterpret_cast<u64*>(store_pointer<I>(program()) + Bit::byte_offset(row, this->channel, program().rows)) =
               *reinterpret_cast<const u64*>(this->template mask_out<I>()[2 * lane + e]);
         } else if constexpr (Store::kRoute == Route::kTile) {
           const TensorMap& map = this->args.stores[Out::template kMapIndex<I>];

@@ -39,6 +39,11 @@ auto* store_pointer(const Program& program) {
 }
 
 template <int I, class Program>
+void* partials_pointer(const Program& program) {
+  return program.partials[I];
+}
+
+template <int I, class Program>
 typename Program::Real load_element(const Program& program, int row, int column) {
   const Location at = program.template locate<I>(row, column);
   const auto value = widen<typename Program::Real>(load_pointer<I>(program)[at.offset]);

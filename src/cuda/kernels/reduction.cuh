@@ -108,15 +108,15 @@ template <class First, class... Rest, int N>
 struct Results<List<First, Rest...>, N> {
   First first[N];
   Results<List<Rest...>, N> rest;
-
-  template <int I>
-  auto& get() {
-    if constexpr (I == 0) {
-      return first;
-    } else {
-      return rest.template get<I - 1>();
-    }
-  }
 };
+
+template <int I, class Results>
+auto& get(Results& results) {
+  if constexpr (I == 0) {
+    return results.first;
+  } else {
+    return get<I - 1>(results.rest);
+  }
+}
 
 }  // namespace spotweld::cuda

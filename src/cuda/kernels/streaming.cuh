@@ -46,7 +46,7 @@ class Reader {
     using Load = typename Loads::template At<I>;
     const i64 element = i64(row) * program_.columns + column_;
     if constexpr (Load::kIsBit) {
-      const u32 bits = static_cast<const u8*>(program_.loads[I])[Bit::byte_offset(row, column_, program_.rows)];
+      const u32 bits = load_pointer<I>(program_)[Bit::byte_offset(row, column_, program_.rows)].eight;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) values[i] = bits >> i & 1 ? 1 : 0;
     } else if constexpr (Load::kRoute == Route::kSplitSum) {
@@ -169,18 +169,18 @@ struct Job {
           Real values[kUnroll];
 #pragma unroll
           for (int u = 0; u < kUnroll; ++u) values[u] = out[u][i][kStores + I];
-          results.template get<I>()[i].add(values, valid, count);
+          get<I>(results)[i].add(values, valid, count);
         }
       });
     }
 
     unrolled<kReductions>([&]<int I>() {
-      auto& mine = results.template get<I>();
+      auto& mine = get<I>(results);
       merge_down(mine, down);
       if (!is_active || down != 0) return;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        store_part(mine[i], program.partials[I], i64(group) * program.columns + column + i, row_block, sweep.row_blocks.value);
+        store_part(mine[i], partials_pointer<I>(program), i64(group) * program.columns + column + i, row_block, sweep.row_blocks.value);
       }
     });
   }
@@ -192,7 +192,7 @@ struct Job {
       u32 bits = 0;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) bits |= out[i][I] != 0 ? 1 << i : 0;
-      if (valid) static_cast<u8*>(program.stores[I])[Bit::byte_offset(row, column, program.rows)] = bits;
+      if (valid) store_pointer<I>(program)[Bit::byte_offset(row, column, program.rows)].eight = bits;
     } else {
       Real values[kWidth];
 #pragma unroll
