@@ -1,4 +1,5 @@
 import contextlib
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -47,8 +48,34 @@ def test_retained_graph():
     assert_same(scenario)
 
 
-def test_in_place_op_on_the_output():
-    assert_same(lambda model, x: loss(model(x).add_(x).relu_()).backward())
+@pytest.mark.parametrize(
+    "tail", [nn.Conv2d(4, 4, 1), nn.MaxPool2d(3, 1, 1), nn.AvgPool2d(1), nn.BatchNorm2d(4), nn.BatchNorm2d(4).eval()]
+)
+def test_in_place_op_on_the_output(tail):
+    assert_same(lambda model, x: loss(model(x).add_(x).relu_()).backward(), nn.Sequential(block(), nn.ReLU(), tail))
+
+
+def test_in_place_op_on_a_residual_after_the_call():
+    def scenario(model, x):
+        skip = 2 * x
+        y = model(x, skip)
+        skip.zero_()
+        loss(y).backward()
+
+    class Residual(nn.BatchNorm2d):
+        def forward(self, x, skip=None):
+            return (super().forward(x) + (x if skip is None else skip)).relu()
+
+    assert_same(scenario, Residual(4))
+
+
+def test_a_call_keeps_no_tensor_alive():
+    model, x = spotweld.fuse(block()), torch.randn(2, 4, 5, 5)
+    y = model(x)
+    y.sum().backward()
+    references = [weakref.ref(x), weakref.ref(y)]
+    del x, y
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_a_zero_gradient_without_memory():
@@ -178,11 +205,14 @@ def test_compile_with_graph_breaks():
     assert_same(lambda model, x: loss(torch.compile(model, backend="eager")(x)).backward(), model)
 
 
-def test_subclasses_and_meta_tensors():
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_subclasses_nested_and_meta_tensors():
     class Tagged(torch.Tensor):
         pass
 
     model = spotweld.fuse(block())
+    nested = torch.nested.nested_tensor([torch.randn(2, 3), torch.randn(4, 3)])
+    assert spotweld.fuse(nn.Linear(3, 3))(nested).is_nested
     assert type(model(torch.randn(2, 4, 5, 5).as_subclass(Tagged))) is Tagged
     assert model.to("meta")(torch.empty(2, 4, 5, 5, device="meta")).shape == (2, 4, 5, 5)
 

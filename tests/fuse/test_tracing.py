@@ -72,6 +72,19 @@ def test_mutable_settings_are_read_at_each_call(monkeypatch, read):
     assert model(torch.randn(X)).min() == 0
 
 
+def test_a_shared_closure_over_mutable_state():
+    scales = [1]
+
+    def scale(x):
+        return x * scales[0]
+
+    model = spotweld.fuse(Net(lambda m, x: m.used(m.block(x)), block=block(), unused=scale, used=scale))
+    x = torch.randn(X)
+    y = model(x)
+    scales[0] = 2
+    assert torch.equal(model(x), 2 * y)
+
+
 def count(m, x):
     m.calls += 1
 

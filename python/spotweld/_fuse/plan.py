@@ -130,11 +130,9 @@ class Plan:
     def _allocate(self, specs: list[Spec]) -> list[Tensor]:
         index = self._device.index
         if index is not None and index == torch.cuda.current_device():
-            # Inductor's way to allocate skips the dispatcher, which counts with a gradient for every parameter.
-            return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, specs))
-        return [
-            torch.empty_strided(shape, strides, dtype=dtype, device=self._device) for shape, strides, dtype in specs
-        ]
+            # Inductor's way to allocate skips the dispatcher. That counts, with a gradient for every parameter.
+            return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, specs))  # type: ignore[attr-defined]
+        return [torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=self._device) for spec in specs]
 
     def _block(self, size: int) -> Tensor:
         if self._device.index is not None:
@@ -169,11 +167,9 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise _core.Error(
-                "backward: a fused model has no second derivatives; create_graph=True needs an unfused one"
-            )
+            raise _core.Error("backward: a fused model has no second derivatives, so create_graph must be False")
         return None, *ctx.plan.differentiate(ctx.saved_tensors, grads)
 
 
 # `Function.apply` would first walk over every argument in Python, for transforms that never get this far.
-_apply: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, _Fused).apply  # type: ignore[misc]
+_apply: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, _Fused).apply

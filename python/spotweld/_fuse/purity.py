@@ -30,7 +30,7 @@ _TRUSTED_MODULES = (
     "abc",
     "contextlib",
     "spotweld",
-    "torch._dynamo.mutation_guard",  # Once imported, it runs whenever a `Sequential` is sliced, with the next one.
+    "torch._dynamo.mutation_guard",  # Once imported, this and the next run whenever a `Sequential` is sliced.
     "torch._dynamo.utils",
     "torch._jit_internal",
     "torch._tensor",
@@ -126,6 +126,16 @@ class Purity:
                 self._admit_names(vars(base), id(base), attributes)
         elif not is_constant(value):
             raise Refusal(changeable(name, value))
+
+    def objection(self, value: object, name: str) -> str | None:
+        """Like `admit`, for a value that the trace may never use."""
+        vetted = set(self._vetted)
+        try:
+            self.admit(value, name)
+        except (Refusal, ValueError) as refusal:  # The second is for a closure's cell that is still empty.
+            self._vetted = vetted
+            return str(refusal)
+        return None
 
     def admit_forward(self, kind: type) -> None:
         owner = next(base for base in kind.__mro__ if "forward" in vars(base))

@@ -25,7 +25,7 @@ class Recorder(TorchFunctionMode):
         # The property of the given tensors on which the program depends, if the forward asked for any.
         self.depends_on: str | None = None
         self._modes = calls.modes()
-        self._given: list[Tensor] = []
+        self._given: list[tuple[torch.Size, torch.dtype]] = []
         self._symbols: list[Tensor] = []
         self._registers: dict[int, Register] = {}
         self._ops: list[Op] = []
@@ -34,7 +34,8 @@ class Recorder(TorchFunctionMode):
 
     def given(self, tensor: Tensor) -> Tensor:
         """The symbol for an argument, a parameter or a buffer. They all come before the first op."""
-        self._given.append(tensor)
+        # One type for all numbers, since autocast does not reconcile meta tensors.
+        self._given.append((tensor.shape, torch.float32 if tensor.is_floating_point() else tensor.dtype))
         symbol = self._symbol()
         symbol.__class__ = type(tensor)
         return symbol
@@ -102,9 +103,7 @@ class Recorder(TorchFunctionMode):
     def _meta(self, symbol: Tensor, wanted: str) -> Tensor:
         """A tensor of the symbol's shape. Most forwards never ask, so the ops are only replayed on demand."""
         if not self._metas:
-            # One type for all numbers, since autocast does not reconcile meta tensors.
-            kinds = [torch.float32 if tensor.is_floating_point() else tensor.dtype for tensor in self._given]
-            self._metas = [_EMPTY.new_empty(t.shape, dtype=kind) for t, kind in zip(self._given, kinds, strict=True)]
+            self._metas = [_EMPTY.new_empty(shape, dtype=dtype) for shape, dtype in self._given]
         self._metas += [None] * (len(self._symbols) - len(self._metas))
         for op in self._ops[self._replayed :]:
             if op.function in calls.KEEP_SHAPE:

@@ -113,7 +113,7 @@ class Region(Forward):
         key: list[object] = [calls.modes(), *kwargs]
         for arg in (*args, *kwargs.values()):
             kind = type(arg)
-            if kind is Tensor or kind is nn.Parameter:
+            if (kind is Tensor or kind is nn.Parameter) and not arg.is_nested:
                 tensors.append(arg)
                 key.append((kind, *vars(arg)))
             elif is_constant(arg):

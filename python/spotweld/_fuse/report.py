@@ -73,9 +73,9 @@ class Report:
 
 
 def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
-    """Reports what `fuse(model)(*inputs, **keywords)` runs, under the current grad mode and autocast.
+    """Reports what the model runs for these inputs once it is fused, under the current grad mode and autocast.
 
-    It calls a copy of the model on copies of the inputs, and restores the random number generators.
+    It calls a copy of the model on copies of the inputs, and restores PyTorch's random number generators.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"explain: expected a torch.nn.Module, got {type(model).__name__}")
@@ -95,6 +95,8 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
             twin(*map_leaves(_copy, inputs), **map_leaves(_copy, keywords))
     finally:
         observers.reset(token)
+        for module in twin.modules():  # Without its regions, the copy need not wait for the garbage collector.
+            vars(module).pop("forward", None)
     return report
 
 

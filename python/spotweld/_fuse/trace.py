@@ -117,11 +117,8 @@ class Tracer:
             return value
         if not isinstance(value, (FunctionType, BuiltinFunctionType)):
             return _Sealed(changeable(name, value))
-        try:
-            self._purity.admit(value, name)
-        except Refusal as refusal:
-            return _Sealed(str(refusal))
-        return value
+        objection = self._purity.objection(value, name)
+        return _Sealed(objection) if objection else value
 
     def _state(self) -> list[Any]:
         """Changes if the traced code appends to a stand-in's list, say."""
