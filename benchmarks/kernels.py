@@ -129,7 +129,7 @@ def report(rows: list[Row], top: int | None) -> None:
         print(f"{number:4} {row}")
     kinds: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
-        kinds[re.sub(r"_[a-f]*\d.*", "", row.name)].append(row)  # The name up to its tile or hash.
+        kinds[re.sub(r"_\d+(x\d+)*", "", row.name)].append(row)  # The name without its tile.
     print(HEADER, "kind of kernel")
     for kind, members in [*sorted(kinds.items(), key=lambda item: -total(*item).us), ("all", rows)]:
         print(f"{len(members):4} {total(kind, members)}")

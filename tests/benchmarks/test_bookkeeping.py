@@ -38,9 +38,9 @@ def test_times_leave_out_waiting_and_follow_the_order_of_launch(script):
 
 def test_rows_pair_launches_with_planned_kernels(script, capsys):
     kernels = script("kernels")
-    common = {"name": "spotweld_conv_1f", "backward": False, "modules": ("conv1",), "ops": ("conv",)}
+    common = {"name": "spotweld_conv_64x128", "backward": False, "modules": ("conv1",), "ops": ("conv",)}
     plan = [SimpleNamespace(**common, bytes=3.02e7, flops=0), SimpleNamespace(**common, bytes=1, flops=775e8)]
-    measured = [("spotweld_conv_1f", 12), ("void copy()", 5), ("spotweld_conv_1f", 130)]
+    measured = [("spotweld_conv_64x128", 12), ("void copy()", 5), ("spotweld_conv_64x128", 130)]
     rows = kernels.match(measured, plan, 32)
     assert [row.gap for row in rows] == pytest.approx([2, 5, 30])
 

@@ -1,0 +1,127 @@
+"""The disk cache of compiled kernels. Each run is a new process, as a process also remembers what it compiled."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+from spotweld import _core
+g = _core.Graph()
+g.output("y", _core.pointwise("relu", [g.input("x", (64, 64), {dtype!r})]))
+print(_core.Executable(g, "sm_90").local_bytes())
+"""
+# Root writes into read-only folders unless it gives up that power.
+AS_USER = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+
+
+def start(cache, dtype="float32", prelude="", prefix=(), **variables):
+    variables = {"SPOTWELD_CACHE_DIR": cache, "SPOTWELD_DUMP_DIR": ""} | variables
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    command = [*prefix, sys.executable, "-c", prelude + PROGRAM.format(dtype=dtype)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    out, errors = process.communicate(timeout=120)
+    assert process.returncode == 0, errors
+    assert "spotweld_" in out
+
+
+def run(cache, **options):
+    finish(start(cache, **options))
+
+
+def only_file(folder, pattern="*"):
+    (path,) = folder.glob(pattern)
+    return path
+
+
+def machine_code(entry):
+    """The whole entry would not do for a comparison: its log holds the time that the compiler took."""
+    data = entry.read_bytes()
+    return data[data.index(b"\x7fELF") : -8]
+
+
+@pytest.fixture
+def entry(tmp_path):
+    run(tmp_path / "cache")
+    return only_file(tmp_path / "cache")
+
+
+def test_a_second_process_does_not_compile(entry, tmp_path):
+    written = entry.stat().st_mtime_ns
+    run(entry.parent, SPOTWELD_DUMP_DIR=tmp_path / "dump")
+    assert only_file(entry.parent).stat().st_mtime_ns == written
+    assert only_file(tmp_path / "dump", "*.cubin").read_bytes() == machine_code(entry)
+    assert "registers" in only_file(tmp_path / "dump", "*.log").read_text()
+    assert only_file(tmp_path / "dump", "*.cu").read_bytes() in entry.read_bytes()
+
+
+def flip(data, position):
+    return data[:position] + bytes([data[position] ^ 0xFF]) + data[position + 1 :]
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "cut in the head": lambda data: data[:20],
+    "cut in the machine code": lambda data: data[:-100],
+    "longer": lambda data: data + b"\0",
+    "another version": lambda data: flip(data, 8),
+    "wrong register count": lambda data: flip(data, 12),
+    "huge length": lambda data: flip(data, 23),
+    "wrong machine code": lambda data: flip(data, -100),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_replaced(entry, damage):
+    good, bad = machine_code(entry), DAMAGE[damage](entry.read_bytes())
+    entry.write_bytes(bad)
+    run(entry.parent)
+    assert entry.read_bytes() != bad
+    assert machine_code(only_file(entry.parent)) == good
+
+
+def test_another_kernel_under_the_same_name_is_not_taken(entry, tmp_path):
+    good = machine_code(entry)
+    run(tmp_path / "other", dtype="float16")
+    only_file(tmp_path / "other").replace(entry)
+    assert machine_code(entry) != good
+    run(entry.parent)
+    assert machine_code(entry) == good
+
+
+def test_a_read_only_cache(entry):
+    entry.write_bytes(b"damaged")
+    entry.parent.chmod(0o555)
+    run(entry.parent, prefix=AS_USER)
+    assert only_file(entry.parent).read_bytes() == b"damaged"
+
+
+def test_a_full_disk_leaves_no_partial_entry(tmp_path):
+    run(tmp_path, prelude="import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_cache_that_is_not_a_folder(tmp_path):
+    (tmp_path / "file").write_text("mine")
+    run(tmp_path / "file")
+    assert only_file(tmp_path).read_text() == "mine"
+
+
+def test_eight_processes_fill_one_cache(entry, tmp_path):
+    for process in [start(tmp_path / "raced") for _ in range(8)]:
+        finish(process)
+    winner = only_file(tmp_path / "raced")
+    written = winner.stat().st_mtime_ns
+    run(tmp_path / "raced")
+    assert winner.stat().st_mtime_ns == written
+    assert machine_code(winner) == machine_code(entry)
+
+
+@pytest.mark.parametrize(("xdg", "folder"), [("", ".cache/spotweld"), ("xdg", "xdg/spotweld")])
+def test_the_default_folder(tmp_path, xdg, folder):
+    run("", HOME=tmp_path, XDG_CACHE_HOME=xdg and tmp_path / xdg)
+    assert only_file(tmp_path, "**/*.kernel").parent == tmp_path / folder
