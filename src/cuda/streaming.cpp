@@ -29,7 +29,7 @@ int live_values(const Kernel& kernel, int split, int width, int unroll) {
   };
   add_loads(kernel.program, unroll);
   if (const auto* pooling = std::get_if<Pooling>(&kernel.core)) add_loads(pooling->prologue, 4);
-  for (const Reduction& reduction : kernel.reductions) count += reduction.op == Op::Sum ? 1 : 2 + unroll / 2;
+  for (const Reduction& reduction : kernel.reductions) count += reduction.op == Op::Sum ? 1 : 3;
   return (count + kernel.program.core_results) * width * size_of(kernel.real) / 4;
 }
 

@@ -176,7 +176,7 @@ struct Epilogue {
     __forceinline__ void finish(const float* d, const ChunkRows& chunk) {
       u32 bits_in[at_least_one(Loads::kSize)];
       u32 bits_out[at_least_one(Stores::kSize)] = {};
-      float reduced[at_least_one(kReductions)][2][16];
+      const u32 present = kReductions > 0 ? present_pixels(chunk) : 0;
       if constexpr (In::kAny) this->shared.ring.wait(this->chunks);
       unrolled<Loads::kSize>([&]<int I>() {
         if constexpr (Loads::template At<I>::kIsBit) {
@@ -192,12 +192,10 @@ struct Epilogue {
         unrolled<Loads::kSize>([&]<int I>() { read<I>(in, quarter, bits_in[I], chunk); });
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          const Element at(quarter, i);
           in[i][0] = d[8 * quarter + i];
           program().run(in[i], out[i]);
-#pragma unroll
-          for (int r = 0; r < kReductions; ++r) reduced[r][at.h][2 * at.j + at.e] = out[i][Stores::kSize + r];
         }
+        unrolled<kReductions>([&]<int I>() { reduce<I>(out, present >> 8 * quarter); });
         unrolled<Stores::kSize>([&]<int I>() { write<I>(out, quarter, bits_out[I], chunk); });
       }
 
@@ -205,7 +203,6 @@ struct Epilogue {
         __syncwarp();
         this->shared.ring.release(this->chunks);
       }
-      if constexpr (kReductions > 0) reduce(reduced, chunk);
       if constexpr (Out::kAny) flush(bits_out, chunk);
       ++this->chunks;
     }
@@ -215,7 +212,7 @@ struct Epilogue {
       unrolled<kReductions>([&]<int I>() {
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
-          auto& result = get<I>(results_)[h];
+          auto result = get<I>(results_)[h].result();
           merge_lanes(result, 2);
           if (lane_index() % 4 == 0 && own_channel(h) < program().columns) {
             store_part(result, partials_pointer<I>(program()), own_channel(h), part, parts);
@@ -293,18 +290,21 @@ struct Epilogue {
       }
     }
 
-    __forceinline__ void reduce(const float (&values)[at_least_one(kReductions)][2][16], const ChunkRows& chunk) {
-      u32 present[2];
+    /// Bit `4 j + e` says whether this thread's pixel (j, e) exists.
+    static u32 present_pixels(const ChunkRows& chunk) {
+      const auto mine = [&](int e) { return __ballot_sync(kAllLanes, chunk.rows[e] >= 0) >> lane_index() % 4 & 0x11111111; };
+      return mine(0) | mine(1) << 1;
+    }
+
+    template <int I>
+    __forceinline__ void reduce(const float (&out)[8][kOutputs<Program>], u32 present) {
+      constexpr int kOutput = Stores::kSize + I;
+      const bool valid[] = {(present & 1) != 0, (present & 2) != 0, (present & 16) != 0, (present & 32) != 0};
 #pragma unroll
-      for (int e = 0; e < 2; ++e) present[e] = __ballot_sync(kAllLanes, chunk.rows[e] >= 0) >> lane_index() % 4 & 0x11111111;
-      bool valid[16];
-#pragma unroll
-      for (int i = 0; i < 16; ++i) valid[i] = (present[i % 2] & 1 << i / 2 * 4) != 0;
-      const int count = __popc(present[0] | present[1] << 1);
-      unrolled<kReductions>([&]<int I>() {
-#pragma unroll
-        for (int h = 0; h < 2; ++h) get<I>(results_)[h].add(values[I][h], valid, count);
-      });
+      for (int h = 0; h < 2; ++h) {
+        const float values[] = {out[2 * h][kOutput], out[2 * h + 1][kOutput], out[2 * h + 4][kOutput], out[2 * h + 5][kOutput]};
+        get<I>(results_)[h].add(values, valid, __popc(present & 0x33));
+      }
     }
 
     /// Sends the staged chunk out. Behind the barrier, the other of the two buffers is free too.

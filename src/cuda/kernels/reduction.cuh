@@ -6,8 +6,11 @@
 
 namespace spotweld::cuda {
 
+// A reduction's `Running` form takes a thread's values, and `result()` turns it into the form that merges.
+
 template <class Real>
 struct Sum {
+  using Running = Sum;
   static constexpr int kFields = 1;
   Real fields[kFields] = {};
 
@@ -18,6 +21,7 @@ struct Sum {
       if (valid[i]) fields[0] += values[i];
     }
   }
+  [[nodiscard]] Sum result() const { return *this; }
   void merge(const Sum& other) { fields[0] += other.fields[0]; }
 };
 
@@ -27,19 +31,33 @@ struct Moments {
   enum { kCount, kMean, kSquares, kFields };
   Real fields[kFields] = {};
 
-  /// Two passes over values that are still in registers, so that the merge's cost is shared among them.
-  template <int N>
-  void add(const Real (&values)[N], const bool (&valid)[N], int count) {
-    Sum<Real> total;
-    total.add(values, valid, count);
-    Moments batch{{Real(count), share(total.fields[0], Real(count)), 0}};
+  /// Sums the distances from the thread's first value, which is about as near the mean as any.
+  struct Running {
+    int count = 0;
+    Real pivot = 0;
+    Real sum = 0;
+    Real squares = 0;
+
+    template <int N>
+    void add(const Real (&values)[N], const bool (&valid)[N], int valid_count) {
+      Real first = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Real distance = values[i] - batch.fields[kMean];
-      if (valid[i]) batch.fields[kSquares] += distance * distance;
+      for (int i = N - 1; i >= 0; --i) first = valid[i] ? values[i] : first;
+      pivot = count == 0 ? first : pivot;
+      count += valid_count;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const Real distance = values[i] - pivot;
+        if (valid[i]) sum += distance, squares += distance * distance;
+      }
     }
-    merge(batch);
-  }
+
+    [[nodiscard]] Moments result() const {
+      const Real offset = share(sum, Real(count));
+      const Real centred = squares - sum * offset;
+      return {{Real(count), pivot + offset, centred < 0 ? 0 : centred}};
+    }
+  };
 
   void merge(const Moments& other) {
     const Real count = fields[kCount] + other.fields[kCount];
@@ -100,13 +118,13 @@ Reduction merge_parts(const T* partials, i64 element, int parts, int lanes_log2)
   return result;
 }
 
-/// N results for each reduction of a List.
+/// N running results for each reduction of a List.
 template <class Reductions, int N>
 struct Results {};
 
 template <class First, class... Rest, int N>
 struct Results<List<First, Rest...>, N> {
-  First first[N];
+  typename First::Running first[N];
   Results<List<Rest...>, N> rest;
 };
 

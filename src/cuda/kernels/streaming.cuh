@@ -175,7 +175,9 @@ struct Job {
     }
 
     unrolled<kReductions>([&]<int I>() {
-      auto& mine = get<I>(results);
+      typename Program::Reductions::template At<I> mine[kWidth];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) mine[i] = get<I>(results)[i].result();
       merge_down(mine, down);
       if (!is_active || down != 0) return;
 #pragma unroll
