@@ -20,11 +20,18 @@ Tiling tile_kernel(const Kernel& kernel) {
   const Shape& shape = kernel.shape;
   const AxisRange axes = kernel.reductions.empty() ? AxisRange{0, length(shape) - 1} : kernel.reduced;
   const int64_t width = product(shape, axes.end, length(shape));
-  // Without a core, nothing bounds a side: whole rows stream best, and a narrow tile needs more of them.
-  const bool streams = std::holds_alternative<std::monostate>(kernel.core);
-  const int64_t columns = streams ? 4 * kSpan : kTileSide;
-  const int64_t rows = streams ? kTileSide * kTileSide / std::clamp<int64_t>(width, 1, 2 * kSpan) : kTileSide;
-  return {product(shape, 0, axes.begin), Parts(product(shape, axes.begin, axes.end), rows), Parts(width, columns)};
+  const auto cut = [&](int64_t rows, int64_t columns) {
+    return Tiling{product(shape, 0, axes.begin), Parts(product(shape, axes.begin, axes.end), rows),
+                  Parts(width, columns)};
+  };
+  if (std::holds_alternative<std::monostate>(kernel.core)) {
+    // Nothing bounds a side: whole rows stream best, and a narrow tile needs more of them.
+    return cut(kTileSide * kTileSide / std::clamp<int64_t>(width, 1, 2 * kSpan), 4 * kSpan);
+  }
+  // Smaller tiles repack their operands more often, but a deep layer with few pixels would leave most cores idle.
+  constexpr int64_t kFewTasks = 16;
+  const Tiling whole = cut(kTileSide, kTileSide);
+  return whole.count() >= kFewTasks ? whole : cut(kTileSide / 2, kTileSide / 2);
 }
 
 // Calls `f` for parts of a tile that are consecutive in the kernel's shape and fit the interpreter.

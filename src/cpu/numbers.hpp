@@ -73,7 +73,7 @@ S encode(T x) {
   if constexpr (std::is_same_v<S, Bool>) {
     return static_cast<Bool>(x != 0);
   } else if constexpr (std::is_same_v<S, BFloat16>) {
-    return static_cast<BFloat16>(x != x ? 0x7fc0 : round_off(float_bits(x), 16));
+    return static_cast<BFloat16>(std::isnan(x) ? 0x7fc0 : round_off(float_bits(x), 16));
   } else if constexpr (std::is_same_v<S, Float16>) {
     const std::uint32_t bits = float_bits(x);
     const std::uint32_t magnitude = bits & 0x7fffffff;
@@ -86,7 +86,7 @@ S encode(T x) {
     using Limits = std::numeric_limits<S>;
     if (x >= static_cast<T>(Limits::max())) return Limits::max();
     if (x <= static_cast<T>(Limits::min())) return Limits::min();
-    return x != x ? 0 : static_cast<S>(x);
+    return std::isnan(x) ? 0 : static_cast<S>(x);
   } else {
     return static_cast<S>(x);
   }

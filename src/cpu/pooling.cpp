@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -15,7 +16,7 @@ static_assert(kTileSide <= kSpan, "a prologue takes a tile's row at once");
 template <class T>
 void keep_greater(const T* values, T tap, int64_t count, T* __restrict maxima, T* __restrict argmax) {
   for (int64_t i = 0; i < count; ++i) {
-    const bool wins = (values[i] > maxima[i]) | (values[i] != values[i]);
+    const bool wins = values[i] > maxima[i] || std::isnan(values[i]);
     maxima[i] = wins ? values[i] : maxima[i];
     argmax[i] = wins ? tap : argmax[i];
   }
