@@ -4,6 +4,7 @@
 
 #include "base/check.hpp"
 #include "cuda/hopper.hpp"
+#include "cuda/stages.hpp"
 #include "cuda/streaming.hpp"
 
 namespace spotweld::cuda {
@@ -18,7 +19,7 @@ void pack_masks(Context& context) {
   for (const Segment& segment : plan.segments) {
     for (const Step& step : segment.steps) {
       for (const Kernel& kernel : step) {
-        const bool can_pack = is_hopper_conv(context, kernel) || streams_channel_bytes(context, kernel);
+        const bool can_pack = is_hopper_conv(context, {&kernel, 1}) || streams_channel_bytes(context, kernel);
         const auto require = [&](BufferId id, bool in_order) {
           const Shape& shape = plan.buffers[id].shape;
           context.layouts[id].is_bits &= can_pack && in_order && rows(shape) == rows(kernel.shape) &&
@@ -38,9 +39,9 @@ void pack_masks(Context& context) {
 Launch make_launch(Context& context, const Step& step) {
   int64_t bytes = 0;
   for (const BufferId id : touches(step)) bytes += context.plan.buffers[id].partial ? 0 : context.plan.buffers[id].bytes;
-  if (step.size() == 1 && bytes > 8 << 20) context.reversed = !context.reversed;
+  if (bytes > 8 << 20) context.reversed = !context.reversed;
 
-  if (is_hopper_conv(context, step[0])) return launch_hopper_conv(context, step[0]);
+  if (is_hopper_conv(context, step)) return launch_hopper_conv(context, step);
   if (is_hopper_wgrad(context, step[0])) return launch_hopper_wgrad(context, step[0]);
   return launch_streaming(context, step);
 }
@@ -51,6 +52,7 @@ class CudaExecutable final : public Executable {
       : Executable(std::move(plan)), device_(device), overlaps_launches_(hardware.capability >= 90) {
     Context context{plan_, hardware, std::vector<Layout>(plan_.buffers.size())};
     pack_masks(context);
+    if (!std::getenv("NO_CHAIN")) chain_stages(context);
     std::vector<Source> sources;
     for (const Segment& segment : plan_.segments) {
       auto& kernels = segments_.emplace_back();

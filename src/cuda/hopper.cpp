@@ -1,5 +1,6 @@
 #include "cuda/hopper.hpp"
 
+#include <cmath>
 #include <cstdlib>
 
 namespace spotweld::cuda {
@@ -15,6 +16,12 @@ int64_t reach(const Taps& taps) { return int64_t{taps.size - 1} * std::abs(taps.
 int64_t byte_offset(const Access& access) { return 2 * access.offset; }
 
 }  // namespace
+
+double soft_max(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time * time * time * time;
+  return std::sqrt(std::sqrt(sum));
+}
 
 bool suits_hopper(const Context& context, const Operand& operand) {
   return context.hardware.capability == 90 && is_half(context.plan.buffers[operand.access.buffer].dtype) &&

@@ -7,8 +7,10 @@ namespace spotweld::cuda {
 
 // An H100's rates, in the cost models' unit: cycles of one multiprocessor.
 constexpr double kMacsPerCycle = 2048;
-constexpr double kL2BytesPerCycle = 40;
 constexpr double kMemoryBytesPerCycle = 12.5;
+
+/// The time of things that overlap, though never perfectly.
+double soft_max(std::initializer_list<double> times);
 
 /// Whether a tensor is 16-bit rows of whole 16-byte pieces, on a GPU that has wgmma.
 bool suits_hopper(const Context& context, const Operand& operand);
@@ -33,8 +35,9 @@ Tile choose_tile(std::vector<Tile> tiles) {
   return tiles[tile_rank() % length(tiles)];
 }
 
-bool is_hopper_conv(const Context& context, const Kernel& kernel);
-Launch launch_hopper_conv(Context& context, const Kernel& kernel);
+/// The stages are a convolution, then any weight gradients that read its first store.
+bool is_hopper_conv(const Context& context, std::span<const Kernel> stages);
+Launch launch_hopper_conv(Context& context, const Step& stages);
 bool is_hopper_wgrad(const Context& context, const Kernel& kernel);
 Launch launch_hopper_wgrad(Context& context, const Kernel& kernel);
 

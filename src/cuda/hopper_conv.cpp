@@ -3,6 +3,7 @@
 #include "base/check.hpp"
 #include "cuda/hopper.hpp"
 #include "cuda/program.hpp"
+#include "planner/summary.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -20,7 +21,8 @@ struct Tile {
   bool resident = false;
   int pixel_stages = 2;
   int weight_stages = 2;
-  int slots = 1;
+  int slots = 2;
+  int cross_stages = 1;
   int64_t width = 0;  ///< Of the grid of pixels.
   int64_t row_tiles = 0;
   int64_t row_blocks = 0;
@@ -38,18 +40,35 @@ struct Staged {
   [[nodiscard]] int bytes() const { return tiles * kBoxBytes + masks * kBox * 8; }
 };
 
+struct Cross {
+  CrossBox box;
+  const Operand* operand;
+  BufferId result;
+};
+
 class Planner {
  public:
-  Planner(const Context& context, const Kernel& kernel)
+  Planner(const Context& context, std::span<const Kernel> stages)
       : context_(context),
-        kernel_(kernel),
-        products_(std::get<Convolution>(kernel.core).products),
+        kernel_(stages[0]),
+        products_(std::get<Convolution>(kernel_.core).products),
         first_(make_filter(products_[0])),
         phases_(first_.h.divisor * first_.w.divisor),
-        output_(kernel.shape.size() == 4 ? kernel.shape : Shape{1, 1, rows(kernel.shape), channels(kernel.shape)}),
+        output_(kernel_.shape.size() == 4 ? kernel_.shape : Shape{1, 1, rows(kernel_.shape), channels(kernel_.shape)}),
         height_(ceil_div(output_[1], first_.h.divisor)),
         width_(ceil_div(output_[2], first_.w.divisor)) {
     for (const Product& product : products_) steps_ += taps(product.window) * ceil_div(channels(product.x.shape), kBox);
+    for (const Kernel& stage : stages.subspan(1)) {
+      const auto& gradient = std::get<WeightGradient>(stage.core);
+      const bool is_dy = gradient.dy.access.buffer == kernel_.stores[0].buffer;
+      const Operand& narrow = is_dy ? gradient.x : gradient.dy;
+      const int count = to_index(channels(narrow.shape));
+      for (int first = 0; first < count; first += kBox) {
+        crosses_.push_back({{first, count, is_dy ? count : 1, is_dy ? 1 : to_index(output_[3])}, &narrow, gradient.result});
+      }
+    }
+    choose_routes();
+    bytes_ = summarize(context.plan, {stages.begin(), stages.end()}).bytes;
   }
 
   [[nodiscard]] bool is_legal() const {
@@ -57,14 +76,22 @@ class Planner {
       return suits_hopper(context_, product.x) && fits_im2col(product.x, make_filter(product), height_, width_);
     };
     const int ports = length(kernel_.program.loads) + length(kernel_.stores) + 4 * length(kernel_.reductions);
-    return kernel_.real == DType::Float32 && output_[3] % 8 == 0 && ports <= kMaxPorts && std::ranges::all_of(products_, suits);
+    return kernel_.real == DType::Float32 && output_[3] % 8 == 0 && ports <= kMaxPorts && std::ranges::all_of(products_, suits) &&
+           !candidates().empty();
   }
 
   Launch launch(Context& context) {
-    choose_routes();
     const Tile tile = choose_tile(candidates());
+    if (FILE* f = std::getenv("FEAT") ? fopen(std::getenv("FEAT"), "a") : nullptr) {  // TEMP
+      int64_t xb = 0; for (const Product& p : products_) xb += 2 * elements(p.x.shape) / (p.transposed ? 1 : p.window[0].size == 1 ? p.window[0].stride * p.window[1].stride : 1);  // TEMP
+      fmt::print(f, "{}\n", std::vector<int64_t>{0, tile.channels, tile.pixels, tile.halo, tile.resident, tile.pixel_stages, tile.weight_stages, tile.slots, tile.row_tiles, tile.row_blocks, channel_tiles(tile), steps_, phases_, first_.w.size, length(kernel_.program.code), in_.tiles, in_.masks, out_.tiles, out_.masks, length(kernel_.reductions), length(crosses_), xb, elements(output_), first_.is_matrix});  // TEMP
+      fclose(f);  // TEMP
+    }  // TEMP
     if (!tile.halo && phases_ == 1) use_tma();
     context.set_parts(kernel_, tile.row_blocks * (tile.channels == kBox ? 2 : 1));
+    for (const Cross& cross : crosses_) {
+      if (cross.box.first_channel == 0) context.set_parts(cross.result, tile.row_blocks, Route::kSplitSum);
+    }
 
     const ProgramCode program(context, kernel_, matrix(), routes_);
     Launch launch{.shape = {to_index(tile.row_blocks * channel_tiles(tile)), 3 * 128, shared_bytes(tile)}};
@@ -73,14 +100,14 @@ class Planner {
     std::vector<std::string> filters;
     for (const Product& product : products_) filters.push_back(to_source(make_filter(product)));
     const std::string definitions = fmt::format(
-        "{}\nusing Kernel = HopperConv<{}, ConvTile{{{}, {}, {}, {}, {}, {}, {}}}, Program, {}>;\n"
+        "{}\nusing Kernel = HopperConv<{}, ConvTile{{{}, {}, {}, {}, {}, {}, {}, {}, {}}}, Program, {}>;\n"
         "using Arguments = Kernel::Arguments;\n"
         "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
         program.definition("Program"), type_name(context.plan.buffers[products_[0].x.access.buffer].dtype), tile.channels,
-        tile.pixels, tile.halo, tile.resident, tile.pixel_stages, tile.weight_stages, tile.slots, fmt::join(filters, ", "),
+        tile.pixels, tile.halo, tile.resident, tile.pixel_stages, tile.weight_stages, tile.slots, crosses_.size(), tile.cross_stages, fmt::join(filters, ", "),
         launch.arguments.size(), launch.shape.shared_bytes);
-    const std::string name = fmt::format("{}_{}x{}{}{}", first_.transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
-                                         tile.halo ? "_halo" : "", tile.resident ? "_resident" : "");
+    const std::string name = fmt::format("{}_{}x{}{}{}{}", first_.transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
+                                         tile.halo ? "_halo" : "", tile.resident ? "_resident" : "", crosses_.empty() ? "" : "_wgrad");
     launch.source = make_source(name, "hopper_conv.cuh", definitions, "384, 1", "Kernel(args).run()");
     return launch;
   }
@@ -122,9 +149,9 @@ class Planner {
   }
 
   [[nodiscard]] int shared_bytes(const Tile& tile) const {
-    const int barriers = 16 * (tile.pixel_stages + tile.weight_stages + 2 * tile.slots);
-    const int tiles = std::max(1, 2 * (tile.slots * in_.tiles + 2 * out_.tiles));
-    const int masks = 2 * std::max(1, tile.slots * in_.masks + 2 * out_.masks);
+    const int barriers = 16 * (tile.pixel_stages + tile.weight_stages + 2 * tile.slots + tile.cross_stages);
+    const int tiles = std::max(1, 2 * tile.slots * std::max(in_.tiles, out_.tiles) + tile.cross_stages * length(crosses_));
+    const int masks = 2 * std::max(1, tile.slots * std::max(in_.masks, out_.masks));
     return static_cast<int>(round_up(tile.pixel_stages * tile.pixel_bytes() + tile.weight_stages * tile.weight_bytes() +
                                          tiles * kBoxBytes + masks * kBox * 8 + barriers, 1024));
   }
@@ -142,11 +169,22 @@ class Planner {
     };
     std::vector<Ring> rings{{&tile.pixel_stages, pixel_loads(tile)}};
     if (!tile.resident) rings.push_back({&tile.weight_stages, static_cast<double>(steps_) / phases_});
-    if (in_.bytes() > 0) {
-      tile.slots = in_.tiles > 2 ? 1 : 2;
-      rings.push_back({&tile.slots, tile.pixels / (tile.channels == kBox ? 2.0 : 1.0) / kBox});
+    const int chunks = tile.pixels / kBox;
+    rings.push_back({&tile.slots, chunks * (in_.bytes() > 0 ? 1.5 : 0.7) / (tile.channels == kBox ? 2 : 1)});
+    if (!crosses_.empty()) {
+      tile.cross_stages = 2;
+      rings.push_back({&tile.cross_stages, 0.7 * tile.pixels / kBox});
     }
     if (!fits()) return false;
+    // Behind a long main loop all blocks store at once, so there should be room for a whole tile.
+    if (!std::getenv("SL") && steps_ / phases_ > 4) {
+      Tile roomy = tile;
+      roomy.pixel_stages = tile.halo ? 2 : 3;
+      if (!tile.resident) roomy.weight_stages = 3 + (tile.halo ? 2 : 0);
+      for (roomy.slots = chunks; roomy.slots > tile.slots; --roomy.slots) {
+        if (shared_bytes(roomy) <= context_.hardware.shared_bytes) tile = roomy;
+      }
+    }
     while (!rings.empty()) {
       constexpr int kMaxDepth = 8;
       const auto ring = std::ranges::min_element(rings, {}, [](const Ring& r) { return (*r.depth - 1) / r.uses_per_tile; });
@@ -158,22 +196,31 @@ class Planner {
     return true;
   }
 
+  /// Fitted to an H100's times for the layers of several networks, each under its best seven tiles.
   [[nodiscard]] double cycles(const Tile& tile) const {
+    const bool takes_turns = tile.channels == kBox;
     const double steps = static_cast<double>(steps_) / phases_;
     const double outputs = tile.channels * tile.pixels;
-    // Below 128 pixels, wgmma waits for its operands.
-    const double multiply = steps * (outputs * kBox / kMacsPerCycle) * (1 + 24.0 / tile.pixels);
-    const double work = length(kernel_.program.code) + in_.tiles + 3 * (in_.masks + length(kernel_.reductions));
-    const double epilogue = tile.pixels / static_cast<double>(kBox) * (300 + 50 * work + (tile.halo || phases_ > 1 ? 150 : 0));
-    const double staged = (in_.bytes() + out_.bytes()) * outputs / (kBox * kBox);
-    const double loaded = pixel_loads(tile) * tile.pixel_bytes() + (tile.resident ? 0 : steps * tile.weight_bytes());
-    const double compute = tile.channels == kBox ? std::max(multiply, (multiply + epilogue) / 2) : multiply + epilogue;
-    const double transfer = (loaded + staged) / kL2BytesPerCycle;
-    // A ring too short for the memory's latency starves the main loop.
-    const double ahead = (tile.pixel_stages - 1) * std::max(compute, transfer) / pixel_loads(tile);
-    const double per_tile = std::hypot(compute, 0.7 * transfer) * std::max(1.0, 1800 / ahead);
-    const auto waves = static_cast<double>(ceil_div(tile.row_blocks * channel_tiles(tile), context_.hardware.multiprocessors));
-    return waves * (static_cast<double>(ceil_div(tile.row_tiles, tile.row_blocks) * phases_) * per_tile + epilogue / 2);
+    const double chunks = tile.pixels / static_cast<double>(kBox);
+    const double multiply = steps * outputs * kBox / kMacsPerCycle * (0.833 + 13.6 / tile.pixels);
+    const double work = length(kernel_.program.code) + in_.tiles + 2 * (in_.masks + out_.masks + length(kernel_.reductions));
+    const double epilogue = chunks * (713 + 136 * work + (tile.halo || phases_ > 1 ? 144 : 0) + 568 * length(crosses_));
+    const double compute = takes_turns ? soft_max({multiply, (multiply + epilogue) / 2}) : multiply + 0.918 * epilogue;
+
+    const double weight_loads = tile.resident ? 0 : steps;
+    const double staged = 2 * (in_.tiles + out_.tiles) * outputs + length(crosses_) * chunks * kBoxBytes;
+    const double transfer = (pixel_loads(tile) * tile.pixel_bytes() + weight_loads * tile.weight_bytes() + staged) / 56.3;
+    // A ring turns over once in the memory's latency, at best.
+    const double per_tile = soft_max({compute, transfer, pixel_loads(tile) * 1890 / (tile.pixel_stages - 1),
+                                      weight_loads * 1660 / std::max(1, tile.weight_stages - 1),
+                                      in_.tiles > 0 ? chunks * 1660 / tile.slots / (takes_turns ? 2 : 1) : 0});
+
+    const int64_t waves = ceil_div(tile.row_blocks * channel_tiles(tile), context_.hardware.multiprocessors);
+    const auto items = static_cast<double>(waves * ceil_div(tile.row_tiles, tile.row_blocks) * phases_);
+    // DRAM prefers long runs, and 64 channels of a wider tensor are 128 bytes.
+    const double memory = static_cast<double>(bytes_) / context_.hardware.multiprocessors / 14.6 *
+                          (takes_turns && channel_tiles(tile) > 1 ? 1.063 : 1);
+    return soft_max({items * per_tile, memory}) + 0.242 * epilogue;
   }
 
   [[nodiscard]] std::vector<Tile> candidates() const {
@@ -187,6 +234,7 @@ class Planner {
       for (const int channels : {128, 64}) {
         for (int pixels = widest; pixels > 0; pixels -= kBox) {
           if ((halo && !padded) || (channels > kBox && output_[3] <= kBox)) continue;
+          if (!crosses_.empty() && (halo || channels == kBox || length(crosses_) > 2 || pixels + kBox * length(crosses_) > 256)) continue;
           Tile tile{.channels = channels, .pixels = pixels, .halo = halo, .width = halo ? padded.value_or(0) : width_};
           tile.row_tiles = ceil_div(output_[0] * height_ * tile.width, pixels);
           tile.row_blocks = std::clamp<int64_t>(context_.hardware.multiprocessors / channel_tiles(tile), 1, tile.row_tiles);
@@ -203,7 +251,7 @@ class Planner {
     resident.weight_stages = static_cast<int>(std::min<int64_t>(steps_, 1000));
     std::optional<Tile> best;
     for (Tile* variant : {&resident, &tile}) {
-      if ((variant->resident && phases_ > 1) || !deepen(*variant)) continue;
+      if ((variant->resident ? phases_ > 1 : !crosses_.empty()) || !deepen(*variant)) continue;
       variant->cycles = cycles(*variant);
       if (!best || variant->cycles < best->cycles) best = *variant;
     }
@@ -243,6 +291,12 @@ class Planner {
     program.pack(arguments);
     arguments.align(alignof(TensorMap));
 
+    for (const Cross& cross : crosses_) add_matrix_map(arguments, plan, cross.operand->access, cross.operand->shape, kBox);
+    for (const Cross& cross : crosses_) arguments.add(cross.box);
+    for (const Cross& cross : crosses_) arguments.add_pointer(cross.result);
+    if (crosses_.empty()) arguments.add(TensorMap{});
+    arguments.align(alignof(TensorMap));
+
     to_index(tile.row_tiles * tile.pixels);
     arguments.add(ConvTiling{make_grid(height_, tile.width), make_extent(output_), make_divisor(channel_tiles(tile)),
                              to_index(tile.row_blocks), to_index(tile.row_tiles), context_.reversed ? 1 : 0});
@@ -259,6 +313,8 @@ class Planner {
   int64_t height_;  ///< Of one phase's pixels.
   int64_t width_;
   int64_t steps_ = 0;  ///< Of a tile, over all its phases.
+  int64_t bytes_ = 0;
+  std::vector<Cross> crosses_;
   Routes routes_;
   Staged in_;
   Staged out_;
@@ -266,10 +322,10 @@ class Planner {
 
 }  // namespace
 
-bool is_hopper_conv(const Context& context, const Kernel& kernel) {
-  return std::holds_alternative<Convolution>(kernel.core) && Planner(context, kernel).is_legal();
+bool is_hopper_conv(const Context& context, std::span<const Kernel> stages) {
+  return std::holds_alternative<Convolution>(stages[0].core) && Planner(context, stages).is_legal();
 }
 
-Launch launch_hopper_conv(Context& context, const Kernel& kernel) { return Planner(context, kernel).launch(context); }
+Launch launch_hopper_conv(Context& context, const Step& stages) { return Planner(context, stages).launch(context); }
 
 }  // namespace spotweld::cuda

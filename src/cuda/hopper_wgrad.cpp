@@ -2,6 +2,7 @@
 
 #include "base/check.hpp"
 #include "cuda/hopper.hpp"
+#include "planner/summary.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -25,7 +26,7 @@ struct Tile {
 };
 
 /// Covers the filter with the tile, and splits the pixels as often as pays: each split writes a whole fp32 filter.
-Tile cover(Tile tile, const Hardware& hardware, const WeightGradient& gradient) {
+Tile cover(Tile tile, const Hardware& hardware, const WeightGradient& gradient, int64_t bytes) {
   const Shape& dy = gradient.dy.shape;
   const int64_t boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
   tile.row_tiles = ceil_div(dy[3], int64_t{tile.row_groups} * kBox);
@@ -34,17 +35,19 @@ Tile cover(Tile tile, const Hardware& hardware, const WeightGradient& gradient) 
 
   const int64_t tiles = tile.row_tiles * tile.column_tiles;
   const double outputs = static_cast<double>(tile.groups()) * tile.boxes * kBox * kBox;
-  const double multiply = outputs * kBox / kMacsPerCycle * (1 + 0.4 / tile.boxes) * (tile.groups() == 1 ? 1.15 : 1);
-  const double compute = std::hypot(multiply, 0.7 * tile.stage_bytes() / kL2BytesPerCycle);
-  const double step_bytes = 2.0 * kBox * static_cast<double>(channels(gradient.x.shape) + dy[3]);
-  const double memory = step_bytes * static_cast<double>(tile.steps) / (kMemoryBytesPerCycle * hardware.multiprocessors);
+  // The constants are fitted to an H100's times, like those of the convolution.
+  const double multiply = outputs * kBox / kMacsPerCycle * (0.666 + 0.932 / tile.boxes) * (tile.groups() == 1 ? 1.034 : 1);
+  const int x_loads = tile.column_groups * (tile.halo ? 1 : tile.boxes);
+  const double issue = 101 + 120 * tile.row_groups + (gradient.window == Window{} ? 120 : 146) * x_loads;
+  const double compute = soft_max({multiply, tile.stage_bytes() / 103.0, issue});
+  const double memory = static_cast<double>(bytes) / (kMemoryBytesPerCycle * hardware.multiprocessors);
 
   tile.cycles = INFINITY;
   for (int64_t splits = 1; splits <= std::min(tile.steps, ceil_div(int64_t{2} * hardware.multiprocessors, tiles)); ++splits) {
     const auto waves = static_cast<double>(ceil_div(tiles * splits, hardware.multiprocessors));
-    const double block = static_cast<double>(ceil_div(tile.steps, splits)) * compute + 4 * outputs / kL2BytesPerCycle + 3000;
+    const double block = static_cast<double>(ceil_div(tile.steps, splits)) * compute + 0.363 * outputs + 449;
     const double parts = 4.0 * static_cast<double>(splits * dy[3] * boxes * kBox) / (kMemoryBytesPerCycle * hardware.multiprocessors);
-    const double cycles = std::pow(std::pow(waves * block, 4) + std::pow(memory, 4), 0.25) + parts;
+    const double cycles = soft_max({waves * block, memory}) + 0.8 * parts;
     if (cycles >= tile.cycles) continue;
     tile.cycles = cycles;
     tile.splits = splits;
@@ -52,7 +55,7 @@ Tile cover(Tile tile, const Hardware& hardware, const WeightGradient& gradient) 
   return tile;
 }
 
-std::vector<Tile> candidates(const Hardware& hardware, const WeightGradient& gradient, const Filter& filter) {
+std::vector<Tile> candidates(const Hardware& hardware, const WeightGradient& gradient, const Filter& filter, int64_t bytes) {
   const Shape& dy = gradient.dy.shape;
   const auto padded = halo_width(gradient.x, filter, dy[1], dy[2]);
   const int64_t all_boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
@@ -61,8 +64,8 @@ std::vector<Tile> candidates(const Hardware& hardware, const WeightGradient& gra
     // Three warpgroups have registers for three boxes each.
     for (int boxes = down * across == 3 ? 3 : 4; boxes > 0; --boxes) {
       if (down > ceil_div(dy[3], kBox) || int64_t{across} * boxes > all_boxes) continue;
-      tiles.push_back(cover({down, across, boxes, false, dy[2]}, hardware, gradient));
-      if (padded && boxes == filter.w.size) tiles.push_back(cover({down, across, boxes, true, *padded}, hardware, gradient));
+      tiles.push_back(cover({down, across, boxes, false, dy[2]}, hardware, gradient, bytes));
+      if (padded && boxes == filter.w.size) tiles.push_back(cover({down, across, boxes, true, *padded}, hardware, gradient, bytes));
     }
   }
   return tiles;
@@ -80,7 +83,11 @@ Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
   const auto& gradient = std::get<WeightGradient>(kernel.core);
   const auto& [x, dy, window, result] = gradient;
   const Filter filter = make_filter({window});
-  const Tile tile = choose_tile(candidates(context.hardware, gradient, filter));
+  const Tile tile = choose_tile(candidates(context.hardware, gradient, filter, summarize(context.plan, {kernel}).bytes));
+  if (FILE* f = std::getenv("FEAT") ? fopen(std::getenv("FEAT"), "a") : nullptr) {  // TEMP
+    fmt::print(f, "{}\n", std::vector<int64_t>{1, tile.row_groups, tile.column_groups, tile.boxes, tile.halo, tile.row_tiles, tile.column_tiles, tile.steps, tile.splits, tile.stage_bytes(), x.shape[3], dy.shape[3], taps(window), filter.is_matrix, x.access.buffer == dy.access.buffer, window[0].stride, rows(dy.shape)});  // TEMP
+    fclose(f);  // TEMP
+  }  // TEMP
   constexpr int kBarrierBytes = 1024;
   const int stages = std::min(12, (context.hardware.shared_bytes - kBarrierBytes) / tile.stage_bytes());
   context.set_parts(result, tile.splits, Route::kSplitSum);

@@ -1,5 +1,7 @@
 #include "cuda/program.hpp"
 
+#include <limits>
+
 #include "base/check.hpp"
 
 namespace spotweld::cuda {
@@ -31,6 +33,14 @@ std::vector<AxisRange> runs(const Access& access, const Shape& shape, AxisRange 
   return result;
 }
 
+/// The largest offset of an element that an access hits.
+int64_t reach(const Access& access, const Shape& shape) {
+  int64_t offset = 0;
+  for (int axis = 0; axis < length(shape); ++axis) offset += access.strides[axis] * (shape[axis] - 1);
+  for (const Guard& guard : access.guards) offset += guard.stride * (guard.extent - 1);
+  return offset;
+}
+
 bool is_vector(const Buffer& buffer, const Access& access, const Matrix& matrix, int width) {
   const auto column_runs = runs(access, matrix.shape, {matrix.split, length(matrix.shape)});
   if (width == 1 || column_runs.empty() || !buffer.aligned || access.offset % width != 0) return false;
@@ -43,7 +53,7 @@ bool is_vector(const Buffer& buffer, const Access& access, const Matrix& matrix,
 }
 
 std::string port(const Context& context, BufferId buffer, Route route) {
-  constexpr std::array kRoutes{"Element", "Vector", "Tile", "Column", "ColumnVector", "SplitSum", "Sum", "Mean", "Variance"};
+  constexpr std::array kRoutes{"Element", "Vector", "Tile", "Column", "ColumnVector", "SplitSum", "Sum", "Mean", "Variance", "VarianceOfLast"};
   const std::string_view type = buffer < 0                        ? "Real"
                                 : context.layouts[buffer].is_bits ? "Bit"
                                                                   : type_name(context.plan.buffers[buffer].dtype);
@@ -159,11 +169,22 @@ std::string ProgramCode::locate(const Access& access) {
     }
   }
 
+  const std::string_view type = reach(access, matrix_.shape) <= std::numeric_limits<std::uint32_t>::max() ? "u32" : "i64";
   const auto times = [&](int64_t stride, const std::string& index) {
-    return stride == 0 ? "" : stride == 1 ? " + " + index : fmt::format(" + {} * {}", number(stride), index);
+    return stride == 0 ? "" : stride == 1 ? " + " + index : fmt::format(" + {}({}) * {}", type, number(stride), index);
   };
-  std::string offset = "i64(0)";
-  for (const int axis : axes) offset += times(access.strides[axis], fmt::format("i{}", axis));
+  // Guards that do not divide fold into the strides. The row's and the column's sums stay apart, so that each is
+  // shared by many elements.
+  Strides strides = access.strides;
+  int64_t origin = 0;
+  for (const auto& [coordinate, extent, stride] : access.guards) {
+    if (coordinate.divisor > 1) continue;
+    origin += coordinate.offset * stride;
+    for (const int axis : axes) strides[axis] += coordinate.steps[axis] * stride;
+  }
+  std::array<std::string, 2> sums{fmt::format("{}({})", type, access.guards.empty() ? "0" : number(origin)), "0"};
+  for (const int axis : axes) sums[axis < matrix_.split ? 0 : 1] += times(strides[axis], fmt::format("i{}", axis));
+  std::string offset = fmt::format("({}) + ({})", sums[0], sums[1]);
   std::string hit = "true";
   for (int g = 0; g < length(access.guards); ++g) {
     const auto& [coordinate, extent, stride] = access.guards[g];
@@ -173,12 +194,12 @@ std::string ProgramCode::locate(const Access& access) {
     }
     text += ";\n";
     // A negative coordinate wraps around, to above any extent.
-    const std::string position = fmt::format("g{} / {}", g, coordinate.divisor);
     hit += fmt::format(" & (g{} < u32({}))", g, number(to_index(extent * coordinate.divisor)));
-    if (coordinate.divisor > 1) hit += fmt::format(" & (g{} % {} == 0)", g, coordinate.divisor);
-    offset += times(stride, "(" + position + ")");
+    if (coordinate.divisor == 1) continue;
+    hit += fmt::format(" & (g{} % {} == 0)", g, coordinate.divisor);
+    offset += times(stride, fmt::format("(g{} / {})", g, coordinate.divisor));
   }
-  return text + fmt::format("      const bool hit = {};\n      return {{hit ? {} : 0, hit}};\n", hit, offset);
+  return text + fmt::format("      return {{{}, bool({})}};\n", offset, hit);
 }
 
 std::string ProgramCode::run() const {

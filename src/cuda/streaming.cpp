@@ -33,6 +33,10 @@ int live_values(const Kernel& kernel, int split, int width, int unroll) {
   return (count + kernel.program.core_results) * width * size_of(kernel.real) / 4;
 }
 
+int blocks_at_once(const Kernel& kernel) {
+  return std::holds_alternative<Pooling>(kernel.core) && std::getenv("POOL3") ? 3 : 2;
+}
+
 struct Columns {
   int split = 0;
   int width = 1;
@@ -48,13 +52,14 @@ Columns choose_columns(const Context& context, const Kernel& kernel) {
     while (wider > 0 && !fills_vectors(wider)) --wider;
     if (fills_vectors(wider) && product(kernel.shape, wider, rank) < int64_t{1} << 30) split = wider;
   }
-  // A reduction's parts are merged by several lanes for each element.
-  const bool merges_reduction = std::ranges::any_of(kernel.program.loads, [&](const Access& load) {
-    return context.plan.buffers[load.buffer].partial && context.layouts[load.buffer].merge != Route::kSplitSum;
-  });
-  const bool is_wide = fills_vectors(split) && kernel.real == DType::Float32 && !is_contraction(kernel) &&
-                       !merges_reduction && live_values(kernel, split, kVectorWidth, 1) <= kRoomForOneBlock;
-  return {split, is_wide ? kVectorWidth : 1};
+  if (kernel.real != DType::Float32 || is_contraction(kernel)) return {split, 1};
+  for (const Access& load : kernel.program.loads) {
+    // Parts are fp32, and several lanes merge each element's.
+    if (!context.plan.buffers[load.buffer].partial) continue;
+    const bool is_split = context.layouts[load.buffer].merge == Route::kSplitSum;
+    return {split, is_split && fills_vectors(split) && live_values(kernel, split, 4, 1) <= 32 ? 4 : 1};
+  }
+  return {split, fills_vectors(split) && live_values(kernel, split, kVectorWidth, 1) <= kRoomForOneBlock ? kVectorWidth : 1};
 }
 
 /// One kernel of a step.
@@ -74,6 +79,9 @@ class Job {
     Routes routes{.stores = std::vector(kernel_.stores.size(), Route::kVector)};
     for (const Access& load : kernel_.program.loads) {
       routes.loads.push_back(route_of(context, load, matrix, width));
+      if (routes.loads.back() == Route::kVariance && &load != kernel_.program.loads.data() && (&load)[-1].buffer == load.buffer) {
+        routes.loads.back() = Route::kVarianceOfLast;
+      }
       sweep_.parts = std::max(sweep_.parts, context.layouts[load.buffer].parts);
     }
     const int unroll = choose_unroll(split, width);
@@ -85,8 +93,8 @@ class Job {
     definitions = fmt::format("{}{}using Type = Job<{}, Program, {}, {}>;\n", core.definitions,
                               program_->definition("Program"), core.type, width, unroll);
     fits_twice = live_values(kernel_, split, width, unroll) <= kRoomForTwoBlocks &&
-                 !(is_contraction(kernel_) && kernel_.real == DType::Float64);
-    const int values = std::max(is_contraction(kernel_) ? 2 * kPortableDepth * kPortablePitch : 0,
+                 !(is_contraction(kernel_) && portable_depth(kernel_) < 128);
+    const int values = std::max(is_contraction(kernel_) ? 2 * portable_depth(kernel_) * kPortablePitch : 0,
                                 kernel_.reductions.empty() ? 0 : 3 * width * kStreamingThreads);
     shared_bytes = values * size_of(kernel_.real);
     if (!kernel_.reductions.empty() && core.type == "NoCore") core.name = "reduce";
@@ -111,28 +119,44 @@ class Job {
   /// Enough rows at once to cover the memory's latency.
   [[nodiscard]] int choose_unroll(int split, int width) const {
     if (is_contraction(kernel_)) return kPortableTile * kPortableTile / kStreamingThreads;
+    if (const auto patch = patch_of(kernel_)) return to_index((*patch)[0] * (*patch)[1]);
     if (sweep_.parts > 0 || split == 0 || !std::holds_alternative<std::monostate>(kernel_.core)) return 1;
-    int unroll = 4;
+    // A small tensor needs its rows to fill the chip.
+    int unroll = elements(kernel_.shape) < 1 << 20 ? 1 : 4;
     while (unroll > 1 && live_values(kernel_, split, width, unroll) > kRoomForTwoBlocks) unroll /= 2;
     return unroll;
   }
 
+  /// Enough that each loads its share of the parts in one go, and more while threads are few.
+  [[nodiscard]] int64_t merging_lanes(const Matrix& matrix, int width) const {
+    const int64_t share = width == 1 ? 4 : elements(matrix.shape) <= 8192 ? 5 : 17;
+    return std::min<int64_t>(std::bit_ceil<uint64_t>(ceil_div(sweep_.parts, share)), 32);
+  }
+
+  /// Whether the kernel reads a tensor down its columns. A tall, narrow warp then shares sectors both ways.
+  [[nodiscard]] bool transposes(int split) const {
+    return split > 0 && std::ranges::any_of(kernel_.program.loads, [&](const Access& load) {
+      return load.strides[split - 1] == 1 && load.strides.back() > 1;
+    });
+  }
+
   void cover(const Context& context, const Matrix& matrix, int width, int unroll) {
     const bool reduces = !kernel_.reductions.empty();
-    // Wide merges stay few, so that the lanes between them still read whole cache lines.
-    const int64_t lanes = std::min<int64_t>(std::bit_ceil<uint64_t>(ceil_div(sweep_.parts, 4)), width == 1 ? 32 : 8);
+    const int64_t lanes = merging_lanes(matrix, width);
     const int64_t threads = kStreamingThreads / lanes;
     // A tall block has fewer parts to merge later.
-    const int64_t widest = is_contraction(kernel_) || reduces ? std::min<int64_t>(threads, 32) : threads;
+    const int64_t widest = std::min<int64_t>(threads, is_contraction(kernel_) ? kPortableTile : transposes(matrix.split) ? 32 / width : reduces ? 32 : threads);
     const int64_t vectors = matrix.columns() / width;
     const int64_t column_blocks = ceil_div(vectors, widest);
     const int64_t across = is_contraction(kernel_) ? kPortableTile : ceil_div(vectors, column_blocks);
     const int64_t groups = product(kernel_.shape, 0, kernel_.reduced.begin);
-    const int64_t rows = matrix.rows() / groups;
+    const auto patch = patch_of(kernel_);
+    const Shape& shape = kernel_.shape;
+    const int64_t rows = patch ? shape[0] * ceil_div(shape[1], (*patch)[0]) * ceil_div(shape[2], (*patch)[1]) : matrix.rows() / groups;
     const int64_t down = is_contraction(kernel_) ? threads / across : std::min(threads / across, rows);
-    const int64_t chunks = ceil_div(rows, down * unroll);
+    const int64_t chunks = ceil_div(rows, patch ? down : down * unroll);
     // A reducing block stays for many chunks. A core's blocks stay for a few, which shares out their set-up.
-    const int64_t resident = std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / (groups * column_blocks));
+    const int64_t resident = std::max<int64_t>(1, int64_t{blocks_at_once(kernel_)} * context.hardware.multiprocessors / (groups * column_blocks));
     const bool pools = !is_contraction(kernel_) && !std::holds_alternative<std::monostate>(kernel_.core);
     const int64_t row_blocks = std::min(chunks, reduces ? resident : pools ? 12 * resident : chunks);
 
@@ -144,6 +168,9 @@ class Job {
     sweep_.rows = to_index(rows);
     sweep_.chunks = to_index(chunks);
     sweep_.lanes_log2 = std::countr_zero<uint64_t>(lanes);
+    // A clamped thread repeats another's reads, perhaps from another block.
+    const bool is_exact = across * column_blocks == vectors && across * down == threads && rows % down == 0;
+    sweep_.discards = width == 4 && across % 8 == 0 && is_exact ? 1 : 0;
     sweep_.reversed = context.reversed ? 1 : 0;
   }
 
@@ -186,7 +213,7 @@ Launch launch_streaming(Context& context, const Step& step) {
   definitions += fmt::format("struct Arguments {{\n{}}};\nstatic_assert(sizeof(Arguments) == {});\n", fields,
                              launch.arguments.size());
   launch.source = make_source(jobs.size() > 1 ? "batch" : jobs[0].core.name, jobs[0].core.header, definitions,
-                              fmt::format("kStreamingThreads, {}", fits_twice ? 2 : 1),
+                              fmt::format("kStreamingThreads, {}", fits_twice ? blocks_at_once(step[0]) : 1),
                               fmt::format("{}", fmt::join(calls, " || ")));
   return launch;
 }

@@ -43,12 +43,16 @@ CoreCode code(const Context& context, const Kernel& kernel, const Pooling& pooli
 
 CoreCode code(const Context& context, const Kernel& kernel, const PoolingGradient& gradient, int /*width*/) {
   const Plan& plan = context.plan;
+  const auto [height, width] = patch_of(kernel).value_or(std::array<int64_t, 2>{});
+  const bool by_patch = height == gradient.window[0].stride && width == gradient.window[1].stride;
+  const PixelGrid patches = make_grid(ceil_div(kernel.shape[1], height), ceil_div(kernel.shape[2], width));
   return {.name = gradient.argmax ? "max_pool_grad" : "sum_pool_grad",
           .header = "pooling.cuh",
-          .type = fmt::format("PoolingGradient<{}, {}, {}>", to_source(make_filter({gradient.window})),
+          .type = fmt::format("PoolingGradient<{}, {}, {}, {}>", to_source(make_filter({gradient.window})), by_patch,
                               type_of(plan, gradient.dy), gradient.argmax ? type_of(plan, *gradient.argmax) : "void"),
-          .pack = [&](Arguments& arguments) {
-            arguments.add(grid_of(kernel.shape));
+          .pack = [&, patches](Arguments& arguments) {
+            arguments.add(patches);
+            arguments.add(make_extent(kernel.shape));
             arguments.add(make_extent(gradient.dy.shape));
             arguments.add(to_index(channels(kernel.shape)));
             add_pointer(arguments, plan, gradient.dy);
@@ -62,7 +66,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const Convolution& c
   for (const Product& product : convolution.products) filters.push_back(to_source(make_filter(product)));
   return {.name = "portable_conv",
           .header = "portable.cuh",
-          .type = fmt::format("PortableConv<{}, {}>", type_of(plan, convolution.products[0].x), fmt::join(filters, ", ")),
+          .type = fmt::format("PortableConv<{}, {}, {}>", type_of(plan, convolution.products[0].x), portable_depth(kernel), fmt::join(filters, ", ")),
           .pack = [&](Arguments& arguments) {
             arguments.add(grid_of(kernel.shape));
             arguments.add(to_index(rows(kernel.shape)));
@@ -81,7 +85,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient
   const Plan& plan = context.plan;
   return {.name = "portable_wgrad",
           .header = "portable.cuh",
-          .type = fmt::format("PortableWgrad<{}, {}>", type_of(plan, gradient.x), to_source(make_filter({gradient.window}))),
+          .type = fmt::format("PortableWgrad<{}, {}, {}>", type_of(plan, gradient.x), portable_depth(kernel), to_source(make_filter({gradient.window}))),
           .pack = [&](Arguments& arguments) {
             arguments.add(make_image(gradient.x));
             add_pointer(arguments, plan, gradient.x);
@@ -100,10 +104,26 @@ CoreCode core_code(const Context& context, const Kernel& kernel, int width) {
   return std::visit([&](const auto& core) { return code(context, kernel, core, width); }, kernel.core);
 }
 
+std::optional<std::array<int64_t, 2>> patch_of(const Kernel& kernel) {
+  const auto* gradient = std::get_if<PoolingGradient>(&kernel.core);
+  if (gradient == nullptr) return {};
+  const auto& [h, w] = gradient->window;
+  const bool fits = h.stride * w.stride <= 4 && h.span() * w.span() <= 9 && kernel.real == DType::Float32;
+  return fits ? std::array{h.stride, w.stride} : std::array<int64_t, 2>{1, 1};
+}
+
+int portable_depth(const Kernel& kernel) {
+  const auto* convolution = std::get_if<Convolution>(&kernel.core);
+  const bool is_matrix = convolution == nullptr
+                             ? std::get<WeightGradient>(kernel.core).window == Window{}
+                             : convolution->products.size() == 1 && convolution->products[0].window == Window{};
+  return is_matrix && kernel.real == DType::Float32 ? 128 : 64;
+}
+
 int64_t pixels_per_group(const Context& context, const Kernel& kernel) {
   const int64_t tiles = ceil_div(kernel.shape[0], kPortableTile) * ceil_div(elements(kernel.shape) / kernel.shape[0], kPortableTile);
-  const int64_t groups = ceil_div(int64_t{4} * context.hardware.multiprocessors, tiles);
-  return round_up(ceil_div(rows(std::get<WeightGradient>(kernel.core).dy.shape), groups), int64_t{4} * kPortableDepth);
+  const int64_t groups = std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / tiles);
+  return round_up(ceil_div(rows(std::get<WeightGradient>(kernel.core).dy.shape), groups), portable_depth(kernel));
 }
 
 }  // namespace spotweld::cuda

@@ -6,13 +6,14 @@ namespace spotweld {
 namespace {
 
 Tensor column(Tensor vector) { return reshape(vector, {channels(vector->shape), 1}); }
+Tensor flip(Tensor matrix) { return transpose(matrix, {1, 0}); }
 
 /// The small fp32 matrices that forward and backward share; the graph builds each only once. They are C by K, so
 /// that sums over C run down columns, as they do in any other kernel.
 struct Algebra {
   Algebra(Tensor a, Tensor filter) : per_row(1 / static_cast<double>(rows(a->shape))) {
     const int64_t narrow = channels(a->shape);
-    w = retype(transpose(reshape(filter, {filter->shape[0], narrow}), {1, 0}), accumulator(a->dtype));
+    w = retype(flip(reshape(filter, {filter->shape[0], narrow})), accumulator(a->dtype));
     center = sum_rows(a) * per_row;
     const Tensor covariance = wgrad(a, a, {}, {narrow, narrow}) * per_row - column(center) * center;
     spread = dgrad(covariance, w, {}, w->shape);
@@ -65,12 +66,13 @@ std::vector<Tensor> gram_norm_gradients(Tensor norm, Tensor g) {
   const Tensor cross = wgrad(g, a, {}, w->shape);
   const Tensor dgain = (sum_rows(cross * w) - mean * dbias) * inverse_std;
   const Tensor slope = -(scale * inverse_std * dgain);
-  const Tensor dw = scale * (cross - column(center) * dbias) + slope * spread;
+  const Tensor dw = column(scale) * (flip(cross) - column(dbias) * center) + column(slope) * flip(spread);
 
   // da = g @ from_g + a @ from_a + offset. The offset comes from the rounded matrices, so that da sums to zero.
   const Tensor from_g = scaled_weights(norm, algebra);
   const Tensor offset_g = sum(from_g * dbias, {1, 2}) * -per_row;
-  const Tensor exact = conv(w * slope, w) * per_row;
+  const Tensor filter = retype(reshape(norm.arg(5), dw->shape), w->dtype);
+  const Tensor exact = wgrad(filter * column(slope), filter, {}, {w->shape[0], w->shape[0]}) * per_row;
   Tensor from_a = cast(exact, a->dtype);
   std::vector<Tensor> products{conv(g, from_g), dgrad(a, from_a, {}, a->shape)};
   if (is_half(a->dtype)) {
@@ -81,7 +83,7 @@ std::vector<Tensor> gram_norm_gradients(Tensor norm, Tensor g) {
   }
   const Tensor offset = offset_g - sum_rows(from_a * column(center));
   const Tensor da = pointwise(Op::Add, {join(products), offset}, a->dtype);
-  return {da, dgain, dbias, {}, {}, reshape(transpose(dw, {1, 0}), norm.arg(5)->shape)};
+  return {da, dgain, dbias, {}, {}, reshape(dw, norm.arg(5)->shape)};
 }
 
 }  // namespace spotweld

@@ -16,8 +16,12 @@ struct Rewrite {
   Graph (*apply)(const Graph&, rewrites::Scope);
 };
 
-// These two recognise composites, so they run before differentiation.
-constexpr std::array kEarly{Rewrite{"fold_scale", rewrites::fold_scale}, Rewrite{"gram", rewrites::gram}};
+// These change the backward pass too, so they run before differentiation.
+constexpr std::array kEarly{
+    Rewrite{"fold_scale", rewrites::fold_scale},
+    Rewrite{"gram", rewrites::gram},
+    Rewrite{"pool_first", rewrites::pool_first},
+};
 constexpr std::array kLate{
     Rewrite{"compact_dgrad", rewrites::compact_dgrad},
     Rewrite{"space_to_depth", rewrites::space_to_depth},

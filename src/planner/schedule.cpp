@@ -3,6 +3,7 @@
 #include <limits>
 #include <map>
 #include <set>
+#include <utility>
 
 namespace spotweld {
 namespace {
@@ -21,6 +22,12 @@ class Batcher {
   void add(Kernel kernel) {
     if (!is_small(kernel)) {
       while (ready_at(kernel) == kWaiting) flush();
+      if (std::holds_alternative<WeightGradient>(kernel.core) && std::getenv("DEFER")) {
+        release();
+        for (const BufferId buffer : writes(kernel)) written_at_[buffer] = kWaiting - 1;
+        held_ = std::move(kernel);
+        return;
+      }
       steps_.emplace_back();
       append(std::move(kernel), length(steps_) - 1);
     } else if (const auto step = open_.lower_bound(ready_at(kernel)); step != open_.end()) {
@@ -39,7 +46,7 @@ class Batcher {
  private:
   static constexpr int kWaiting = std::numeric_limits<int>::max();
   /// Bounds the size of a launch's arguments.
-  static constexpr int kMaxAccesses = 160;
+  static constexpr int kMaxAccesses = 400;
 
   [[nodiscard]] int ready_at(const Kernel& kernel) const {
     int step = 0;
@@ -57,7 +64,14 @@ class Batcher {
     steps_[step].push_back(std::move(kernel));
   }
 
+  void release() {
+    if (!held_) return;
+    steps_.emplace_back();
+    append(*std::exchange(held_, std::nullopt), length(steps_) - 1);
+  }
+
   void flush() {
+    release();
     const int step = length(steps_);
     steps_.emplace_back();
     open_.insert(step);
@@ -77,6 +91,7 @@ class Batcher {
   std::set<int> open_;  ///< The shared steps that have room.
   std::map<int, int> accesses_;
   std::vector<Kernel> waiting_;
+  std::optional<Kernel> held_;
 };
 
 template <class Visit>

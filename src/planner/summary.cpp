@@ -21,8 +21,8 @@ double coverage(const Window& window) {
   return along(window[0]) * along(window[1]);
 }
 
-void add_kernel(StepSummary& summary, const Plan& plan, const Kernel& kernel) {
-  std::map<BufferId, double> shares;
+/// `shares` gets the part of a buffer that the kernel reads, where that is not all.
+void add_kernel(StepSummary& summary, std::map<BufferId, double>& shares, const Kernel& kernel) {
   if (const auto* convolution = std::get_if<Convolution>(&kernel.core)) {
     for (const Product& product : convolution->products) {
       summary.ops.emplace_back(product.transposed ? "dgrad" : "conv");
@@ -42,22 +42,20 @@ void add_kernel(StepSummary& summary, const Plan& plan, const Kernel& kernel) {
   add_ops(summary.ops, kernel.program);
   for (const Reduction& reduction : kernel.reductions) add_once(summary.ops, name(reduction.op));
   add_once(summary.labels, kernel.label);
-
-  for (const auto& buffers : {reads(kernel), writes(kernel)}) {
-    for (const BufferId id : buffers) {
-      const Buffer& buffer = plan.buffers[id];
-      // Partial results are the engine's overhead, not part of the floor.
-      const int64_t bytes = std::min(buffer.bytes, elements(buffer.shape) * size_of(buffer.dtype));
-      summary.bytes += static_cast<int64_t>(static_cast<double>(bytes) * shares.try_emplace(id, 1).first->second);
-    }
-  }
 }
 
 }  // namespace
 
 StepSummary summarize(const Plan& plan, const Step& step) {
   StepSummary summary;
-  for (const Kernel& kernel : step) add_kernel(summary, plan, kernel);
+  std::map<BufferId, double> shares;
+  for (const Kernel& kernel : step) add_kernel(summary, shares, kernel);
+  for (const BufferId id : touches(step)) {
+    const Buffer& buffer = plan.buffers[id];
+    // Partial results are the engine's overhead, not part of the floor.
+    const int64_t bytes = std::min(buffer.bytes, elements(buffer.shape) * size_of(buffer.dtype));
+    summary.bytes += static_cast<int64_t>(static_cast<double>(bytes) * shares.try_emplace(id, 1).first->second);
+  }
   if (summary.ops.empty()) summary.ops.emplace_back(name(Op::Copy));
   return summary;
 }

@@ -87,9 +87,10 @@ enum class Route : unsigned char {
   kColumn,        ///< Once, since it is the same in every row.
   kColumnVector,  ///< Likewise, neighbouring columns together.
   kSplitSum,      ///< The sum of a weight gradient's parts, which are whole tensors one after another.
-  kSum,           ///< The last three merge a reduction's parts.
+  kSum,           ///< The rest merge a reduction's parts.
   kMean,
   kVariance,
+  kVarianceOfLast,  ///< Of the same parts as the load before it.
 };
 
 /// How the streaming skeleton's blocks cover groups x rows x columns. A reduction runs over a group's rows.
@@ -104,6 +105,7 @@ struct Sweep {
   int chunks;  ///< A chunk is the rows that a block takes at once.
   int parts;  ///< Of the partial results that the program loads.
   int lanes_log2;  ///< Neighbouring threads that share the merging of those parts.
+  int discards;  ///< Each cache line of those parts is read by one block alone, which may then drop it.
   int reversed;
 };
 
@@ -122,6 +124,14 @@ struct ConvTiling {
   int row_blocks;
   int row_tiles;
   int reversed;
+};
+
+/// 64 channels of a second stage's narrow operand, and the layout of the gradient that they are part of.
+struct CrossBox {
+  int first_channel;
+  int channels;
+  int wide_stride;
+  int narrow_stride;
 };
 
 /// How the Hopper weight gradient's blocks cover the filter and split the pixels.
@@ -143,9 +153,8 @@ constexpr int kBoxBytes = kBox * kBox * 2;
 /// The extra pixels of a tile from which every tap of a filter's row reads.
 constexpr int kHalo = 16;
 constexpr int kStreamingThreads = 256;
-/// The portable contraction's tile: rows and columns, and depth.
+/// The portable contraction's tile: rows and columns, and their pitch in shared memory.
 constexpr int kPortableTile = 32;
-constexpr int kPortableDepth = 64;
 constexpr int kPortablePitch = kPortableTile + 4;
 
 }  // namespace spotweld::cuda

@@ -164,7 +164,6 @@ void copy_async(u32 to, const void* from, bool valid) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(valid ? 8 : 0) : "memory");
   }
 }
-inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// Four 8 x 8 matrices, transposed on the way. Each lane gives the address of one row in shared memory.
 inline void load_transposed(u32 from, u32 (&pairs)[4]) {
@@ -179,6 +178,8 @@ inline void store_transposed(u32 to, const u32 (&pairs)[4]) {
                : "r"(to), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                : "memory");
 }
+
+inline void clear_shared(u32 piece) { asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};" ::"r"(piece) : "memory"); }
 
 inline Vector<u32, 4> load_shared(u32 from) {
   Vector<u32, 4> piece;

@@ -62,21 +62,34 @@ struct Pooling {
 };
 
 /// Gathers from the windows that hold the pixel, so that nothing is added in memory. `Tap` is void for sum pooling.
-template <Filter kFilter, class T, class Tap>
+/// With `kByPatch`, a thread has a patch of stride x stride pixels: they share their windows, and their taps are
+/// constants.
+template <Filter kFilter, bool kByPatch, class T, class Tap>
 struct PoolingGradient {
-  PixelGrid input;
+  static constexpr int kPatchHeight = kByPatch ? kFilter.h.stride : 1;
+  static constexpr int kPatchWidth = kByPatch ? kFilter.w.stride : 1;
+
+  PixelGrid patches;
+  Extent input;
   Extent output;
   int channels;
   const T* dy;
   const Tap* argmax;
 
-  /// Along one axis: the `index`-th last window that may hold `position`, and its tap there. -1 if it does not.
+  /// Of a patch's u-th pixel; -1 past the image's edge.
+  [[nodiscard]] int patch_row(int patch, int u) const {
+    const auto [n, h, w] = patches.pixel(patch);
+    const Pixel at{n, h * kPatchHeight + u / kPatchWidth, w * kPatchWidth + u % kPatchWidth};
+    return input.holds(at) ? input.row(at) : -1;
+  }
+
+  /// Along one axis: the `index`-th last window that may hold a patch's pixel, and its tap there; -1 if it has none.
   struct Candidate {
-    Candidate(Taps taps, int position, int index) {
-      const u32 padded = position - taps.offset;
+    Candidate(Taps taps, int patch, int pixel, int index) {
+      const u32 padded = (kByPatch ? pixel : patch) - taps.offset;
       const u32 distance = padded % taps.stride + index * taps.stride;
-      tap = distance / taps.dilation;
-      window = distance % taps.dilation == 0 && tap < taps.size ? int(padded / taps.stride) - index : -1;
+      window = (kByPatch ? patch : 0) + int(padded / taps.stride) - index;
+      tap = distance % taps.dilation == 0 && distance / taps.dilation < taps.size ? distance / taps.dilation : -1;
     }
     static constexpr int count(Taps taps) { return (taps.size - 1) * taps.dilation / taps.stride + 1; }
 
@@ -90,12 +103,14 @@ struct PoolingGradient {
 
     template <class Real, int kUnroll, int kCount>
     void compute(const Cursor<kUnroll>& cursor, Real (&in)[kUnroll][kWidth][kCount]) const {
+      static_assert(kUnroll == kPatchHeight * kPatchWidth);
+      const Pixel patch = core.patches.pixel(cursor.patch);
 #pragma unroll
-      for (int u = 0; u < kUnroll; ++u) gather(core.input.pixel(cursor.rows[u]), in[u]);
+      for (int u = 0; u < kUnroll; ++u) gather(patch, u, in[u]);
     }
 
     template <class Real, int kCount>
-    void gather(Pixel at, Real (&in)[kWidth][kCount]) const {
+    __forceinline__ void gather(Pixel patch, int u, Real (&in)[kWidth][kCount]) const {
       constexpr int kDown = Candidate::count(kFilter.h);
       constexpr int kAcross = Candidate::count(kFilter.w);
 #pragma unroll
@@ -103,19 +118,21 @@ struct PoolingGradient {
 
 #pragma unroll unroll_factor(kDown * kAcross)
       for (int index = 0; index < kDown * kAcross; ++index) {
-        const Candidate h(kFilter.h, at.h, index / kAcross);
-        const Candidate w(kFilter.w, at.w, index % kAcross);
-        const Pixel window{at.n, h.window, w.window};
-        const bool holds = core.output.holds(window);
-        const i64 offset = i64(holds ? core.output.row(window) : 0) * core.channels + column;
+        const Candidate h(kFilter.h, patch.h, u / kPatchWidth, index / kAcross);
+        const Candidate w(kFilter.w, patch.w, u % kPatchWidth, index % kAcross);
+        if (kByPatch && (h.tap < 0 || w.tap < 0)) continue;
+        const Pixel window{patch.n, h.window, w.window};
+        const bool exists = core.output.holds(window);
+        const i64 offset = i64(exists ? core.output.row(window) : 0) * core.channels + column;
         Real dy[kWidth];
         load_vector(core.dy + offset, dy);
         int chosen[kWidth] = {};
         if constexpr (!kSame<Tap, void>) load_vector(core.argmax + offset, chosen);
-        const int tap = !holds ? -1 : kSame<Tap, void> ? 0 : h.tap * kFilter.w.size + w.tap;
+        const bool holds = exists && h.tap >= 0 && w.tap >= 0;
+        const int tap = kSame<Tap, void> ? 0 : h.tap * kFilter.w.size + w.tap;
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          if (chosen[i] == tap) in[i][0] += dy[i];
+          if (holds & (chosen[i] == tap)) in[i][0] += dy[i];
         }
       }
     }

@@ -17,7 +17,7 @@ struct Port {
   static constexpr bool kIsColumn = R == Route::kColumn || R == Route::kColumnVector;
 };
 
-/// An element's offset. A miss reads as zero; its offset is 0, so that the load itself needs no branch.
+/// An element's offset. A miss reads as zero.
 struct Location {
   i64 offset;
   bool hit = true;
@@ -46,8 +46,9 @@ void* partials_pointer(const Program& program) {
 template <int I, class Program>
 typename Program::Real load_element(const Program& program, int row, int column) {
   const Location at = program.template locate<I>(row, column);
-  const auto value = widen<typename Program::Real>(load_pointer<I>(program)[at.offset]);
-  return at.hit ? value : 0;
+  using T = typename Program::Loads::template At<I>::Type;
+  // The conversion comes last, so that the load can be a predicated one rather than a branch.
+  return widen<typename Program::Real>(at.hit ? load_pointer<I>(program)[at.offset] : T{});
 }
 
 }  // namespace spotweld::cuda

@@ -15,6 +15,7 @@ struct Cursor {
   int first_row;     // The block's, within the group.
   int first_column;  // The block's.
   int rows[kUnroll];
+  int patch;  // For a core with a `patch_row`, whose threads take patches of its choosing instead of rows.
 };
 
 /// Reads a program's loads for one thread.
@@ -31,10 +32,18 @@ class Reader {
   }
 
   void read(int row, Real (&in)[kWidth][kInputs<Program>]) const {
+    Moments<Real> moments;
     unrolled<Loads::kSize>([&]<int I>() {
       constexpr bool kIsColumn = Loads::template At<I>::kIsColumn;
       Real values[kWidth];
-      if constexpr (!kIsColumn) load<I>(row, values);
+      if constexpr (Loads::template At<I>::kRoute >= Route::kMean) {
+        if constexpr (Loads::template At<I>::kRoute != Route::kVarianceOfLast) {
+          moments = merge<Moments<Real>>(load_pointer<I>(program_), i64(row) * program_.columns + column_);
+        }
+        values[0] = Loads::template At<I>::kRoute == Route::kMean ? moments.mean() : moments.variance();
+      } else if constexpr (!kIsColumn) {
+        load<I>(row, values);
+      }
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) in[i][Program::kCoreResults + I] = kIsColumn ? columns_[I][i] : values[i];
     });
@@ -53,13 +62,9 @@ class Reader {
       add_splits(load_pointer<I>(program_) + element, values);
     } else if constexpr (Load::kRoute == Route::kSum) {
       values[0] = merge<Sum<Real>>(load_pointer<I>(program_), element).fields[0];
-    } else if constexpr (Load::kRoute == Route::kMean) {
-      values[0] = merge<Moments<Real>>(load_pointer<I>(program_), element).mean();
-    } else if constexpr (Load::kRoute == Route::kVariance) {
-      values[0] = merge<Moments<Real>>(load_pointer<I>(program_), element).variance();
     } else if constexpr (Load::kRoute == Route::kVector || Load::kRoute == Route::kColumnVector) {
       const Location at = program_.template locate<I>(row, column_);
-      load_vector(load_pointer<I>(program_) + at.offset, values);
+      load_vector(load_pointer<I>(program_) + (at.hit ? at.offset : 0), values);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) values[i] = at.hit ? values[i] : 0;
     } else {
@@ -76,7 +81,7 @@ class Reader {
 
   template <class T>
   void add_splits(const T* partials, Real (&values)[kWidth]) const {
-    constexpr int kBatch = 6;
+    constexpr int kBatch = sizeof(Real) == 4 ? 17 : 8;
     const int lanes = 1 << sweep_.lanes_log2;
     const i64 size = i64(program_.rows) * program_.columns;
     Sum<Real> totals[kWidth];
@@ -94,6 +99,13 @@ class Reader {
     for (int i = 0; i < kWidth; ++i) {
       merge_lanes(totals[i], sweep_.lanes_log2);
       values[i] = totals[i].fields[0];
+    }
+    // Nobody reads the parts again, so the cache need not write them back.
+    if (!sweep_.discards) return;
+    __syncthreads();
+    if (reinterpret_cast<u64>(partials) % 128 != 0) return;
+    for (int part = threadIdx.x & (lanes - 1); part < sweep_.parts; part += lanes) {
+      asm volatile("discard.global.L2 [%0], 128;" ::"l"(partials + part * size) : "memory");
     }
   }
 
@@ -120,6 +132,7 @@ struct Job {
   using Real = typename Program::Real;
   static constexpr int kStores = Program::Stores::kSize;
   static constexpr int kReductions = Program::Reductions::kSize;
+  static constexpr bool kByPatch = requires(const Core& core) { core.patch_row(0, 0); };
 
   Sweep sweep;
   Core core;
@@ -142,16 +155,21 @@ struct Job {
 #pragma unroll 1
     for (int turn = row_block; turn < sweep.chunks; turn += sweep.row_blocks.value) {
       const int chunk = sweep.reversed ? sweep.chunks - 1 - turn : turn;
-      Cursor<kUnroll> cursor{group, chunk * kUnroll * sweep.threads_down, first_column};
+      Cursor<kUnroll> cursor{group, chunk * (kByPatch ? 1 : kUnroll) * sweep.threads_down, first_column};
       Real in[kUnroll][kWidth][kInputs<Program>];
       bool valid[kUnroll];
       int count = 0;
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u) {
-        const int row = cursor.first_row + u * sweep.threads_down + down;
+        const int row = cursor.first_row + (kByPatch ? 0 : u * sweep.threads_down) + down;
         valid[u] = is_active && row < sweep.rows;
+        cursor.rows[u] = cursor.patch = group * sweep.rows + min(row, sweep.rows - 1);
+        if constexpr (kByPatch) {
+          const int pixel = core.patch_row(cursor.patch, u);
+          valid[u] &= pixel >= 0;
+          cursor.rows[u] = max(pixel, 0);
+        }
         count += valid[u];
-        cursor.rows[u] = group * sweep.rows + min(row, sweep.rows - 1);
         reader.read(cursor.rows[u], in[u]);
       }
       core_thread.compute(cursor, in);

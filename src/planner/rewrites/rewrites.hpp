@@ -23,6 +23,8 @@ constexpr int64_t kChannelMultiple = 8;
 Graph fold_scale(const Graph& graph, Scope scope);
 /// Turns a 1x1 convolution and the training norm behind it into the composite of graph/gram.hpp.
 Graph gram(const Graph& graph, Scope scope);
+/// Takes a window's maximum before the ReLU, which then runs, and saves its mask, on far fewer pixels.
+Graph pool_first(const Graph& graph, Scope scope);
 
 // After it.
 

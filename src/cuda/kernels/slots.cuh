@@ -1,0 +1,205 @@
+// How the Hopper convolution's epilogue meets memory. Its tensors pass through a ring of *slots*, each a chunk of 64
+// pixels by 64 channels. A mover warp fills a slot with the inputs; the warpgroup overwrites them with the outputs;
+// the mover sends those out. So the warpgroup never waits for a store, and needs no barrier of its own.
+#pragma once
+
+#include "hopper.cuh"
+#include "program.cuh"
+
+namespace spotweld::cuda {
+
+/// The output rows of a chunk's pixels `2 * lane` and the next; -1 where there is none.
+struct ChunkRows {
+  int first;  // Of the chunk, in the order of computing.
+  int rows[2];
+
+  /// Of pixel `2 * owner + e`.
+  [[nodiscard]] int of(int owner, int e) const { return __shfl_sync(kAllLanes, rows[e], owner); }
+};
+
+template <class Port>
+constexpr bool kIsTile = !Port::kIsBit && (Port::kRoute == Route::kTile || Port::kRoute == Route::kVector);
+
+/// Which of a List's Ports pass through a slot, and where.
+template <class Ports>
+struct Staged;
+
+template <class... Ports>
+struct Staged<List<Ports...>> {
+  static constexpr int count_before(int end, auto... flags) {
+    int index = 0;
+    int count = 0;
+    ((count += index++ < end && flags), ...);
+    return count;
+  }
+  template <int I>
+  static constexpr int kTileIndex = count_before(I, kIsTile<Ports>...);
+  template <int I>
+  static constexpr int kMaskIndex = count_before(I, Ports::kIsBit...);
+  template <int I>
+  static constexpr int kMapIndex = count_before(I, (Ports::kRoute == Route::kTile)...);
+  static constexpr int kTiles = kTileIndex<sizeof...(Ports)>;
+  static constexpr int kMasks = kMaskIndex<sizeof...(Ports)>;
+  static constexpr int kMaps = kMapIndex<sizeof...(Ports)>;
+};
+
+/// One warpgroup's slots.
+template <class P, int kCount>
+struct Slots {
+  using Program = P;
+  using In = Staged<typename Program::Loads>;
+  using Out = Staged<typename Program::Stores>;
+  using Mask = u16[kBox][4];
+  static constexpr int kSlots = kCount;
+  static constexpr int kTilesEach = In::kTiles > Out::kTiles ? In::kTiles : Out::kTiles;
+  static constexpr int kMasksEach = In::kMasks > Out::kMasks ? In::kMasks : Out::kMasks;
+  static constexpr int kTiles = kSlots * kTilesEach;
+  static constexpr bool kAreUsed = kTilesEach + kMasksEach > 0;
+
+  struct Arguments {
+    TensorMap loads[at_least_one(In::kMaps)];
+    TensorMap stores[at_least_one(Out::kMaps)];
+    Program program;
+  };
+
+  /// The tiles lie apart, since they need more alignment.
+  struct alignas(16) Shared {
+    Mask masks[at_least_one(kSlots * kMasksEach)];
+    Ring<kSlots> ring;
+
+    // One arrival for TMA's bytes, and one for each lane's own copies.
+    void init() { ring.init(1 + 32, kWarpgroup / 32); }
+  };
+
+  const Arguments& args;
+  Shared& shared;
+  SwizzledTile<kBox>* tiles;
+  int channel;  // The first of the warpgroup's 64.
+
+  /// Of port I of `Side`, which is In or Out.
+  template <class Side, int I>
+  SwizzledTile<kBox>& tile(u32 use) const {
+    return tiles[use % kSlots * kTilesEach + Side::template kTileIndex<I>];
+  }
+  template <class Side, int I>
+  Mask& mask(u32 use) const {
+    return shared.masks[use % kSlots * kMasksEach + Side::template kMaskIndex<I>];
+  }
+};
+
+/// Dense tensors move by TMA. Any others move in 16-byte pieces: each lane finds two rows, and eight lanes move each.
+template <class Slots>
+class Mover {
+  using Program = typename Slots::Program;
+  using In = typename Slots::In;
+  using Out = typename Slots::Out;
+
+ public:
+  explicit Mover(const Slots& slots) : slots_(slots), program_(slots.args.program) {}
+
+  template <class RowsOf>
+  __forceinline__ void run(int chunks, RowsOf rows_of) const {
+    // With slots to spare, one store may still be on its way while the next starts.
+    constexpr int kLag = Out::kMaps > 0 && Slots::kSlots > 3 ? 1 : 0;
+#pragma unroll 1
+    for (int done = -Slots::kSlots + kLag; done < chunks; ++done) {
+      if (done >= 0) {
+        slots_.shared.ring.acquire(done + Slots::kSlots);
+        send(done, rows_of(done));
+        if (Out::kMaps > 0 && lane_index() == 0) await_stores_read<kLag>();
+        __syncwarp();
+      }
+      if (const int next = done + Slots::kSlots - kLag; next < chunks) fetch(next, rows_of(next));
+    }
+    if (Out::kMaps > 0 && lane_index() == 0) await_stores();
+  }
+
+ private:
+  [[nodiscard]] bool has_piece() const { return slots_.channel + lane_index() % 8 * 8 < program_.columns; }
+
+  __forceinline__ void fetch(u32 use, const ChunkRows& chunk) const {
+    Barrier& full = slots_.shared.ring.full[use % Slots::kSlots];
+    if (lane_index() == 0) full.expect(In::kMaps * kBoxBytes);
+    unrolled<Program::Loads::kSize>([&]<int I>() {
+      using Load = typename Program::Loads::template At<I>;
+      if constexpr (Load::kIsBit) {
+#pragma unroll
+        for (int e = 0; e < 2; ++e) {
+          const bool valid = chunk.rows[e] >= 0 && slots_.channel < program_.columns;
+          const i64 offset = valid ? Bit::byte_offset(chunk.rows[e], slots_.channel, program_.rows) : 0;
+          copy_async<8>(shared_address(slots_.template mask<In, I>(use)[2 * lane_index() + e]),
+                        load_pointer<I>(program_) + offset, valid);
+        }
+      } else if constexpr (Load::kRoute == Route::kTile) {
+        const TensorMap& map = slots_.args.loads[In::template kMapIndex<I>];
+        if (lane_index() == 0) map.load(slots_.template tile<In, I>(use).address(), full, slots_.channel, chunk.first);
+      } else if constexpr (Load::kRoute == Route::kVector) {
+        gather<I>(slots_.template tile<In, I>(use), chunk);
+      }
+    });
+    full.arrive_after_copies();
+  }
+
+  __forceinline__ void send(u32 use, const ChunkRows& chunk) const {
+    unrolled<Program::Stores::kSize>([&]<int I>() {
+      using Store = typename Program::Stores::template At<I>;
+      if constexpr (Store::kIsBit) {
+#pragma unroll
+        for (int e = 0; e < 2; ++e) {
+          if (chunk.rows[e] < 0 || slots_.channel >= program_.columns) continue;
+          const i64 offset = Bit::byte_offset(chunk.rows[e], slots_.channel, program_.rows);
+          *reinterpret_cast<u64*>(store_pointer<I>(program_) + offset) =
+              *reinterpret_cast<const u64*>(slots_.template mask<Out, I>(use)[2 * lane_index() + e]);
+        }
+      } else if constexpr (Store::kRoute == Route::kTile) {
+        const TensorMap& map = slots_.args.stores[Out::template kMapIndex<I>];
+        if (lane_index() == 0) map.store(slots_.template tile<Out, I>(use).address(), slots_.channel, chunk.first);
+      } else if constexpr (Store::kRoute == Route::kVector) {
+        scatter<I>(slots_.template tile<Out, I>(use), chunk);
+      }
+    });
+    if (Out::kMaps > 0 && lane_index() == 0) commit_stores();
+  }
+
+  template <int I>
+  __forceinline__ void gather(const SwizzledTile<kBox>& tile, const ChunkRows& chunk) const {
+    const int piece = lane_index() % 8;
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      const Location at = program_.template locate<I>(max(chunk.rows[e], 0), slots_.channel);
+      const int mine = chunk.rows[e] >= 0 && at.hit ? int(at.offset / 8) : -1;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int owner = 4 * i + lane_index() / 8;
+        const int start = __shfl_sync(kAllLanes, mine, owner);
+        const bool valid = start >= 0 && has_piece();
+        copy_async<16>(tile.address(lane_index() / 8 * 2 + e, piece) + i * 1024,
+                       load_pointer<I>(program_) + i64(valid ? start + piece : 0) * 8, valid);
+      }
+    }
+  }
+
+  template <int I>
+  __forceinline__ void scatter(const SwizzledTile<kBox>& tile, const ChunkRows& chunk) const {
+    const int piece = lane_index() % 8;
+    auto* const column = store_pointer<I>(program_) + slots_.channel + piece * 8;
+#pragma unroll 1
+    for (int first = 0; first < 8; first += 2) {
+      Vector<u32, 4> pieces[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        pieces[i] = load_shared(tile.address(lane_index() / 8 * 2 + i % 2, piece) + (first + i / 2) * 1024);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = chunk.of(4 * (first + i / 2) + lane_index() / 8, i % 2);
+        if (row >= 0 && has_piece()) *reinterpret_cast<Vector<u32, 4>*>(column + i64(row) * program_.columns) = pieces[i];
+      }
+    }
+  }
+
+  const Slots& slots_;
+  const Program& program_;
+};
+
+}  // namespace spotweld::cuda
