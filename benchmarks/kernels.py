@@ -75,7 +75,7 @@ def timings(events: list[dict[str, Any]]) -> list[Timing]:
     launches = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
     steps: list[list[Timing]] = [[]]
     busy_until: dict[int, float] = defaultdict(float)
-    for event in sorted(launches, key=lambda event: event["args"]["correlation"]):
+    for event in sorted(launches, key=lambda event: (event["args"]["correlation"], event["ts"])):
         stream = event["args"]["stream"]
         start = max(event["ts"], busy_until[stream])
         busy_until[stream] = max(start, event["ts"] + event["dur"])

@@ -8,19 +8,6 @@
 namespace spotweld::cuda {
 namespace {
 
-/// While any stream is being captured, the driver refuses calls that may allocate, unless the thread opts out.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { api_.require(api_.cuThreadExchangeStreamCaptureMode(&mode_), "relax the capture mode"); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { api_.cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  const Driver& api_ = driver();
-  CaptureMode mode_ = CaptureMode::Relaxed;
-};
-
 struct LoadedKernel {
   void* function = nullptr;
   int shared_bytes = 0;

@@ -54,6 +54,15 @@ struct Driver {
   SPOTWELD_IMPORT(cuCtxGetCurrent, Status(void** context));
   SPOTWELD_IMPORT(cuCtxSetCurrent, Status(void* context));
   SPOTWELD_IMPORT(cuThreadExchangeStreamCaptureMode, Status(CaptureMode*));
+  SPOTWELD_IMPORT(cuStreamCreate, Status(void** stream, unsigned flags));
+  SPOTWELD_IMPORT(cuStreamDestroy_v2, Status(void* stream));
+  SPOTWELD_IMPORT(cuStreamIsCapturing, Status(void* stream, int* state));
+  SPOTWELD_IMPORT(cuStreamBeginCapture_v2, Status(void* stream, CaptureMode));
+  SPOTWELD_IMPORT(cuStreamEndCapture, Status(void* stream, void** graph));
+  SPOTWELD_IMPORT(cuGraphDestroy, Status(void* graph));
+  SPOTWELD_IMPORT(cuGraphInstantiateWithFlags, Status(void** executable, void* graph, U64 flags));
+  SPOTWELD_IMPORT(cuGraphExecDestroy, Status(void* executable));
+  SPOTWELD_IMPORT(cuGraphLaunch, Status(void* executable, void* stream));
   SPOTWELD_IMPORT(cuModuleLoadData, Status(void** module, const void* image));
   SPOTWELD_IMPORT(cuModuleGetFunction, Status(void** function, void* module, const char* name));
   SPOTWELD_IMPORT(cuFuncSetAttribute, Status(void* function, FunctionAttribute, int value));
@@ -78,5 +87,18 @@ struct Driver {
 
 /// The initialised driver. Throws an error that says what is missing.
 const Driver& driver();
+
+/// While any stream is being captured, the driver refuses calls that may allocate or free, unless the thread opts out.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { api_.cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { api_.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  const Driver& api_ = driver();
+  CaptureMode mode_ = CaptureMode::Relaxed;
+};
 
 }  // namespace spotweld::cuda

@@ -4,6 +4,7 @@
 
 #include "base/check.hpp"
 #include "cuda/hopper.hpp"
+#include "cuda/replay.hpp"
 #include "cuda/stages.hpp"
 #include "cuda/streaming.hpp"
 
@@ -52,7 +53,7 @@ class CudaExecutable final : public Executable {
       : Executable(std::move(plan)), device_(device), overlaps_launches_(hardware.capability >= 90) {
     Context context{plan_, hardware, std::vector<Layout>(plan_.buffers.size())};
     pack_masks(context);
-    if (!std::getenv("NO_CHAIN")) chain_stages(context);
+    chain_stages(context);
     std::vector<Source> sources;
     for (const Segment& segment : plan_.segments) {
       auto& kernels = segments_.emplace_back();
@@ -102,15 +103,21 @@ class CudaExecutable final : public Executable {
     check(device_ != nullptr, "run: this plan was compiled for an architecture, not for a device");
     const Device::Scope scope(*device_);
     const std::scoped_lock lock(mutex_);  // The arguments are filled in place; a launch copies them.
-    for (auto& [launch, function, local_bytes] : segments_[segment]) {
-      Device::launch(function, launch.shape, launch.arguments.bind(plan_, memory), stream, overlaps_launches_);
-    }
+    const auto enqueue = [&](void* target) {
+      for (auto& [launch, function, local_bytes] : segments_[segment]) {
+        Device::launch(function, launch.shape, launch.arguments.bind(plan_, memory), target, overlaps_launches_);
+      }
+    };
+    constexpr int kWorthReplaying = 8;
+    if (length(segments_[segment]) < kWorthReplaying || std::getenv("NO_REPLAY")) return enqueue(stream);
+    replays_.at(segment).run(memory, stream, enqueue);
   }
 
   Device* device_;
   bool overlaps_launches_;
   mutable std::mutex mutex_;
   mutable std::vector<std::vector<Loaded>> segments_;
+  mutable std::array<Replays, 2> replays_;
 };
 
 }  // namespace

@@ -176,15 +176,6 @@ class Planner {
       rings.push_back({&tile.cross_stages, 0.7 * tile.pixels / kBox});
     }
     if (!fits()) return false;
-    // Behind a long main loop all blocks store at once, so there should be room for a whole tile.
-    if (!std::getenv("SL") && steps_ / phases_ > 4) {
-      Tile roomy = tile;
-      roomy.pixel_stages = tile.halo ? 2 : 3;
-      if (!tile.resident) roomy.weight_stages = 3 + (tile.halo ? 2 : 0);
-      for (roomy.slots = chunks; roomy.slots > tile.slots; --roomy.slots) {
-        if (shared_bytes(roomy) <= context_.hardware.shared_bytes) tile = roomy;
-      }
-    }
     while (!rings.empty()) {
       constexpr int kMaxDepth = 8;
       const auto ring = std::ranges::min_element(rings, {}, [](const Ring& r) { return (*r.depth - 1) / r.uses_per_tile; });
@@ -202,7 +193,7 @@ class Planner {
     const double steps = static_cast<double>(steps_) / phases_;
     const double outputs = tile.channels * tile.pixels;
     const double chunks = tile.pixels / static_cast<double>(kBox);
-    const double multiply = steps * outputs * kBox / kMacsPerCycle * (0.833 + 13.6 / tile.pixels);
+    const double multiply = steps * outputs * kBox / kMacsPerCycle * (0.833 + 13.6 / tile.pixels) * (tile.halo && channel_tiles(tile) > 2 ? 1.1 : 1);
     const double work = length(kernel_.program.code) + in_.tiles + 2 * (in_.masks + out_.masks + length(kernel_.reductions));
     const double epilogue = chunks * (713 + 136 * work + (tile.halo || phases_ > 1 ? 144 : 0) + 568 * length(crosses_));
     const double compute = takes_turns ? soft_max({multiply, (multiply + epilogue) / 2}) : multiply + 0.918 * epilogue;

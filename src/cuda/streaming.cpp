@@ -33,10 +33,6 @@ int live_values(const Kernel& kernel, int split, int width, int unroll) {
   return (count + kernel.program.core_results) * width * size_of(kernel.real) / 4;
 }
 
-int blocks_at_once(const Kernel& kernel) {
-  return std::holds_alternative<Pooling>(kernel.core) && std::getenv("POOL3") ? 3 : 2;
-}
-
 struct Columns {
   int split = 0;
   int width = 1;
@@ -93,8 +89,8 @@ class Job {
     definitions = fmt::format("{}{}using Type = Job<{}, Program, {}, {}>;\n", core.definitions,
                               program_->definition("Program"), core.type, width, unroll);
     fits_twice = live_values(kernel_, split, width, unroll) <= kRoomForTwoBlocks &&
-                 !(is_contraction(kernel_) && portable_depth(kernel_) < 128);
-    const int values = std::max(is_contraction(kernel_) ? 2 * portable_depth(kernel_) * kPortablePitch : 0,
+                 !(is_contraction(kernel_) && kernel_.real == DType::Float64);
+    const int values = std::max(is_contraction(kernel_) ? 2 * kPortableDepth * kPortablePitch : 0,
                                 kernel_.reductions.empty() ? 0 : 3 * width * kStreamingThreads);
     shared_bytes = values * size_of(kernel_.real);
     if (!kernel_.reductions.empty() && core.type == "NoCore") core.name = "reduce";
@@ -120,6 +116,7 @@ class Job {
   [[nodiscard]] int choose_unroll(int split, int width) const {
     if (is_contraction(kernel_)) return kPortableTile * kPortableTile / kStreamingThreads;
     if (const auto patch = patch_of(kernel_)) return to_index((*patch)[0] * (*patch)[1]);
+    if (width == 4 && kernel_.reductions.empty()) return sweep_.parts <= kSplitBatch / 4 ? 4 : sweep_.parts <= kSplitBatch / 2 ? 2 : 1;
     if (sweep_.parts > 0 || split == 0 || !std::holds_alternative<std::monostate>(kernel_.core)) return 1;
     // A small tensor needs its rows to fill the chip.
     int unroll = elements(kernel_.shape) < 1 << 20 ? 1 : 4;
@@ -129,7 +126,7 @@ class Job {
 
   /// Enough that each loads its share of the parts in one go, and more while threads are few.
   [[nodiscard]] int64_t merging_lanes(const Matrix& matrix, int width) const {
-    const int64_t share = width == 1 ? 4 : elements(matrix.shape) <= 8192 ? 5 : 17;
+    const int64_t share = width == 1 ? 4 : elements(matrix.shape) <= 8192 ? 5 : kSplitBatch;
     return std::min<int64_t>(std::bit_ceil<uint64_t>(ceil_div(sweep_.parts, share)), 32);
   }
 
@@ -142,7 +139,7 @@ class Job {
 
   void cover(const Context& context, const Matrix& matrix, int width, int unroll) {
     const bool reduces = !kernel_.reductions.empty();
-    const int64_t lanes = merging_lanes(matrix, width);
+    const int64_t lanes = unroll > 1 ? 1 : merging_lanes(matrix, width);
     const int64_t threads = kStreamingThreads / lanes;
     // A tall block has fewer parts to merge later.
     const int64_t widest = std::min<int64_t>(threads, is_contraction(kernel_) ? kPortableTile : transposes(matrix.split) ? 32 / width : reduces ? 32 : threads);
@@ -156,7 +153,7 @@ class Job {
     const int64_t down = is_contraction(kernel_) ? threads / across : std::min(threads / across, rows);
     const int64_t chunks = ceil_div(rows, patch ? down : down * unroll);
     // A reducing block stays for many chunks. A core's blocks stay for a few, which shares out their set-up.
-    const int64_t resident = std::max<int64_t>(1, int64_t{blocks_at_once(kernel_)} * context.hardware.multiprocessors / (groups * column_blocks));
+    const int64_t resident = std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / (groups * column_blocks));
     const bool pools = !is_contraction(kernel_) && !std::holds_alternative<std::monostate>(kernel_.core);
     const int64_t row_blocks = std::min(chunks, reduces ? resident : pools ? 12 * resident : chunks);
 
@@ -169,7 +166,7 @@ class Job {
     sweep_.chunks = to_index(chunks);
     sweep_.lanes_log2 = std::countr_zero<uint64_t>(lanes);
     // A clamped thread repeats another's reads, perhaps from another block.
-    const bool is_exact = across * column_blocks == vectors && across * down == threads && rows % down == 0;
+    const bool is_exact = across * column_blocks == vectors && across * down == threads && rows % (down * unroll) == 0;
     sweep_.discards = width == 4 && across % 8 == 0 && is_exact ? 1 : 0;
     sweep_.reversed = context.reversed ? 1 : 0;
   }
@@ -213,7 +210,7 @@ Launch launch_streaming(Context& context, const Step& step) {
   definitions += fmt::format("struct Arguments {{\n{}}};\nstatic_assert(sizeof(Arguments) == {});\n", fields,
                              launch.arguments.size());
   launch.source = make_source(jobs.size() > 1 ? "batch" : jobs[0].core.name, jobs[0].core.header, definitions,
-                              fmt::format("kStreamingThreads, {}", fits_twice ? blocks_at_once(step[0]) : 1),
+                              fmt::format("kStreamingThreads, {}", fits_twice ? 2 : 1),
                               fmt::format("{}", fmt::join(calls, " || ")));
   return launch;
 }

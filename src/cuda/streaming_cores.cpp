@@ -66,7 +66,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const Convolution& c
   for (const Product& product : convolution.products) filters.push_back(to_source(make_filter(product)));
   return {.name = "portable_conv",
           .header = "portable.cuh",
-          .type = fmt::format("PortableConv<{}, {}, {}>", type_of(plan, convolution.products[0].x), portable_depth(kernel), fmt::join(filters, ", ")),
+          .type = fmt::format("PortableConv<{}, {}>", type_of(plan, convolution.products[0].x), fmt::join(filters, ", ")),
           .pack = [&](Arguments& arguments) {
             arguments.add(grid_of(kernel.shape));
             arguments.add(to_index(rows(kernel.shape)));
@@ -85,7 +85,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient
   const Plan& plan = context.plan;
   return {.name = "portable_wgrad",
           .header = "portable.cuh",
-          .type = fmt::format("PortableWgrad<{}, {}, {}>", type_of(plan, gradient.x), portable_depth(kernel), to_source(make_filter({gradient.window}))),
+          .type = fmt::format("PortableWgrad<{}, {}>", type_of(plan, gradient.x), to_source(make_filter({gradient.window}))),
           .pack = [&](Arguments& arguments) {
             arguments.add(make_image(gradient.x));
             add_pointer(arguments, plan, gradient.x);
@@ -112,18 +112,10 @@ std::optional<std::array<int64_t, 2>> patch_of(const Kernel& kernel) {
   return fits ? std::array{h.stride, w.stride} : std::array<int64_t, 2>{1, 1};
 }
 
-int portable_depth(const Kernel& kernel) {
-  const auto* convolution = std::get_if<Convolution>(&kernel.core);
-  const bool is_matrix = convolution == nullptr
-                             ? std::get<WeightGradient>(kernel.core).window == Window{}
-                             : convolution->products.size() == 1 && convolution->products[0].window == Window{};
-  return is_matrix && kernel.real == DType::Float32 ? 128 : 64;
-}
-
 int64_t pixels_per_group(const Context& context, const Kernel& kernel) {
   const int64_t tiles = ceil_div(kernel.shape[0], kPortableTile) * ceil_div(elements(kernel.shape) / kernel.shape[0], kPortableTile);
   const int64_t groups = std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / tiles);
-  return round_up(ceil_div(rows(std::get<WeightGradient>(kernel.core).dy.shape), groups), portable_depth(kernel));
+  return round_up(ceil_div(rows(std::get<WeightGradient>(kernel.core).dy.shape), groups), kPortableDepth);
 }
 
 }  // namespace spotweld::cuda

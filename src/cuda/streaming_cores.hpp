@@ -20,9 +20,6 @@ CoreCode core_code(const Context& context, const Kernel& kernel, int width);
 /// The height and width of the patch of pixels that a thread takes at once, if the core has such patches.
 std::optional<std::array<int64_t, 2>> patch_of(const Kernel& kernel);
 
-/// How much of its depth a portable contraction loads at once. A plain matrix leaves registers for more.
-int portable_depth(const Kernel& kernel);
-
 /// The pixels that one group of a portable weight gradient sums.
 int64_t pixels_per_group(const Context& context, const Kernel& kernel);
 

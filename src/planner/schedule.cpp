@@ -3,7 +3,6 @@
 #include <limits>
 #include <map>
 #include <set>
-#include <utility>
 
 namespace spotweld {
 namespace {
@@ -22,12 +21,6 @@ class Batcher {
   void add(Kernel kernel) {
     if (!is_small(kernel)) {
       while (ready_at(kernel) == kWaiting) flush();
-      if (std::holds_alternative<WeightGradient>(kernel.core) && std::getenv("DEFER")) {
-        release();
-        for (const BufferId buffer : writes(kernel)) written_at_[buffer] = kWaiting - 1;
-        held_ = std::move(kernel);
-        return;
-      }
       steps_.emplace_back();
       append(std::move(kernel), length(steps_) - 1);
     } else if (const auto step = open_.lower_bound(ready_at(kernel)); step != open_.end()) {
@@ -64,14 +57,7 @@ class Batcher {
     steps_[step].push_back(std::move(kernel));
   }
 
-  void release() {
-    if (!held_) return;
-    steps_.emplace_back();
-    append(*std::exchange(held_, std::nullopt), length(steps_) - 1);
-  }
-
   void flush() {
-    release();
     const int step = length(steps_);
     steps_.emplace_back();
     open_.insert(step);
@@ -91,7 +77,6 @@ class Batcher {
   std::set<int> open_;  ///< The shared steps that have room.
   std::map<int, int> accesses_;
   std::vector<Kernel> waiting_;
-  std::optional<Kernel> held_;
 };
 
 template <class Visit>

@@ -46,6 +46,10 @@ APPLIES: dict[str, dict[str, Build]] = {
         "low_rank": lambda c: norm("n", conv("w", conv("v", image(c, 2), 8), 24)),
         "two_added": lambda c: bottleneck("b", image(c), 4, 16, stride=2),
     },
+    "pool_first": {
+        "plain": lambda c: norm("n", image(c)).relu().max_pool(square(3, 2)),
+        "mostly_negative": lambda c: (image(c) - 2).relu().max_pool(square(2, 2, padding=0), ceil_mode=True),
+    },
     "compact_dgrad": {
         "plain": lambda c: conv("w", image(c), 5, square(1, 2)),
         "uneven": lambda c: conv("w", image(c).relu(), 5, Window(stride=(4, 1))),

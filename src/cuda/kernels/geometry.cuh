@@ -153,8 +153,11 @@ constexpr int kBoxBytes = kBox * kBox * 2;
 /// The extra pixels of a tile from which every tap of a filter's row reads.
 constexpr int kHalo = 16;
 constexpr int kStreamingThreads = 256;
-/// The portable contraction's tile: rows and columns, and their pitch in shared memory.
+/// The parts of a weight gradient that a thread loads at once: an eighth of one for each of 132 multiprocessors.
+constexpr int kSplitBatch = 17;
+/// The portable contraction's tile: rows and columns, depth, and pitch in shared memory.
 constexpr int kPortableTile = 32;
+constexpr int kPortableDepth = 64;
 constexpr int kPortablePitch = kPortableTile + 4;
 
 }  // namespace spotweld::cuda

@@ -6,16 +6,16 @@
 
 namespace spotweld::cuda {
 
-template <class Real, int kDepth>
+template <class Real>
 class TileProduct {
  public:
   static constexpr int kTeams = 4;
-  static constexpr int kFetches = kPortableTile * kDepth / kStreamingThreads;
+  static constexpr int kFetches = kPortableTile * kPortableDepth / kStreamingThreads;
 
   /// Adds `a(i, k) * b(j, k)` for k in [begin, end). The flags say which operands are contiguous along k.
   template <bool kDeepA, bool kDeepB, class A, class B>
   void add(int begin, int end, A a, B b) {
-    auto& tiles = shared_as<Real[2][kDepth][kPortablePitch]>();
+    auto& tiles = shared_as<Real[2][kPortableDepth][kPortablePitch]>();
     Real next[2][kFetches];
     const auto fetch = [&](int first) {
 #pragma unroll
@@ -27,7 +27,7 @@ class TileProduct {
       }
     };
 #pragma unroll 1
-    for (int first = begin - kDepth; first < end; first += kDepth) {
+    for (int first = begin - kPortableDepth; first < end; first += kPortableDepth) {
       if (first >= begin) {
         __syncthreads();
 #pragma unroll
@@ -37,7 +37,7 @@ class TileProduct {
         }
         __syncthreads();
       }
-      fetch(first + kDepth);
+      fetch(first + kPortableDepth);
       if (first >= begin) multiply(tiles);
     }
   }
@@ -66,16 +66,16 @@ class TileProduct {
   // Either way, a warp reads whole sectors and writes to 32 banks.
   template <bool kDeep>
   static int depth_of(int fetch) {
-    return kDeep ? fetch / 8 * 64 + threadIdx.x / 32 * 8 + threadIdx.x % 8 : threadIdx.x / 32 + 8 * fetch;
+    return kDeep ? threadIdx.x / 32 * 8 + threadIdx.x % 8 : threadIdx.x / 32 + 8 * fetch;
   }
   template <bool kDeep>
   static int index_of(int fetch) {
-    return kDeep ? threadIdx.x % 32 / 8 + fetch % 8 * 4 : threadIdx.x % 32;
+    return kDeep ? threadIdx.x % 32 / 8 + 4 * fetch : threadIdx.x % 32;
   }
 
-  void multiply(const Real (&tiles)[2][kDepth][kPortablePitch]) {
+  void multiply(const Real (&tiles)[2][kPortableDepth][kPortablePitch]) {
 #pragma unroll 2
-    for (int step = 0; step < kDepth / kTeams; ++step) {
+    for (int step = 0; step < kPortableDepth / kTeams; ++step) {
       Real a[4];
       Real b[4];
       load_vector(&tiles[0][step * kTeams + team()][row()], a);
@@ -102,7 +102,7 @@ Real tap_input(const T* x, const Image& image, const PixelGrid& output, int row,
   return widen<Real>(x[source.n * image.strides[0] + source.h * image.strides[1] + source.w * image.strides[2] + channel]);
 }
 
-template <class T, int kDepth, Filter... kFilters>
+template <class T, Filter... kFilters>
 struct PortableConv {
   struct Product {
     Image image;
@@ -122,14 +122,14 @@ struct PortableConv {
 
     template <class Real, int kCount>
     void compute(const Cursor<4>& cursor, Real (&in)[4][1][kCount]) const {
-      TileProduct<Real, kDepth> tile;
+      TileProduct<Real> tile;
       const Product* product = core.products;
       (add<kFilters>(tile, *product++, cursor), ...);
       tile.finish(in);
     }
 
     template <Filter kFilter, class Real>
-    void add(TileProduct<Real, kDepth>& tile, const Product& product, const Cursor<4>& cursor) const {
+    void add(TileProduct<Real>& tile, const Product& product, const Cursor<4>& cursor) const {
       constexpr int kTaps = kFilter.h.size * kFilter.w.size;
       const auto split = [&](int k) { return kTaps == 1 ? QuotientAndRest{0, k} : product.depth.divide(k); };
       const auto input = [&](int i, int k) {
@@ -151,7 +151,7 @@ struct PortableConv {
 };
 
 /// Its rows are the filters, its columns the taps' channels, and each group sums one range of pixels.
-template <class T, int kDepth, Filter kFilter>
+template <class T, Filter kFilter>
 struct PortableWgrad {
   Image image;
   const T* x;
@@ -177,7 +177,7 @@ struct PortableWgrad {
         return tap_input<kFilter, Real>(core.x, core.image, core.output, pixel, tap, channel);
       };
       const int begin = cursor.group * core.pixels_per_group;
-      TileProduct<Real, kDepth> tile;
+      TileProduct<Real> tile;
       tile.template add<false, false>(begin, begin + min(core.pixels_per_group, core.pixels - begin), gradient, input);
       tile.finish(in);
     }

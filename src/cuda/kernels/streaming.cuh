@@ -18,8 +18,8 @@ struct Cursor {
   int patch;  // For a core with a `patch_row`, whose threads take patches of its choosing instead of rows.
 };
 
-/// Reads a program's loads for one thread.
-template <class Program, int kWidth>
+/// Reads a program's loads for one thread, which has `kUnroll` rows in flight.
+template <class Program, int kWidth, int kUnroll = 1>
 class Reader {
  public:
   using Real = typename Program::Real;
@@ -46,6 +46,25 @@ class Reader {
       }
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) in[i][Program::kCoreResults + I] = kIsColumn ? columns_[I][i] : values[i];
+    });
+  }
+
+  /// Nobody reads a weight gradient's parts twice, so the cache need not write them back.
+  void discard(const int (&rows)[kUnroll]) const {
+    unrolled<Loads::kSize>([&]<int I>() {
+      if constexpr (Loads::template At<I>::kRoute == Route::kSplitSum) {
+        if (!sweep_.discards) return;
+        __syncthreads();
+        const int lanes = 1 << sweep_.lanes_log2;
+#pragma unroll
+        for (const int row : rows) {
+          const auto* line = load_pointer<I>(program_) + i64(row) * program_.columns + column_;
+          if (reinterpret_cast<u64>(line) % 128 != 0) continue;
+          for (int part = threadIdx.x & (lanes - 1); part < sweep_.parts; part += lanes) {
+            asm volatile("discard.global.L2 [%0], 128;" ::"l"(line + part * part_size()) : "memory");
+          }
+        }
+      }
     });
   }
 
@@ -79,35 +98,32 @@ class Reader {
     return merge_parts<Reduction>(partials, element, sweep_.parts, sweep_.lanes_log2);
   }
 
+  /// With several rows in flight there are few parts: all are one batch, so that no loop comes between the rows.
   template <class T>
   void add_splits(const T* partials, Real (&values)[kWidth]) const {
-    constexpr int kBatch = sizeof(Real) == 4 ? 17 : 8;
+    constexpr int kBatch = kUnroll > 1 ? kSplitBatch / kUnroll : sizeof(Real) == 4 ? kSplitBatch : kSplitBatch / 2;
     const int lanes = 1 << sweep_.lanes_log2;
-    const i64 size = i64(program_.rows) * program_.columns;
     Sum<Real> totals[kWidth];
+    int first = threadIdx.x & (lanes - 1);
 #pragma unroll 1
-    for (int first = threadIdx.x & (lanes - 1); first < sweep_.parts; first += kBatch * lanes) {
+    do {
       Real batch[kBatch][kWidth] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i * lanes < sweep_.parts) load_vector(partials + (first + i * lanes) * size, batch[i]);
+        if (first + i * lanes < sweep_.parts) load_vector(partials + (first + i * lanes) * part_size(), batch[i]);
       }
 #pragma unroll
       for (int i = 0; i < kBatch * kWidth; ++i) totals[i % kWidth].fields[0] += batch[i / kWidth][i % kWidth];
-    }
+      first += kBatch * lanes;
+    } while (kUnroll == 1 && first < sweep_.parts);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      merge_lanes(totals[i], sweep_.lanes_log2);
+      if constexpr (kUnroll == 1) merge_lanes(totals[i], sweep_.lanes_log2);
       values[i] = totals[i].fields[0];
     }
-    // Nobody reads the parts again, so the cache need not write them back.
-    if (!sweep_.discards) return;
-    __syncthreads();
-    if (reinterpret_cast<u64>(partials) % 128 != 0) return;
-    for (int part = threadIdx.x & (lanes - 1); part < sweep_.parts; part += lanes) {
-      asm volatile("discard.global.L2 [%0], 128;" ::"l"(partials + part * size) : "memory");
-    }
   }
+
+  [[nodiscard]] i64 part_size() const { return i64(program_.rows) * program_.columns; }
 
   const Program& program_;
   const Sweep& sweep_;
@@ -148,7 +164,7 @@ struct Job {
                            (threadIdx.x & ((1 << sweep.lanes_log2) - 1)) == 0;
 
     await_previous_kernel();
-    const Reader<Program, kWidth> reader(program, sweep, column);
+    const Reader<Program, kWidth, kUnroll> reader(program, sweep, column);
     const typename Core::template Thread<kWidth> core_thread(core, sweep, column);
     Results<typename Program::Reductions, kWidth> results;
 
@@ -181,6 +197,7 @@ struct Job {
         for (int i = 0; i < kWidth; ++i) program.run(in[u][i], out[u][i]);
         unrolled<kStores>([&]<int I>() { store<I>(out[u], cursor.rows[u], column, valid[u]); });
       }
+      reader.discard(cursor.rows);
       unrolled<kReductions>([&]<int I>() {
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
