@@ -109,7 +109,7 @@ class CudaExecutable final : public Executable {
       }
     };
     constexpr int kWorthReplaying = 8;
-    if (length(segments_[segment]) < kWorthReplaying || std::getenv("NO_REPLAY")) return enqueue(stream);
+    if (length(segments_[segment]) < kWorthReplaying) return enqueue(stream);
     replays_.at(segment).run(memory, stream, enqueue);
   }
 

@@ -82,11 +82,6 @@ class Planner {
 
   Launch launch(Context& context) {
     const Tile tile = choose_tile(candidates());
-    if (FILE* f = std::getenv("FEAT") ? fopen(std::getenv("FEAT"), "a") : nullptr) {  // TEMP
-      int64_t xb = 0; for (const Product& p : products_) xb += 2 * elements(p.x.shape) / (p.transposed ? 1 : p.window[0].size == 1 ? p.window[0].stride * p.window[1].stride : 1);  // TEMP
-      fmt::print(f, "{}\n", std::vector<int64_t>{0, tile.channels, tile.pixels, tile.halo, tile.resident, tile.pixel_stages, tile.weight_stages, tile.slots, tile.row_tiles, tile.row_blocks, channel_tiles(tile), steps_, phases_, first_.w.size, length(kernel_.program.code), in_.tiles, in_.masks, out_.tiles, out_.masks, length(kernel_.reductions), length(crosses_), xb, elements(output_), first_.is_matrix});  // TEMP
-      fclose(f);  // TEMP
-    }  // TEMP
     if (!tile.halo && phases_ == 1) use_tma();
     context.set_parts(kernel_, tile.row_blocks * (tile.channels == kBox ? 2 : 1));
     for (const Cross& cross : crosses_) {

@@ -84,10 +84,6 @@ Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
   const auto& [x, dy, window, result] = gradient;
   const Filter filter = make_filter({window});
   const Tile tile = choose_tile(candidates(context.hardware, gradient, filter, summarize(context.plan, {kernel}).bytes));
-  if (FILE* f = std::getenv("FEAT") ? fopen(std::getenv("FEAT"), "a") : nullptr) {  // TEMP
-    fmt::print(f, "{}\n", std::vector<int64_t>{1, tile.row_groups, tile.column_groups, tile.boxes, tile.halo, tile.row_tiles, tile.column_tiles, tile.steps, tile.splits, tile.stage_bytes(), x.shape[3], dy.shape[3], taps(window), filter.is_matrix, x.access.buffer == dy.access.buffer, window[0].stride, rows(dy.shape)});  // TEMP
-    fclose(f);  // TEMP
-  }  // TEMP
   constexpr int kBarrierBytes = 1024;
   const int stages = std::min(12, (context.hardware.shared_bytes - kBarrierBytes) / tile.stage_bytes());
   context.set_parts(result, tile.splits, Route::kSplitSum);

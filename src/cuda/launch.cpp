@@ -62,7 +62,7 @@ std::string to_source(const Filter& filter) {
 
 Source make_source(const std::string& name, std::string_view header, std::string_view definitions,
                    std::string_view launch_bounds, std::string_view body) {
-  return {"spotweld_" + name, (std::getenv("EAGER") && header[0] == 'h' ? "#define EAGER\n" : "") + fmt::format(R"(#include "{}"
+  return {"spotweld_" + name, fmt::format(R"(#include "{}"
 using namespace spotweld::cuda;
 
 {}
