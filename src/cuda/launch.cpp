@@ -49,7 +49,8 @@ Filter make_filter(const Term& term) {
 }
 
 std::string_view type_name(DType dtype) {
-  constexpr std::array<std::string_view, 8> kNames{"bool", "u8", "int", "i64", "Float16", "BFloat16", "float", "double"};
+  constexpr std::array kNames{"bool",       "u8",      "i8",       "int",   "i64",   "Float8E4M3",
+                              "Float8E5M2", "Float16", "BFloat16", "float", "double"};
   return kNames[static_cast<int>(dtype)];
 }
 

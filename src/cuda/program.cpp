@@ -205,7 +205,7 @@ std::string ProgramCode::run() const {
   }
 
   int output = 0;
-  for (auto [source, buffer] : kernel_.stores) {
+  for (auto [source, buffer, strides] : kernel_.stores) {
     // A store rounds by itself, two values at a time.
     const Instruction* last = source >= program.first_instruction() ? &program.code[source - program.first_instruction()] : nullptr;
     if (last != nullptr && last->op == Op::Cast && buffer >= 0 && last->dtype == plan_.buffers[buffer].dtype) source = last->args[0];

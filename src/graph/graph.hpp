@@ -30,6 +30,14 @@ struct InputInfo {
 struct Term {
   Window window;
   bool transposed = false;
+  /// The channels of x and of the result fall into this many equal ranges, and the filter is K,R,S,C/groups.
+  int64_t groups = 1;
+  /// The rows of x fall into this many equal ranges, each with a filter of its own: w is batches * K by C.
+  /// Only under the default window, and without groups.
+  int64_t batches = 1;
+  /// The filter lies as C,R,S,K, its taps in their usual order. Only in a transposed term that has another window than
+  /// the default, and no groups.
+  bool swapped = false;
 
   auto operator<=>(const Term&) const = default;
 };
@@ -43,7 +51,9 @@ struct Number {
 
 inline Number to_number(double value) { return {std::bit_cast<std::uint64_t>(value)}; }
 
-using Attribute = std::variant<std::monostate, InputInfo, Number, IndexMap, AxisRange, Window, std::vector<Term>>;
+/// A scalar has its name; an index and a reduction their axes, in order; `Op::Wgrad` the term whose filter it is for.
+using Attribute =
+    std::variant<std::monostate, InputInfo, std::string, Number, IndexMap, Axes, Window, Term, std::vector<Term>>;
 
 struct Node {
   Op op = Op::Constant;
@@ -66,6 +76,7 @@ struct Output {
   NodeId value = 0;
   int segment = 0;
   NodeId updates = -1;  ///< The input that it overwrites, if any. Every reader still sees the old value.
+  Strides strides;
 };
 
 class Graph;
@@ -85,12 +96,23 @@ struct Tensor {
 /// Tensors and ops. A *segment* is a part that the caller runs in one call: 0 is forward, 1 backward.
 class Graph {
  public:
+  static constexpr int kMaxOps = 100'000;
+
+  Graph() = default;
+  /// For the planner, whose graphs grow beyond the one that it was given.
+  explicit Graph(int max_ops) : max_ops_(max_ops) {}
+
   /// Empty `strides` mean dense.
   Tensor input(const std::string& name, const Shape& shape, DType dtype, Strides strides = {}, bool aligned = true);
   Tensor constant(double value, DType dtype = DType::Float32, const Shape& shape = {});
+  /// A number that each call passes by value: float32, float64 or int32. Like a constant, a floating one keeps as much
+  /// precision as the kernel that uses it has.
+  Tensor scalar(const std::string& name, DType dtype = DType::Float32);
+  /// Each element's coordinate along `axis`, as int32.
+  Tensor index(const Shape& shape, int axis);
 
-  /// Outputs are dense and 16-byte aligned.
-  void output(const std::string& name, Tensor value, int segment = 0);
+  /// Outputs are 16-byte aligned. Empty `strides` mean dense; others must keep the elements apart.
+  void output(const std::string& name, Tensor value, int segment = 0, Strides strides = {});
   /// Writes `value` over `input` in segment 0, as for a running statistic.
   void update(Tensor input, Tensor value);
 
@@ -103,14 +125,18 @@ class Graph {
   [[nodiscard]] int size() const { return length(nodes_); }
   const Node& operator[](NodeId id) const { return nodes_[id]; }
   [[nodiscard]] const std::vector<NodeId>& inputs() const { return inputs_; }
+  [[nodiscard]] const std::vector<NodeId>& scalars() const { return scalars_; }
   [[nodiscard]] const std::vector<Output>& outputs() const { return outputs_; }
 
  private:
   void claim(const std::string& name);
+  void check_room(std::string_view who) const;
 
+  int max_ops_ = kMaxOps;
   std::deque<Node> nodes_;  // A deque keeps references valid while the graph grows.
   std::map<std::tuple<std::vector<NodeId>, Op, Shape, DType, Attribute>, NodeId> known_;
   std::vector<NodeId> inputs_;
+  std::vector<NodeId> scalars_;
   std::vector<Output> outputs_;
   std::set<std::string> names_;
   std::set<NodeId> updated_;

@@ -8,8 +8,13 @@
 
 namespace spotweld {
 
-// Pointwise ops broadcast as NumPy does. Without a `dtype`, the result has the widest type of its operands;
-// constants without a shape do not count.
+// Pointwise ops broadcast as NumPy does. Without a `dtype`, the result has the widest type of its operands, and
+// fp32 for FP8. Scalars, and constants without a shape, count only where they are of a higher kind (bool, integer,
+// floating) than all the others, as numbers do in PyTorch.
+//
+// Integers are computed in floating point, exactly up to 2^53. An integer, bool or FP8 result is always rounded to its
+// type, so integer arithmetic saturates. A wider floating result is rounded only if the planner stores it, and then
+// for all its users.
 
 Tensor pointwise(Op op, const std::vector<Tensor>& args, std::optional<DType> dtype = {});
 /// Rounds to `dtype`.
@@ -28,6 +33,8 @@ inline Tensor rsqrt(Tensor a) { return pointwise(Op::Rsqrt, {a}); }
 inline Tensor relu(Tensor a) { return pointwise(Op::Relu, {a}); }
 inline Tensor less_equal(Tensor a, Tensor b) { return pointwise(Op::LessEqual, {a, b}); }
 inline Tensor select(Tensor condition, Tensor a, Tensor b) { return pointwise(Op::Select, {condition, a, b}); }
+/// The one backward op with too many operands for the table.
+Tensor clamp_backward(Tensor dy, Tensor x, Tensor low, Tensor high);
 
 // Views move no data: the kernel that uses one reads through it.
 
@@ -39,8 +46,15 @@ Tensor transpose(Tensor x, const std::vector<int>& axes);
 Tensor pad(Tensor x, const Shape& before, const Shape& after);
 Tensor broadcast_to(Tensor x, const Shape& shape);
 
-// Reductions give fp32 (fp64 for fp64). They drop the reduced axes.
+// Reductions of floating types give fp32 (fp64 for fp64). The sum of integers is int64, and their extremes keep their
+// type; the absolute maximum of int8 is int32.
 
+enum class Reduce : std::uint8_t { Sum, Mean, Max, Min, AbsMax };
+
+/// Over any axes, in any order. `keep` leaves them in the result, with size 1. NaN propagates, and equal extremes
+/// share their gradient evenly.
+Tensor reduce(Reduce kind, Tensor x, Axes axes, bool keep = false);
+/// Drops the axes.
 Tensor sum(Tensor x, AxisRange axes);
 /// The sum over all axes but the last.
 inline Tensor sum_rows(Tensor x) { return sum(x, {0, x.rank() - 1}); }
@@ -55,23 +69,33 @@ struct Moments {
 Moments moments(Tensor x);
 
 // Contractions. Under the default window they are matrix products: `x` may then have any rank, and `w` be K,C.
+// The operands have one floating type, which the result takes; or any two FP8 types, for fp32; or int8, for int32.
 
-/// x is N,H,W,C and w is K,R,S,C.
-Tensor conv(Tensor x, Tensor w, const Window& window = {});
+/// x is N,H,W,C and w is K,R,S,C/groups.
+Tensor conv(Tensor x, Tensor w, const Window& window = {}, int64_t groups = 1);
 /// The gradient of `conv` for an x of `shape`.
-Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape);
-/// The gradient of `conv` for a w of `shape`, in fp32 (fp64 for fp64).
-Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape);
+Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape, int64_t groups = 1);
+/// The gradient of `conv` for a w of `shape`, in fp32 (fp64 for fp64). It widens 8-bit operands to fp16.
+Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape, int64_t groups = 1);
+/// a is ...,M,K and b is ...,K,N. The leading axes broadcast.
+Tensor matmul(Tensor a, Tensor b);
 /// The sum of several results of `conv` or `dgrad`, of one shape and type, as one contraction.
 Tensor join(const std::vector<Tensor>& convs);
 
-// Pooling over H and W, with PyTorch's meaning of `ceil_mode`.
+// Pooling of any type over H and W, with PyTorch's meaning of `ceil_mode`.
 
-/// The first of equal values wins, and NaN wins over any number.
-Tensor max_pool(Tensor x, Window window, bool ceil_mode = false);
+/// The first of equal values wins, and NaN wins over any number; without `propagate_nan` it counts as -inf.
+Tensor max_pool(Tensor x, Window window, bool ceil_mode = false, bool propagate_nan = true);
+/// The average of integers or FP8 is fp32.
 Tensor avg_pool(Tensor x, const Window& window, bool ceil_mode = false, bool count_padding = true);
 /// The tap that each maximum came from, counted along the window's rows.
 Tensor argmax(Tensor max_pool);
+/// The same as int8, or as int32 for a window of more than 128 taps.
+Tensor max_pool_position(Tensor max_pool);
+/// The gradients of the two for an x of `shape`. `position` may have any integer type.
+Tensor max_pool_backward(Tensor dy, Tensor position, const Window& window, const Shape& shape, bool ceil_mode = false);
+Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bool ceil_mode = false,
+                         bool count_padding = true);
 
 // Norms work per channel. A null `gain` is 1 and a null `bias` 0.
 
@@ -83,8 +107,8 @@ Normalized batch_norm(Tensor x, Tensor gain, Tensor bias, double eps);
 /// A norm whose statistics are given: eval mode, or frozen.
 Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, double eps);
 
-/// The gradient for `x`, given the gradient `seeds[i]` of each `outputs[i]`. It has the shape and the type of `x`.
-/// The planner expands it, once its rewrites have seen the forward graph.
+/// The gradient for `x`, given the gradient `seeds[i]` of each `outputs[i]`. It has the shape and the type of `x`
+/// (fp32 for FP8). The planner expands it, once its rewrites have seen the forward graph.
 Tensor gradient(Tensor x, const std::vector<Tensor>& outputs, const std::vector<Tensor>& seeds);
 
 }  // namespace spotweld

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <vector>
 
 #include "graph/graph.hpp"
@@ -32,7 +33,7 @@ class Rewriter {
   const Graph& source_;
   std::vector<int> uses_;
   std::vector<Tensor> copies_;
-  Graph result_;
+  Graph result_{std::numeric_limits<int>::max()};
 };
 
 }  // namespace spotweld

@@ -2,6 +2,8 @@
 
 #include <array>
 #include <compare>
+#include <optional>
+#include <string_view>
 #include <vector>
 
 #include "base/math.hpp"
@@ -25,11 +27,19 @@ Shape with_channels(Shape shape, int64_t count);
 /// Row-major strides. An axis of size 1 always has stride 0, so that equal layouts compare equal.
 Strides dense_strides(const Shape& shape);
 
+/// The strides under which the same memory has the shape `to`, if there are any.
+std::optional<Strides> reshape_strides(const Shape& from, const Strides& strides, const Shape& to);
+/// NumPy's rule. `who` is the op that an error names.
+Shape broadcast_shapes(std::string_view who, const Shape& a, const Shape& b);
+
+using Axes = std::vector<int>;
+
 /// The axes [begin, end).
 struct AxisRange {
   int begin = 0;
   int end = 0;
 
+  [[nodiscard]] Axes axes() const;
   auto operator<=>(const AxisRange&) const = default;
 };
 

@@ -15,6 +15,7 @@ struct Memory {
   std::span<void* const> externals;  ///< One for each external buffer; null where the segment does not use it.
   void* saved = nullptr;
   void* workspace = nullptr;
+  std::span<const double> scalars;  ///< One for each of the plan's.
 
   [[nodiscard]] std::byte* address(const Plan& plan, BufferId id) const {
     const Buffer& buffer = plan.buffers[id];
@@ -38,7 +39,7 @@ class Executable {
   /// For each GPU kernel, a thread's bytes of stack and spills.
   [[nodiscard]] virtual std::map<std::string, int> local_bytes() const { return {}; }
 
-  /// Checks the pointers, then runs a segment. On a GPU it only queues the work on `stream`.
+  /// Checks the pointers and the scalars, then runs a segment. On a GPU it only queues the work on `stream`.
   void run(int segment, const Memory& memory, void* stream) const;
 
  protected:

@@ -22,11 +22,12 @@ enum class Place : std::uint8_t {
 struct Buffer {
   std::string name;  ///< Of an external buffer.
   Shape shape;
+  Strides strides;  ///< Of an external buffer.
   DType dtype = DType::Float32;
   Place place = Place::Workspace;
   bool aligned = true;  ///< To 16 bytes.
   /// Holds a reduction or a weight gradient. One kernel without a core reads it, element for element, so an engine
-  /// may keep partial results in it and merge them there.
+  /// may keep partial results in it and merge them there. Its type is the `real` of the kernel that writes it.
   bool partial = false;
   /// Dense by default. An engine that lays an internal buffer out in its own way sets this before `allocate`.
   int64_t bytes = 0;
@@ -59,7 +60,7 @@ struct Operand {
   Access access;
 };
 
-/// A program's values are numbered: its core's results, then its loads, its constants and its instructions.
+/// A program's values are numbered: its core's results, then its loads, indices, scalars, constants and instructions.
 using Register = int;
 
 struct Instruction {
@@ -72,31 +73,38 @@ struct Instruction {
 struct Program {
   int core_results = 0;
   std::vector<Access> loads;
+  std::vector<int> indices;  ///< The element's coordinates along these axes.
+  std::vector<int> scalars;  ///< Positions in `Memory::scalars`.
   std::vector<double> constants;
   std::vector<Instruction> code;
 
   [[nodiscard]] Register first_load() const { return core_results; }
-  [[nodiscard]] Register first_constant() const { return first_load() + length(loads); }
+  [[nodiscard]] Register first_index() const { return first_load() + length(loads); }
+  [[nodiscard]] Register first_scalar() const { return first_index() + length(indices); }
+  [[nodiscard]] Register first_constant() const { return first_scalar() + length(scalars); }
   [[nodiscard]] Register first_instruction() const { return first_constant() + length(constants); }
   [[nodiscard]] int registers() const { return first_instruction() + length(code); }
 };
 
 /// One convolution. With the filter `w` as K,R,S,C, it maps C channels to K, or K to C if it is transposed.
+/// The operands have one type, or two FP8 types. Sums of int8 are exact, fit int32, and are then rounded to `real`.
 struct Product : Term {
   Operand x;
   Operand w;
 };
 
 /// One result: the sum of the products. If every window is the default, the kernel's shape may have any rank.
+/// A product with groups, batches or 8-bit operands is the only one.
 struct Convolution {
   std::vector<Product> products;
 };
 
-/// Writes a K,R,S,C filter's gradient to a partial buffer. Its kernel has no program.
+/// Writes a K,R,S,C/groups filter's gradient to a partial buffer. Its kernel has no program, and no 8-bit operand.
 struct WeightGradient {
   Operand x;
   Operand dy;
   Window window;
+  int64_t groups = 1;
   BufferId result = -1;
 };
 
@@ -119,18 +127,23 @@ struct PoolingGradient {
 
 using Core = std::variant<std::monostate, Convolution, WeightGradient, Pooling, PoolingGradient>;
 
-/// Writes every element of a dense buffer. The value has been rounded to the buffer's type.
+/// Writes every element of a buffer. The value has been rounded to the buffer's type.
 struct Store {
   Register value = 0;
   BufferId buffer = -1;
+  /// Empty if dense. Otherwise an element goes to `strides . index`, in an output that no kernel reads.
+  Strides strides;
 };
 
-/// Fills a partial buffer: with sums, or for `Op::Moments` with all the means and then all the biased variances.
+/// Fills a partial buffer: with sums, maxima or minima (NaN wins both), or for `Op::Moments` with all the means and
+/// then all the biased variances.
 struct Reduction {
   Op op = Op::Sum;
   Register value = 0;
   BufferId buffer = -1;
 };
+
+constexpr int64_t kMaxDirect = 2048;
 
 struct Kernel {
   Shape shape;  ///< The program runs once for each of its elements. The rank is at least 1.
@@ -140,6 +153,9 @@ struct Kernel {
   std::vector<Store> stores;
   std::vector<Reduction> reductions;
   AxisRange reduced;  ///< The axes of every reduction. Behind a core they are all but the last.
+  /// The kernel has no core, at most `kMaxDirect` elements, and reduces them to one. So one block can do it all: the
+  /// reductions' buffers are not partial, and take the final values, rounded to their types.
+  bool direct = false;
   std::string label;
 };
 
@@ -151,11 +167,18 @@ struct Segment {
   int64_t workspace_bytes = 0;  ///< Set by `allocate`.
 };
 
+/// A number that each call passes by value.
+struct Scalar {
+  std::string name;
+  DType dtype = DType::Float32;
+};
+
 struct Plan {
   /// The graph's inputs come first, then its outputs that are not in place, each in the order of their declaration.
   std::vector<Buffer> buffers;
   int inputs = 0;
   int externals = 0;
+  std::vector<Scalar> scalars;  ///< In the order of their declaration.
   std::vector<Segment> segments;
   int64_t saved_bytes = 0;  ///< Set by `allocate`.
 };
