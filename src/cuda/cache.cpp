@@ -5,9 +5,9 @@
 #include <array>
 #include <cstring>
 #include <fstream>
-#include <random>
 
 #include "base/environment.hpp"
+#include "base/files.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -59,19 +59,13 @@ std::optional<Binary> unpack(std::string_view key, const std::string& entry) {
   return binary;
 }
 
+}  // namespace
+
 fs::path cache_folder() {
   if (const auto folder = environment("SPOTWELD_CACHE_DIR")) return *folder;
   if (const auto folder = environment("XDG_CACHE_HOME")) return fs::path(*folder) / "spotweld";
   if (const auto folder = environment("HOME")) return fs::path(*folder) / ".cache" / "spotweld";
   return {};
-}
-
-}  // namespace
-
-std::uint64_t fingerprint(std::string_view bytes) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const char byte : bytes) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
-  return hash;
 }
 
 DiskCache::DiskCache() : folder_(cache_folder()) {}
@@ -95,15 +89,7 @@ void DiskCache::store(std::string_view key, const Binary& binary) const {
   if (folder_.empty()) return;
   std::error_code error;
   fs::create_directories(folder_, error);
-
-  // Written under a name of its own and then renamed, so that a reader sees a whole entry or none.
-  const fs::path path = path_of(key);
-  const fs::path draft = fmt::format("{}.{:08x}.draft", path.string(), std::random_device()());
-  std::ofstream file(draft, std::ios::binary);
-  file << pack(key, binary);
-  file.close();
-  if (file) fs::rename(draft, path, error);
-  if (!file || error) fs::remove(draft, error);
+  write_atomically(path_of(key), pack(key, binary));
 }
 
 }  // namespace spotweld::cuda

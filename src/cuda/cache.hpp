@@ -1,21 +1,20 @@
 // Compiled kernels on disk. Trouble with the disk is never an error: it only costs a compilation.
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string_view>
 
+#include "base/fingerprint.hpp"
 #include "cuda/compiler.hpp"
 
 namespace spotweld::cuda {
 
-/// FNV-1a: the same in every process and release.
-std::uint64_t fingerprint(std::string_view bytes);
+/// SPOTWELD_CACHE_DIR, or else a folder under the user's cache folder. Empty if the user has no home.
+std::filesystem::path cache_folder();
 
 class DiskCache {
  public:
-  /// Lives in SPOTWELD_CACHE_DIR, or else under the user's cache folder.
   DiskCache();
 
   /// Nothing if the entry is missing, damaged, of another format, or for another key with the same fingerprint.
@@ -25,7 +24,7 @@ class DiskCache {
  private:
   [[nodiscard]] std::filesystem::path path_of(std::string_view key) const;
 
-  std::filesystem::path folder_;  ///< Empty if the user has no home.
+  std::filesystem::path folder_;
 };
 
 }  // namespace spotweld::cuda

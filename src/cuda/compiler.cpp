@@ -37,6 +37,11 @@ class MemoryCache {
   std::unordered_map<std::string, std::shared_ptr<const Binary>> binaries_;
 };
 
+MemoryCache& offered() {
+  static MemoryCache cache;
+  return cache;
+}
+
 /// Writes a file into SPOTWELD_DUMP_DIR, if that is set.
 void dump(const std::string& name, std::string_view bytes) {
   const auto folder = environment("SPOTWELD_DUMP_DIR");
@@ -85,6 +90,17 @@ void on_all_cores(std::size_t count, const Work& work) {
 
 }  // namespace
 
+std::uint64_t digest(const Source& source, std::string_view architecture) {
+  static const std::uint64_t headers = [] {
+    std::string all;
+    for (const Header& header : kernel_headers()) all.append(header.name).append(header.text);
+    return fingerprint(all);
+  }();
+  return fingerprint(fmt::format("{:016x}\n{}\n{}", headers, architecture, source.text));
+}
+
+void offer(std::uint64_t digest, Binary binary) { offered().store(std::to_string(digest), std::move(binary)); }
+
 std::vector<std::shared_ptr<const Binary>> compile(std::span<const Source> sources, std::string_view architecture) {
   static MemoryCache memory;
   const auto key_of = [&](const Source& source) { return fmt::format("{}\n{}", architecture, source.text); };
@@ -92,7 +108,12 @@ std::vector<std::shared_ptr<const Binary>> compile(std::span<const Source> sourc
   std::unordered_set<std::string_view> distinct;
   std::vector<const Source*> missing;
   for (const Source& source : sources) {
-    if (distinct.insert(source.text).second && !memory.find(key_of(source))) missing.push_back(&source);
+    if (!distinct.insert(source.text).second || memory.find(key_of(source))) continue;
+    if (const auto binary = offered().find(std::to_string(digest(source, architecture)))) {
+      memory.store(key_of(source), *binary);
+    } else {
+      missing.push_back(&source);
+    }
   }
   if (!missing.empty()) {
     const std::string toolchain = describe_toolchain(architecture);

@@ -48,6 +48,11 @@ Device& Device::get(int ordinal) {
   return devices.emplace(ordinal, Device(ordinal)).first->second;
 }
 
+int Device::current() {
+  int device = 0;
+  return driver().cuCtxGetDevice(&device) == Status::Success ? device : 0;
+}
+
 Device::Device(int ordinal) : state_(std::make_shared<State>()) {
   const Driver& api = driver();
   int count = 0;

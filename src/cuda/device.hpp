@@ -58,6 +58,8 @@ class Device {
  public:
   /// Lives as long as the process. Throws an error that says what is missing.
   static Device& get(int ordinal);
+  /// The GPU that this thread last chose, or 0.
+  static int current();
 
   /// Makes the device's primary context current on this thread, for a scope. The calls below need one.
   class Scope {

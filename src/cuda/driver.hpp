@@ -52,6 +52,7 @@ struct Driver {
   SPOTWELD_IMPORT(cuDeviceGetAttribute, Status(int* value, DeviceAttribute, int device));
   SPOTWELD_IMPORT(cuDevicePrimaryCtxRetain, Status(void** context, int device));
   SPOTWELD_IMPORT(cuCtxGetCurrent, Status(void** context));
+  SPOTWELD_IMPORT(cuCtxGetDevice, Status(int* device));
   SPOTWELD_IMPORT(cuCtxSetCurrent, Status(void* context));
   SPOTWELD_IMPORT(cuThreadExchangeStreamCaptureMode, Status(CaptureMode*));
   SPOTWELD_IMPORT(cuModuleLoadData, Status(void** module, const void* image));

@@ -62,6 +62,7 @@ class CudaExecutable final : public Executable {
     allocate(plan_);
 
     const auto binaries = compile(sources, hardware.architecture());
+    for (int i = 0; i < length(sources); ++i) kernels_.emplace_back(sources[i], binaries[i]);
     std::optional<Device::Scope> scope;
     if (device != nullptr) scope.emplace(*device);
     auto binary = binaries.begin();
@@ -89,6 +90,8 @@ class CudaExecutable final : public Executable {
     return most;
   }
 
+  [[nodiscard]] const auto& kernels() const { return kernels_; }
+
  private:
   struct Loaded {
     Launch launch;
@@ -107,14 +110,27 @@ class CudaExecutable final : public Executable {
 
   Device* device_;
   bool overlaps_launches_;
+  std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels_;
   mutable std::mutex mutex_;
   mutable std::vector<std::vector<Loaded>> segments_;
 };
 
 }  // namespace
 
-std::unique_ptr<Executable> make_executable(Plan plan, const Hardware& hardware, Device* device) {
-  return std::make_unique<CudaExecutable>(std::move(plan), hardware, device);
+std::unique_ptr<Executable> make_executable(Plan plan, const Hardware& hardware, Device* device, const Tuning& tuning) {
+  auto executable = std::make_unique<CudaExecutable>(std::move(plan), hardware, device);
+  for (const Segment& segment : executable->plan().segments) {
+    check(tuning.workspace_limit < 0 || segment.workspace_bytes <= tuning.workspace_limit,
+          "compile: the plan needs a workspace of {} bytes, above the limit of {}", segment.workspace_bytes,
+          tuning.workspace_limit);
+  }
+  return executable;
 }
+
+std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels(const Executable& executable) {
+  return dynamic_cast<const CudaExecutable&>(executable).kernels();
+}
+
+std::vector<int> autotune(const Plan& /*plan*/, Device& /*device*/) { return {}; }
 
 }  // namespace spotweld::cuda
