@@ -24,10 +24,14 @@ struct Array {
   }
 
   template <class T>
-  void write(int64_t offset, int64_t count, const T* values) const {
+  void write(int64_t offset, int64_t stride, int64_t count, const T* values) const {
     visit(dtype, [=, this]<class S>(S) {
       S* __restrict target = reinterpret_cast<S*>(data) + offset;
-      for (int64_t i = 0; i < count; ++i) target[i] = encode<S>(values[i]);
+      if (stride == 1) {
+        for (int64_t i = 0; i < count; ++i) target[i] = encode<S>(values[i]);
+      } else {
+        for (int64_t i = 0; i < count; ++i) target[i * stride] = encode<S>(values[i]);
+      }
     });
   }
 };

@@ -25,8 +25,11 @@ void add_transposed(const Patches& dy, const Patches& w, const Tile& tile, Scrat
 
 // Under a stride most pixels are out of a given tap's reach, so each tap multiplies only the rows that it read.
 template <class T>
-void add_transposed_tap(const Image& dy, const Patches& w, const Tap& tap, Range filter_columns, const Shape& shape,
-                        Range rows, Scratch<T>& scratch, Matrix<T> sum) {
+void add_transposed_tap(const Image& dy, const Patches& w, const Term& term, int64_t index, const Shape& shape,
+                        const Tile& tile, Scratch<T>& scratch, Matrix<T> sum) {
+  const Tap tap(term.window, index);
+  const Range rows = tile.rows;
+  const int64_t tap_column = index * w.columns() / taps(term.window);
   std::array<Pixel, kTileSide> readers;
   std::array<T*, kTileSide> targets;
   int64_t count = 0;
@@ -44,11 +47,35 @@ void add_transposed_tap(const Image& dy, const Patches& w, const Tap& tap, Range
   for (int64_t i = 0; i < count; ++i) std::copy_n(targets[i], width, product + i * width);
   Parts(channels(dy.shape), kTileSide).each([&](Range depth) {
     for (int64_t i = 0; i < count; ++i) dy.read(readers[i], depth, &scratch.left[i * depth.size()]);
-    add_product<T>({scratch.left.data(), count, depth.size(), depth.size()},
-                   w.read({depth, filter_columns}, scratch.right.data()), Transposed::Neither,
-                   {product, count, width, width});
+    const Tile weights =
+        term.swapped ? Tile{tile.columns, depth.from(-tap_column)} : Tile{depth, tile.columns.from(-tap_column)};
+    add_product<T>({scratch.left.data(), count, depth.size(), depth.size()}, w.read(weights, scratch.right.data()),
+                   term.swapped ? Transposed::Right : Transposed::Neither, {product, count, width, width});
   });
   for (int64_t i = 0; i < count; ++i) std::copy_n(product + i * width, width, targets[i]);
+}
+
+/// Of one group or batch, whose columns start at 0.
+template <class T>
+void add_term(const Image& x, const Patches& w, const Term& term, const Shape& shape, const Tile& tile,
+              Scratch<T>& scratch, Matrix<T> sum) {
+  if (!term.transposed) return add_forward(Patches(x, term.window, shape), w, tile, scratch, sum);
+  if (term.window == Window{}) return add_transposed(Patches(x), w, tile, scratch, sum);
+  for (int64_t tap = 0; tap < taps(term.window); ++tap) add_transposed_tap(x, w, term, tap, shape, tile, scratch, sum);
+}
+
+/// Calls `f(index, overlap)` for each of the consecutive ranges of `size` that `range` overlaps.
+template <class F>
+void each_overlap(Range range, int64_t size, F f) {
+  for (int64_t i = range.begin / size; i * size < range.end; ++i) {
+    f(i, Range{std::max(range.begin, i * size), std::min(range.end, (i + 1) * size)});
+  }
+}
+
+/// Whether sums of int8 products could outgrow the integers that fp32 holds.
+bool outgrows_fp32(const Product& product, const Buffers& buffers) {
+  return buffers[product.x.access.buffer].dtype == DType::Int8 &&
+         taps(product.window) * channels(product.x.shape) / product.groups > 1024;
 }
 
 }  // namespace
@@ -56,22 +83,26 @@ void add_transposed_tap(const Image& dy, const Patches& w, const Tap& tap, Range
 template <class T>
 void compute(const Convolution& core, const Shape& shape, const Buffers& buffers, const Tile& tile,
              Scratch<T>& scratch) {
-  const Matrix<T> sum{scratch.results[0].data(), tile.rows.size(), tile.columns.size(), tile.columns.size()};
-  std::fill_n(sum.data, tile.size(), T{0});
+  T* const sums = scratch.results[0].data();
+  if (std::is_same_v<T, float> && outgrows_fp32(core.products[0], buffers)) {
+    auto& wide = Scratch<double>::of_this_thread();
+    compute(core, shape, buffers, tile, wide);
+    std::copy_n(wide.results[0].data(), tile.size(), sums);
+    return;
+  }
+  std::fill_n(sums, tile.size(), T{0});
+  const int64_t pitch = tile.columns.size();
   for (const Product& product : core.products) {
-    const Window& window = product.window;
-    const Image x(product.x, buffers);
-    const Patches w = Patches::of_filter(Image(product.w, buffers), window);
-    if (!product.transposed) {
-      add_forward(Patches(x, window, shape), w, tile, scratch, sum);
-    } else if (window == Window{}) {
-      add_transposed(Patches(x), w, tile, scratch, sum);
-    } else {
-      for (int64_t tap = 0; tap < taps(window); ++tap) {
-        const Range columns{tap * channels(shape) + tile.columns.begin, tap * channels(shape) + tile.columns.end};
-        add_transposed_tap(x, w, Tap(window, tap), columns, shape, tile.rows, scratch, sum);
-      }
-    }
+    const int64_t width = channels(shape) / product.groups;
+    each_overlap(tile.rows, spotweld::rows(shape) / product.batches, [&](int64_t batch, Range rows) {
+      each_overlap(tile.columns, width, [&](int64_t group, Range columns) {
+        const Operand x = part_of(product.x, 3, group, product.groups);
+        const Operand w = part_of(product.w, 0, batch * product.groups + group, product.batches * product.groups);
+        T* const corner = sums + (rows.begin - tile.rows.begin) * pitch + (columns.begin - tile.columns.begin);
+        add_term<T>(Image(x, buffers), Patches::of_filter(Image(w, buffers), product.window), product, shape,
+                    {rows, columns.from(group * width)}, scratch, {corner, rows.size(), columns.size(), pitch});
+      });
+    });
   }
 }
 

@@ -50,6 +50,8 @@ void run_kernel(const Kernel& kernel, const Buffers& buffers) {
 
   const Tiling tiling = tile_kernel(kernel);
   const int64_t width = tiling.columns.size();
+  std::vector<Accessor> stores;
+  for (const Store& store : kernel.stores) stores.emplace_back(store, kernel.shape, buffers);
   std::vector<Reducer> reducers;
   for (const Reduction& reduction : kernel.reductions) reducers.emplace_back(reduction.op, tiling);
 
@@ -70,7 +72,7 @@ void run_kernel(const Kernel& kernel, const Buffers& buffers) {
       const int64_t first = span.rows.begin * width + span.columns.begin;
       for (Register i = 0; i < kernel.program.core_results; ++i) program.bind(i, &scratch.results[i][done]);
       program.run(first, span.size());
-      for (const Store& store : kernel.stores) buffers[store.buffer].write(first, span.size(), program[store.value]);
+      for (int i = 0; i < length(stores); ++i) stores[i].store(first, span.size(), program[kernel.stores[i].value]);
       for (int i = 0; i < length(reducers); ++i) {
         const bool top = span.rows.begin == tile.rows.begin;
         reducers[i].add(tiling.band(task), top, span, program[kernel.reductions[i].value]);

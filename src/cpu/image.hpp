@@ -11,6 +11,13 @@
 
 namespace spotweld::cpu {
 
+/// One of `count` equal parts of an operand, along an axis.
+inline Operand part_of(Operand operand, int axis, int64_t index, int64_t count) {
+  operand.shape[axis] /= count;
+  operand.access.offset += index * operand.shape[axis] * operand.access.strides[axis];
+  return operand;
+}
+
 struct Image {
   const Shape& shape;
   const Access& access;

@@ -17,21 +17,31 @@ void map(const Instruction& instruction, const T* const* registers, int64_t coun
   for (int64_t i = 0; i < count; ++i) y[i] = formula(a[i], b[i], c[i]);
 }
 
-template <class T>
-void execute(const Instruction& instruction, const T* const* registers, int64_t count, T* y) {
+template <class Real>
+void execute(const Instruction& instruction, const Real* const* registers, int64_t count, Real* y) {
   switch (instruction.op) {
-#define SPOTWELD_CASE(op, name, arity, value, gradients) \
-  case Op::op:                                           \
-    return map<arity>(instruction, registers, count, y,  \
-                      [](T a, [[maybe_unused]] T b, [[maybe_unused]] T c) -> T { return value; });
+#define SPOTWELD_CASE(op, name, arity, result, value, gradients) \
+  case Op::op:                                                   \
+    return map<arity>(instruction, registers, count, y,          \
+                      [](Real a, [[maybe_unused]] Real b, [[maybe_unused]] Real c) -> Real { return value; });
     SPOTWELD_POINTWISE_OPS(SPOTWELD_CASE)
 #undef SPOTWELD_CASE
     case Op::Cast:
       return visit(instruction.dtype, [&]<class S>(S) {
-        map<1>(instruction, registers, count, y, [](T a, T, T) { return decode<T>(encode<S>(a)); });
+        map<1>(instruction, registers, count, y, [](Real a, Real, Real) { return decode<Real>(encode<S>(a)); });
       });
     default:
       fail("cpu: {} is not a pointwise op", name(instruction.op));
+  }
+}
+
+template <class T>
+void fill_index(const Shape& shape, int axis, int64_t first, int64_t count, T* values) {
+  const int64_t inner = product(shape, axis + 1, length(shape));
+  for (int64_t done = 0; done < count;) {
+    const int64_t run = std::min(count - done, inner - (first + done) % inner);
+    std::fill_n(values + done, run, static_cast<T>((first + done) / inner % shape[axis]));
+    done += run;
   }
 }
 
@@ -40,19 +50,23 @@ void execute(const Instruction& instruction, const T* const* registers, int64_t 
 template <class T>
 Interpreter<T>::Interpreter(const Program& program, const Shape& shape, const Buffers& buffers)
     : program_(program),
+      shape_(shape),
       span_(std::min(kSpan, elements(shape))),
       storage_((program.registers() - program.first_load()) * span_),
       registers_(program.registers()) {
-  for (const Access& access : program.loads) loaders_.emplace_back(access, shape, buffers);
+  for (const Access& access : program.loads) loads_.emplace_back(access, shape, buffers);
   for (Register value = program.first_load(); value < program.registers(); ++value) registers_[value] = storage(value);
-  Register next = program.first_constant();
+  Register next = program.first_scalar();
+  for (const int scalar : program.scalars)
+    std::fill_n(storage(next++), span_, static_cast<T>(buffers.memory.scalars[scalar]));
   for (const double constant : program.constants) std::fill_n(storage(next++), span_, static_cast<T>(constant));
 }
 
 template <class T>
 void Interpreter<T>::run(int64_t first, int64_t count) {
   Register next = program_.first_load();
-  for (const Loader& loader : loaders_) loader.load(first, count, storage(next++));
+  for (const Accessor& load : loads_) load.load(first, count, storage(next++));
+  for (const int axis : program_.indices) fill_index(shape_, axis, first, count, storage(next++));
   next = program_.first_instruction();
   for (const Instruction& instruction : program_.code) execute(instruction, registers_.data(), count, storage(next++));
 }

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "cpu/loader.hpp"
+#include "cpu/accessor.hpp"
 
 namespace spotweld::cpu {
 
@@ -25,8 +25,9 @@ class Interpreter {
   T* storage(Register value) { return storage_.data() + (value - program_.first_load()) * span_; }
 
   const Program& program_;
+  const Shape& shape_;
   int64_t span_;
-  std::vector<Loader> loaders_;
+  std::vector<Accessor> loads_;
   std::vector<T> storage_;
   std::vector<const T*> registers_;
 };

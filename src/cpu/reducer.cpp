@@ -2,14 +2,31 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 namespace spotweld::cpu {
+namespace {
+
+double identity(Op op) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  return op == Op::Max ? -kInfinity : op == Op::Min ? kInfinity : 0;
+}
+
+/// Calls `f` with the function that combines two values of a sum or an extreme.
+template <class F>
+void with_combiner(Op op, F f) {
+  if (op == Op::Max) return f([](double a, double b) { return a > b || std::isnan(a) ? a : b; });
+  if (op == Op::Min) return f([](double a, double b) { return a < b || std::isnan(a) ? a : b; });
+  f([](double a, double b) { return a + b; });
+}
+
+}  // namespace
 
 Reducer::Reducer(Op op, const Tiling& tiling)
-    : moments_(op == Op::Moments),
+    : op_(op),
       tiling_(tiling),
-      sums_(tiling.bands() * tiling.columns.size()),
-      squares_(moments_ ? sums_.size() : 0),
+      sums_(tiling.bands() * tiling.columns.size(), identity(op)),
+      squares_(op == Op::Moments ? sums_.size() : 0),
       shifts_(squares_.size()) {}
 
 template <class T>
@@ -18,11 +35,12 @@ void Reducer::add(int64_t band, bool top, const Tile& part, const T* values) {
   const int64_t width = part.columns.size();
   const T* const end = values + part.size();
   double* __restrict sums = &sums_[at];
-  if (!moments_) {
-    for (; values != end; values += width) {
-      for (int64_t i = 0; i < width; ++i) sums[i] += values[i];
-    }
-    return;
+  if (op_ != Op::Moments) {
+    return with_combiner(op_, [=](auto combine) {
+      for (const T* row = values; row != end; row += width) {
+        for (int64_t i = 0; i < width; ++i) sums[i] = combine(sums[i], row[i]);
+      }
+    });
   }
   double* __restrict squares = &squares_[at];
   double* __restrict shifts = &shifts_[at];
@@ -42,7 +60,7 @@ void Reducer::finish(Array result) const {
   const int64_t width = tiling_.columns.size();
   const int64_t results = tiling_.matrices * width;
   const auto count = static_cast<double>(tiling_.rows.size());
-  std::vector<double> merged(moments_ ? 2 * results : results);
+  std::vector<double> merged(op_ == Op::Moments ? 2 * results : results, identity(op_));
 
   // Calls f(the result's index, the partial's index, the band's rows).
   const auto each_partial = [&](auto f) {
@@ -52,7 +70,7 @@ void Reducer::finish(Array result) const {
       for (int64_t i = 0; i < width; ++i) f(matrix * width + i, band * width + i, rows);
     }
   };
-  if (moments_) {
+  if (op_ == Op::Moments) {
     each_partial([&](int64_t to, int64_t at, double rows) { merged[to] += rows * shifts_[at] + sums_[at]; });
     for (int64_t i = 0; i < results; ++i) merged[i] /= count;
     each_partial([&](int64_t to, int64_t at, double rows) {
@@ -61,9 +79,11 @@ void Reducer::finish(Array result) const {
       merged[results + to] += (within + rows * apart * apart) / count;
     });
   } else {
-    each_partial([&](int64_t to, int64_t at, double) { merged[to] += sums_[at]; });
+    with_combiner(op_, [&](auto combine) {
+      each_partial([&](int64_t to, int64_t at, double) { merged[to] = combine(merged[to], sums_[at]); });
+    });
   }
-  result.write(0, std::ssize(merged), merged.data());
+  result.write(0, 1, std::ssize(merged), merged.data());
 }
 
 template void Reducer::add(int64_t, bool, const Tile&, const float*);

@@ -19,10 +19,10 @@ class Reducer {
   void finish(Array result) const;
 
  private:
-  bool moments_;
+  Op op_;
   Tiling tiling_;
+  std::vector<double> sums_;  ///< Or the extremes.
   // Moments are taken about the band's first value, which is near enough to the mean that nothing cancels.
-  std::vector<double> sums_;
   std::vector<double> squares_;
   std::vector<double> shifts_;
 };

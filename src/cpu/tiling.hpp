@@ -12,6 +12,8 @@ struct Range {
   int64_t end = 0;
 
   [[nodiscard]] int64_t size() const { return end - begin; }
+  /// Counted from `origin`.
+  [[nodiscard]] Range from(int64_t origin) const { return {begin - origin, end - origin}; }
 };
 
 /// A range in equal parts, but for a shorter last one.

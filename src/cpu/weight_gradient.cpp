@@ -17,12 +17,12 @@ constexpr int64_t kFewestPixels = 4 * kTileSide;
 
 template <class T>
 void run_weight_gradient(const WeightGradient& core, const Buffers& buffers) {
-  const Patches x(Image(core.x, buffers), core.window, core.dy.shape);
-  const Patches dy(Image(core.dy, buffers));
-  const Tiling tiling{.rows = Parts(dy.columns(), kTileSide), .columns = Parts(x.columns(), kTileSide)};
-  const int64_t size = dy.columns() * x.columns();
-  if (size == 0) return;
-  const Parts slices(dy.rows(), std::max(kFewestPixels, ceil_div(dy.rows(), ceil_div(kTasks, tiling.count()))));
+  const int64_t filters = channels(core.dy.shape) / core.groups;
+  const int64_t width = taps(core.window) * channels(core.x.shape) / core.groups;
+  const Tiling tiling{core.groups, Parts(filters, kTileSide), Parts(width, kTileSide)};
+  const int64_t size = core.groups * filters * width;
+  const int64_t depth = rows(core.dy.shape);
+  const Parts slices(depth, std::max(kFewestPixels, ceil_div(depth, ceil_div(kTasks, tiling.count()))));
 
   const Array result = buffers[core.result];
   const bool split = slices.count() != 1;
@@ -32,16 +32,21 @@ void run_weight_gradient(const WeightGradient& core, const Buffers& buffers) {
   parallel_for(slices.count() * tiling.count(), [&](int64_t task) {
     const int64_t slice = task / tiling.count();
     const Tile tile = tiling[task % tiling.count()];
+    const int64_t group = tile.rows.begin / filters;
+    const Operand x_part = part_of(core.x, 3, group, core.groups);
+    const Operand dy_part = part_of(core.dy, 3, group, core.groups);
+    const Patches x(Image(x_part, buffers), core.window, core.dy.shape);
+    const Patches dy(Image(dy_part, buffers));
     auto& scratch = Scratch<T>::of_this_thread();
     const Matrix<T> sum{scratch.product.data(), tile.rows.size(), tile.columns.size(), tile.columns.size()};
     std::fill_n(sum.data, tile.size(), T{0});
     Parts(slices[slice], kTileSide).each([&](Range pixels) {
-      add_product(dy.read({pixels, tile.rows}, scratch.left.data()),
+      add_product(dy.read({pixels, tile.rows.from(group * filters)}, scratch.left.data()),
                   x.read({pixels, tile.columns}, scratch.right.data()), Transposed::Left, sum);
     });
-    const int64_t corner = slice * size + tile.rows.begin * x.columns() + tile.columns.begin;
+    const int64_t corner = slice * size + tile.rows.begin * width + tile.columns.begin;
     for (int64_t i = 0; i < sum.rows; ++i)
-      partials.write(corner + i * x.columns(), sum.columns, &sum.data[i * sum.stride]);
+      partials.write(corner + i * width, 1, sum.columns, &sum.data[i * sum.stride]);
   });
   if (!split) return;
 
@@ -52,7 +57,7 @@ void run_weight_gradient(const WeightGradient& core, const Buffers& buffers) {
     for (int64_t slice = 0; slice < slices.count(); ++slice) {
       for (int64_t i = 0; i < part.size(); ++i) totals[i] += storage[slice * size + part.begin + i];
     }
-    result.write(part.begin, part.size(), totals.data());
+    result.write(part.begin, 1, part.size(), totals.data());
   });
 }
 

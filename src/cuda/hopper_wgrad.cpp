@@ -78,7 +78,7 @@ bool is_hopper_wgrad(const Context& context, const Kernel& kernel) {
 
 Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
   const auto& gradient = std::get<WeightGradient>(kernel.core);
-  const auto& [x, dy, window, result] = gradient;
+  const auto& [x, dy, window, groups, result] = gradient;
   const Filter filter = make_filter({window});
   const Tile tile = choose_tile(candidates(context.hardware, gradient, filter));
   constexpr int kBarrierBytes = 1024;

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/check.hpp"
+#include "graph/gradient_rules.hpp"
 #include "graph/gram.hpp"
 #include "graph/norm.hpp"
 #include "graph/ops.hpp"
@@ -10,9 +11,6 @@
 
 namespace spotweld {
 namespace {
-
-/// One for each operand; null where none flows.
-using Gradients = std::vector<Tensor>;
 
 /// Undoes a broadcast.
 Tensor sum_to(Tensor g, const Shape& shape) {
@@ -25,29 +23,6 @@ Tensor sum_to(Tensor g, const Shape& shape) {
     end = begin + (begin == end ? 0 : 1);
   }
   return reshape(g, shape);
-}
-
-Gradients pointwise_gradients(Tensor y, Tensor g) {
-  const Tensor none;
-  const Tensor zero = y.graph->constant(0);
-  const Tensor a = y.arg(0);
-  const Tensor b = arity(y->op) > 1 ? y.arg(1) : none;
-  [[maybe_unused]] const Tensor c = arity(y->op) > 2 ? y.arg(2) : none;
-  Gradients gradients{g};
-  switch (y->op) {
-#define SPOTWELD_UNPACK(...) __VA_ARGS__
-#define SPOTWELD_CASE(op, name, arity, value, list) \
-  case Op::op:                                      \
-    gradients = {SPOTWELD_UNPACK list};             \
-    break;
-    SPOTWELD_POINTWISE_OPS(SPOTWELD_CASE)
-    default:
-      break;
-  }
-  for (int i = 0; i < length(gradients); ++i) {
-    if (gradients[i]) gradients[i] = sum_to(gradients[i], y.arg(i)->shape);
-  }
-  return gradients;
 }
 
 /// Solves each coordinate for the one axis that drives it. Axes that drive none were broadcast.
@@ -69,42 +44,28 @@ Tensor gather_gradient(Tensor y, Tensor g) {
   return gather(sum_to(g, driving), x->shape, inverse);
 }
 
-Gradients conv_gradients(Tensor y, Tensor g) {
-  Gradients gradients;
-  for (const auto& [window, transposed] : y->as<std::vector<Term>>()) {
-    const Tensor x = y.arg(length(gradients));
-    const Tensor w = y.arg(length(gradients) + 1);
-    const Tensor dw = transposed ? wgrad(g, x, window, w->shape) : wgrad(x, g, window, w->shape);
-    gradients.insert(gradients.end(), {transposed ? conv(g, w, window) : dgrad(g, w, window, x->shape), dw});
-  }
-  return gradients;
-}
-
 Gradients operand_gradients(Tensor y, Tensor g) {
-  if (is_pointwise(y->op)) return pointwise_gradients(y, g);
-  const Tensor x = y.arg(0);
+  if (is_pointwise(y->op)) {
+    Gradients gradients = pointwise_gradients(y, g);
+    for (int i = 0; i < length(gradients); ++i) {
+      if (gradients[i]) gradients[i] = sum_to(gradients[i], y.arg(i)->shape);
+    }
+    return gradients;
+  }
+  if (is_reduction(y->op)) return {reduction_gradient(y, g)};
   switch (y->op) {
     case Op::Reshape:
-      return {reshape(g, x->shape)};
+      return {reshape(g, y.arg(0)->shape)};
     case Op::Gather:
       return {gather_gradient(y, g)};
-    case Op::Sum: {
-      Shape kept = x->shape;
-      std::fill(kept.begin() + y->as<AxisRange>().begin, kept.begin() + y->as<AxisRange>().end, 1);
-      return {broadcast_to(reshape(retype(g, x->dtype), kept), x->shape)};
-    }
-    case Op::Moments:
-      return {broadcast_to(g * (1 / static_cast<double>(rows(x->shape))), x->shape)};
     case Op::Conv:
-      return conv_gradients(y, g);
-    case Op::Wgrad: {
-      const Tensor filter = retype(g, x->dtype);
-      return {dgrad(y.arg(1), filter, y->as<Window>(), x->shape), conv(x, filter, y->as<Window>())};
-    }
+    case Op::Wgrad:
+      return contraction_gradients(y, g);
     case Op::MaxPool:
-      return {y.graph->add(Op::MaxPoolGrad, {g, argmax(y)}, x->shape, x->dtype, y->attribute)};
     case Op::SumPool:
-      return {y.graph->add(Op::SumPoolGrad, {retype(g, x->dtype)}, x->shape, x->dtype, y->attribute)};
+    case Op::MaxPoolGrad:
+    case Op::SumPoolGrad:
+      return {pooling_gradient(y, g)};
     case Op::BatchNorm:
       return batch_norm_gradients(y, g);
     case Op::GramNorm:
@@ -125,7 +86,7 @@ class Sweep {
       if (!totals_[id] || y->args.empty()) continue;
       graph.set_label(y->label);
       // A gradient passes a cast unrounded, so that fp32 weights get their gradients in full.
-      const Tensor g = y->op == Op::Cast ? totals_[id] : retype(totals_[id], y->dtype);
+      const Tensor g = y->op == Op::Cast ? totals_[id] : retype(totals_[id], arithmetic(y->dtype));
       if (y->op == Op::Second) {
         const Tensor x = y.arg(0).arg(0);
         accumulate(x, (x - y.arg(0)) * (g * (2 / static_cast<double>(rows(x->shape)))));
@@ -138,9 +99,9 @@ class Sweep {
 
   [[nodiscard]] Tensor gradient(Tensor x) const {
     const Tensor total = x.id < length(totals_) ? totals_[x.id] : Tensor{};
-    if (!total) return x.graph->constant(0, x->dtype, x->shape);
+    if (!total) return x.graph->constant(0, arithmetic(x->dtype), x->shape);
     x.graph->set_label(total->label);
-    return retype(total, x->dtype);
+    return retype(total, arithmetic(x->dtype));
   }
 
  private:

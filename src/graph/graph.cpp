@@ -9,14 +9,29 @@
 namespace spotweld {
 namespace {
 
-void check_shape(std::string_view who, const Shape& shape) {
-  check(length(shape) <= kMaxRank, "{}: rank {} is above the limit of {}", who, shape.size(), kMaxRank);
-  int64_t room = std::numeric_limits<int64_t>::max() / 1024;  // Leaves byte counts and their sums room too.
-  for (const int64_t size : shape) {
-    check(size > 0, "{}: every size must be positive, got {}", who, shape);
-    room /= size;
+/// Dense if empty, and 0 along an axis of size 1.
+Strides checked_strides(std::string_view who, const Shape& shape, Strides strides) {
+  if (strides.empty()) return dense_strides(shape);
+  check(strides.size() == shape.size(), "{}: shape {} and strides {} differ in rank", who, shape, strides);
+  for (int axis = 0; axis < length(shape); ++axis) {
+    check(strides[axis] >= 0, "{}: strides must not be negative, got {}", who, strides);
+    if (shape[axis] == 1) strides[axis] = 0;
+    check(strides[axis] <= std::numeric_limits<int64_t>::max() / 256 / shape[axis],
+          "{}: strides {} are too large for shape {}", who, strides, shape);
   }
-  check(room > 0, "{}: shape {} has too many elements", who, shape);
+  return strides;
+}
+
+/// Whether each axis steps over all that the finer ones cover.
+bool keeps_apart(const Shape& shape, const Strides& strides) {
+  Axes axes = AxisRange{0, length(shape)}.axes();
+  std::ranges::sort(axes, {}, [&](int axis) { return strides[axis]; });
+  int64_t span = 1;
+  for (const int axis : axes) {
+    if (shape[axis] > 1 && strides[axis] < span) return false;
+    span += strides[axis] * (shape[axis] - 1);
+  }
+  return true;
 }
 
 }  // namespace
@@ -25,12 +40,8 @@ double Node::number() const { return std::bit_cast<double>(as<Number>().bits); }
 
 Tensor Graph::input(const std::string& name, const Shape& shape, DType dtype, Strides strides, bool aligned) {
   check_shape("input " + name, shape);
-  if (strides.empty()) strides = dense_strides(shape);
-  check(strides.size() == shape.size(), "input {}: shape {} and strides {} differ in rank", name, shape, strides);
-  for (int axis = 0; axis < length(shape); ++axis) {
-    check(strides[axis] >= 0, "input {}: strides must not be negative, got {}", name, strides);
-    if (shape[axis] == 1) strides[axis] = 0;
-  }
+  strides = checked_strides("input " + name, shape, strides);
+  check_room("input " + name);
   claim(name);
   const Tensor input = add(Op::Input, {}, shape, dtype, InputInfo{name, strides, aligned});
   inputs_.push_back(input.id);
@@ -38,14 +49,36 @@ Tensor Graph::input(const std::string& name, const Shape& shape, DType dtype, St
 }
 
 Tensor Graph::constant(double value, DType dtype, const Shape& shape) {
+  check(is_float(dtype) || holds(dtype, value), "constant: {} is not a value of {}", value, name(dtype));
   return add(Op::Constant, {}, shape, dtype, to_number(value));
 }
 
-void Graph::output(const std::string& name, Tensor value, int segment) {
+Tensor Graph::scalar(const std::string& name, DType dtype) {
+  check(dtype == DType::Int32 || dtype >= DType::Float32, "scalar {}: expected float32, float64 or int32, got {}", name,
+        spotweld::name(dtype));
+  check_room("scalar " + name);
+  claim(name);
+  const Tensor scalar = add(Op::Scalar, {}, {}, dtype, name);
+  scalars_.push_back(scalar.id);
+  return scalar;
+}
+
+Tensor Graph::index(const Shape& shape, int axis) {
+  check_shape("index", shape);
+  check(axis >= 0 && axis < length(shape), "index: shape {} has no axis {}", shape, axis);
+  check(shape[axis] <= std::numeric_limits<std::int32_t>::max(), "index: axis {} of {} is too long for int32", axis,
+        shape);
+  return shape[axis] == 1 ? constant(0, DType::Int32, shape) : add(Op::Index, {}, shape, DType::Int32, Axes{axis});
+}
+
+void Graph::output(const std::string& name, Tensor value, int segment, Strides strides) {
   check(value.graph == this, "output {}: the tensor belongs to another graph", name);
   check(segment == 0 || segment == 1, "output {}: the segment must be 0 or 1, got {}", name, segment);
+  strides = checked_strides("output " + name, value->shape, strides);
+  check(keeps_apart(value->shape, strides), "output {}: strides {} make the elements of shape {} overlap", name,
+        strides, value->shape);
   claim(name);
-  outputs_.push_back({.name = name, .value = value.id, .segment = segment});
+  outputs_.push_back({.name = name, .value = value.id, .segment = segment, .strides = strides});
 }
 
 void Graph::update(Tensor input, Tensor value) {
@@ -55,8 +88,10 @@ void Graph::update(Tensor input, Tensor value) {
   check(value->shape == input->shape, "update {}: expected shape {}, got {}", info.name, input->shape, value->shape);
   check(info.strides == dense_strides(input->shape), "update {}: it must be dense, got strides {}", info.name,
         info.strides);
-  check(updated_.insert(input.id).second, "update {}: it already has a new value", info.name);
-  outputs_.push_back({.name = info.name, .value = retype(value, input->dtype).id, .updates = input.id});
+  check(!updated_.contains(input.id), "update {}: it already has a new value", info.name);
+  outputs_.push_back(
+      {.name = info.name, .value = retype(value, input->dtype).id, .updates = input.id, .strides = info.strides});
+  updated_.insert(input.id);
 }
 
 Tensor Graph::add(Op op, const std::vector<Tensor>& args, const Shape& shape, DType dtype, Attribute attribute) {
@@ -66,9 +101,17 @@ Tensor Graph::add(Op op, const std::vector<Tensor>& args, const Shape& shape, DT
     check(arg.graph == this, "{}: its operands belong to different graphs", name(op));
     ids.push_back(arg.id);
   }
-  const auto [known, is_new] = known_.try_emplace({ids, op, shape, dtype, attribute}, size());
-  if (is_new) nodes_.push_back({op, std::move(ids), shape, dtype, std::move(attribute), label_});
-  return {this, known->second};
+  std::tuple key{ids, op, shape, dtype, attribute};
+  const auto next = known_.lower_bound(key);
+  if (next != known_.end() && next->first == key) return {this, next->second};
+  check_room(name(op));
+  known_.emplace_hint(next, std::move(key), size());
+  nodes_.push_back({op, std::move(ids), shape, dtype, std::move(attribute), label_});
+  return {this, size() - 1};
+}
+
+void Graph::check_room(std::string_view who) const {
+  check(size() < max_ops_, "{}: the graph has reached its limit of {} ops", who, max_ops_);
 }
 
 void Graph::claim(const std::string& name) {

@@ -22,7 +22,9 @@ Tensor widened(Tensor vector, Tensor x, double otherwise = 0) {
   return vector ? retype(vector, dtype) : x.graph->constant(otherwise, dtype, {channels(x->shape)});
 }
 
-Tensor apply(Tensor x, const Affine& affine) { return pointwise(Op::Fma, {x, affine.scale, affine.shift}, x->dtype); }
+Tensor apply(Tensor x, const Affine& affine) {
+  return pointwise(Op::Fma, {x, affine.scale, affine.shift}, arithmetic(x->dtype));
+}
 
 }  // namespace
 
@@ -36,6 +38,7 @@ Affine affine(Tensor norm) { return affine(norm.arg(1), norm.arg(2), {norm.arg(3
 
 Normalized batch_norm(Tensor x, Tensor gain, Tensor bias, double eps) {
   check_operands("batch_norm", x, {gain, bias});
+  x = retype(x, arithmetic(x->dtype));
   const Moments batch = moments(x);
   const std::vector<Tensor> args{x, widened(gain, x, 1), widened(bias, x), batch.mean, batch.variance};
   return {x.graph->add(Op::BatchNorm, args, x->shape, x->dtype, to_number(eps)), batch};

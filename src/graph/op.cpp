@@ -10,18 +10,22 @@ namespace {
 struct Entry {
   std::string_view name;
   int arity = 0;
+  Result result = Result::Common;
   std::string_view formula;
 };
 
-#define SPOTWELD_POINTWISE_ENTRY(op, name, arity, value, gradients) Entry{name, arity, #value},
-#define SPOTWELD_OTHER_ENTRY(op, name) Entry{name, 0, ""},
-constexpr std::array kOps{SPOTWELD_POINTWISE_OPS(SPOTWELD_POINTWISE_ENTRY) Entry{"cast", 1, "a"},
+#define SPOTWELD_TEXT(expanded) #expanded
+#define SPOTWELD_POINTWISE_ENTRY(op, name, arity, result, value, gradients) \
+  Entry{name, arity, Result::result, SPOTWELD_TEXT(value)},
+#define SPOTWELD_OTHER_ENTRY(op, name) Entry{name},
+constexpr std::array kOps{SPOTWELD_POINTWISE_OPS(SPOTWELD_POINTWISE_ENTRY) Entry{"cast", 1, Result::Common, "a"},
                           SPOTWELD_OTHER_OPS(SPOTWELD_OTHER_ENTRY)};
 
 }  // namespace
 
 std::string_view name(Op op) { return kOps[static_cast<int>(op)].name; }
 int arity(Op pointwise) { return kOps[static_cast<int>(pointwise)].arity; }
+Result result_of(Op pointwise) { return kOps[static_cast<int>(pointwise)].result; }
 std::string_view formula(Op pointwise) { return kOps[static_cast<int>(pointwise)].formula; }
 
 Op parse_pointwise(std::string_view text) {

@@ -1,44 +1,31 @@
 #include "graph/ops.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "base/check.hpp"
 
 namespace spotweld {
 namespace {
 
-Shape broadcast_shapes(std::string_view who, const Shape& a, const Shape& b) {
-  Shape result = a.size() > b.size() ? a : b;
-  const Shape& shorter = a.size() > b.size() ? b : a;
-  for (int back = 1; back <= length(shorter); ++back) {
-    int64_t& size = result.end()[-back];
-    const int64_t other = shorter.end()[-back];
-    check(size == other || size == 1 || other == 1, "{}: shapes {} and {} do not broadcast", who, a, b);
-    size = std::max(size, other);
-  }
-  return result;
-}
+int kind(DType dtype) { return is_float(dtype) ? 2 : dtype == DType::Bool ? 0 : 1; }
 
 DType result_type(Op op, const std::vector<Tensor>& args) {
-  if (op == Op::LessEqual) return DType::Bool;
-  std::optional<DType> widest;
+  if (result_of(op) == Result::Bool) return DType::Bool;
+  DType tensors = DType::Bool;
+  DType numbers = DType::Bool;
   for (int i = op == Op::Select ? 1 : 0; i < length(args); ++i) {
-    if (args[i]->op == Op::Constant && args[i]->shape.empty()) continue;
-    widest = promote(widest.value_or(args[i]->dtype), args[i]->dtype);
+    const bool is_number = args[i]->op == Op::Scalar || (args[i]->op == Op::Constant && args[i]->shape.empty());
+    DType& widest = is_number ? numbers : tensors;
+    widest = promote(widest, args[i]->dtype);
   }
-  if (op == Op::Div || op == Op::Rsqrt) return widest && is_float(*widest) ? *widest : DType::Float32;
-  return widest.value_or(DType::Float32);
-}
-
-Shape without(Shape shape, AxisRange axes) {
-  shape.erase(shape.begin() + axes.begin, shape.begin() + axes.end);
-  return shape;
+  const DType common = kind(numbers) > kind(tensors) ? numbers : tensors;
+  return result_of(op) == Result::Float && !is_float(common) ? DType::Float32 : common;
 }
 
 }  // namespace
 
 Tensor pointwise(Op op, const std::vector<Tensor>& args, std::optional<DType> dtype) {
+  check(is_pointwise(op), "pointwise: {} is not a pointwise op", name(op));
   check(length(args) == arity(op), "{}: expected {} operands, got {}", name(op), arity(op), args.size());
   Shape shape;
   for (const Tensor arg : args) shape = broadcast_shapes(name(op), shape, arg->shape);
@@ -49,8 +36,20 @@ Tensor cast(Tensor x, DType dtype) { return x->dtype == dtype ? x : pointwise(Op
 
 Tensor retype(Tensor x, DType dtype) { return x->dtype == dtype ? x : pointwise(Op::Copy, {x}, dtype); }
 
+Tensor clamp_backward(Tensor dy, Tensor x, Tensor low, Tensor high) {
+  Shape shape;
+  for (const Tensor arg : {dy, x, low, high}) {
+    check(arg.graph == dy.graph, "clamp_backward: its operands belong to different graphs");
+    shape = broadcast_shapes("clamp_backward", shape, arg->shape);
+  }
+  const Tensor inside = pointwise(Op::And, {less_equal(low, x), less_equal(x, high)});
+  return select(inside, dy, dy.graph->constant(0, DType::Bool));
+}
+
 Tensor reshape(Tensor x, const Shape& shape) {
-  check(elements(shape) == elements(x->shape), "reshape: {} and {} differ in their number of elements", x->shape, shape);
+  check_shape("reshape", shape);
+  check(elements(shape) == elements(x->shape), "reshape: {} and {} differ in their number of elements", x->shape,
+        shape);
   if (x->op == Op::Reshape) x = x.arg(0);
   return x->shape == shape ? x : x.graph->add(Op::Reshape, {x}, shape, x->dtype);
 }
@@ -61,8 +60,7 @@ Tensor gather(Tensor x, const Shape& shape, const IndexMap& map) {
 }
 
 Tensor transpose(Tensor x, const std::vector<int>& axes) {
-  std::vector<int> all(x.rank());
-  std::iota(all.begin(), all.end(), 0);
+  const Axes all = AxisRange{0, x.rank()}.axes();
   check(std::ranges::is_permutation(axes, all), "transpose: {} is not an order of {} axes", axes, x.rank());
   const IndexMap identity = identity_map(x.rank());
   Shape shape;
@@ -82,6 +80,9 @@ Tensor pad(Tensor x, const Shape& before, const Shape& after) {
   Shape shape = x->shape;
   IndexMap map = identity_map(x.rank());
   for (int axis = 0; axis < x.rank(); ++axis) {
+    constexpr int64_t kLimit = int64_t{1} << 53;
+    check(std::max(before[axis], after[axis]) < kLimit && std::min(before[axis], after[axis]) > -kLimit,
+          "pad: amounts {} and {} are too large", before, after);
     shape[axis] += before[axis] + after[axis];
     map[axis].offset = -before[axis];
     check(shape[axis] > 0, "pad: amounts {} and {} leave nothing of shape {}", before, after, x->shape);
@@ -90,6 +91,7 @@ Tensor pad(Tensor x, const Shape& before, const Shape& after) {
 }
 
 Tensor broadcast_to(Tensor x, const Shape& shape) {
+  check_shape("broadcast_to", shape);
   check(broadcast_shapes("broadcast_to", x->shape, shape) == shape, "broadcast_to: {} is larger than {}", x->shape,
         shape);
   if (x->shape == shape) return x;
@@ -101,29 +103,6 @@ Tensor broadcast_to(Tensor x, const Shape& shape) {
   return gather(x, shape, map);
 }
 
-Tensor sum(Tensor x, AxisRange axes) {
-  check(0 <= axes.begin && axes.begin <= axes.end && axes.end <= x.rank(), "sum: shape {} has no axes [{}, {})",
-        x->shape, axes.begin, axes.end);
-  if (axes.begin == axes.end) return retype(x, accumulator(x->dtype));
-  return x.graph->add(Op::Sum, {x}, without(x->shape, axes), accumulator(x->dtype), axes);
-}
-
-Tensor mean(Tensor x, AxisRange axes) {
-  check(is_float(x->dtype), "mean: expected a floating type, got {}", name(x->dtype));
-  const Tensor total = sum(x, axes);
-  Shape kept = x->shape;
-  std::fill(kept.begin() + axes.begin, kept.begin() + axes.end, 1);
-  const auto count = static_cast<double>(product(x->shape, axes.begin, axes.end));
-  return reshape(retype(total * (1 / count), x->dtype), kept);
-}
-
-Moments moments(Tensor x) {
-  check(x.rank() >= 2, "moments: expected rows of channels, got shape {}", x->shape);
-  const AxisRange axes{0, x.rank() - 1};
-  const Tensor mean = x.graph->add(Op::Moments, {x}, without(x->shape, axes), accumulator(x->dtype), axes);
-  return {mean, x.graph->add(Op::Second, {mean}, mean->shape, mean->dtype)};
-}
-
 Tensor gradient(Tensor x, const std::vector<Tensor>& outputs, const std::vector<Tensor>& seeds) {
   check(is_float(x->dtype), "gradient: expected a floating type, got {}", name(x->dtype));
   check(outputs.size() == seeds.size(), "gradient: got {} outputs but {} seeds", outputs.size(), seeds.size());
@@ -133,7 +112,7 @@ Tensor gradient(Tensor x, const std::vector<Tensor>& outputs, const std::vector<
           seeds[i]->shape);
     args.insert(args.end(), {outputs[i], seeds[i]});
   }
-  return x.graph->add(Op::Gradient, args, x->shape, x->dtype);
+  return x.graph->add(Op::Gradient, args, x->shape, arithmetic(x->dtype));
 }
 
 }  // namespace spotweld

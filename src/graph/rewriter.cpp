@@ -31,6 +31,8 @@ Graph Rewriter::apply(const Graph& source, const Rule& rule) {
     if (node.op == Op::Input) {
       const auto& [name, strides, aligned] = node.as<InputInfo>();
       copy = result.input(name, node.shape, node.dtype, strides, aligned);
+    } else if (node.op == Op::Scalar) {
+      copy = result.scalar(node.as<std::string>(), node.dtype);
     } else if (rewriter.uses(id) > 0) {
       copy = rule(rewriter, node);
       if (!copy) copy = rewriter.copy(node);
@@ -42,7 +44,7 @@ Graph Rewriter::apply(const Graph& source, const Rule& rule) {
     if (output.updates >= 0) {
       result.update(rewriter(output.updates), rewriter(output.value));
     } else {
-      result.output(output.name, rewriter(output.value), output.segment);
+      result.output(output.name, rewriter(output.value), output.segment, output.strides);
     }
   }
   return std::move(result);

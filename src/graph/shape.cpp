@@ -1,9 +1,22 @@
 #include "graph/shape.hpp"
 
 #include <functional>
+#include <limits>
 #include <numeric>
 
+#include "base/check.hpp"
+
 namespace spotweld {
+
+void check_shape(std::string_view who, const Shape& shape) {
+  check(length(shape) <= kMaxRank, "{}: rank {} is above the limit of {}", who, shape.size(), kMaxRank);
+  int64_t room = std::numeric_limits<int64_t>::max() / 1024;  // Leaves byte counts and their sums room too.
+  for (const int64_t size : shape) {
+    check(size > 0, "{}: every size must be positive, got {}", who, shape);
+    room /= size;
+  }
+  check(room > 0, "{}: shape {} has too many elements", who, shape);
+}
 
 int64_t product(const Shape& shape, int begin, int end) {
   if (begin >= end) return 1;
@@ -21,6 +34,44 @@ Strides dense_strides(const Shape& shape) {
     strides[axis] = shape[axis] == 1 ? 0 : product(shape, axis + 1, length(shape));
   }
   return strides;
+}
+
+std::optional<Strides> reshape_strides(const Shape& from, const Strides& strides, const Shape& to) {
+  Strides result(to.size());
+  int source = length(from);
+  int64_t run = 1;  // Evenly spaced elements of the source that no axis has taken yet.
+  int64_t stride = 0;
+  for (int axis = length(to) - 1; axis >= 0; --axis) {
+    if (to[axis] == 1) continue;
+    while (run % to[axis] != 0) {
+      if (from[--source] == 1) continue;
+      if (run == 1) stride = strides[source];
+      if (strides[source] != stride * run) return {};
+      run *= from[source];
+    }
+    result[axis] = stride;
+    stride *= to[axis];
+    run /= to[axis];
+  }
+  return result;
+}
+
+Shape broadcast_shapes(std::string_view who, const Shape& a, const Shape& b) {
+  Shape result = a.size() > b.size() ? a : b;
+  const Shape& shorter = a.size() > b.size() ? b : a;
+  for (int back = 1; back <= length(shorter); ++back) {
+    int64_t& size = result.end()[-back];
+    const int64_t other = shorter.end()[-back];
+    check(size == other || size == 1 || other == 1, "{}: shapes {} and {} do not broadcast", who, a, b);
+    size = std::max(size, other);
+  }
+  return result;
+}
+
+Axes AxisRange::axes() const {
+  Axes all(end - begin);
+  std::iota(all.begin(), all.end(), begin);
+  return all;
 }
 
 bool Coordinate::always_inside(const Shape& shape, int64_t extent) const {

@@ -17,6 +17,9 @@ using Strides = std::vector<int64_t>;
 
 constexpr int kMaxRank = 8;
 
+/// `who` is the op that an error names.
+void check_shape(std::string_view who, const Shape& shape);
+
 /// The product of the sizes of axes [begin, end).
 int64_t product(const Shape& shape, int begin, int end);
 inline int64_t elements(const Shape& shape) { return product(shape, 0, length(shape)); }
@@ -29,7 +32,7 @@ Strides dense_strides(const Shape& shape);
 
 /// The strides under which the same memory has the shape `to`, if there are any.
 std::optional<Strides> reshape_strides(const Shape& from, const Strides& strides, const Shape& to);
-/// NumPy's rule. `who` is the op that an error names.
+/// NumPy's rule.
 Shape broadcast_shapes(std::string_view who, const Shape& a, const Shape& b);
 
 using Axes = std::vector<int>;
@@ -52,7 +55,9 @@ struct WindowAxis {
   int64_t after = 0;
 
   [[nodiscard]] int64_t span() const { return (size - 1) * dilation + 1; }
-  [[nodiscard]] int64_t outputs(int64_t inputs) const { return floor_div(inputs + before + after - span(), stride) + 1; }
+  [[nodiscard]] int64_t outputs(int64_t inputs) const {
+    return floor_div(inputs + before + after - span(), stride) + 1;
+  }
   auto operator<=>(const WindowAxis&) const = default;
 };
 

@@ -42,6 +42,13 @@ void Executable::run(int segment, const Memory& memory, void* stream) const {
     check(is_aligned(memory.externals[id], alignment), "run: {} must be aligned to {} bytes, got address {}",
           buffer.name, alignment, memory.externals[id]);
   }
+  check(memory.scalars.size() == plan_.scalars.size(), "run: expected {} scalars, got {}", plan_.scalars.size(),
+        memory.scalars.size());
+  for (int i = 0; i < length(plan_.scalars); ++i) {
+    const Scalar& scalar = plan_.scalars[i];
+    check(is_float(scalar.dtype) || holds(scalar.dtype, memory.scalars[i]), "run: {} must be a value of {}, got {}",
+          scalar.name, name(scalar.dtype), memory.scalars[i]);
+  }
   check_block("saved", memory.saved, plan_.saved_bytes);
   check_block("workspace", memory.workspace, plan_.segments[segment].workspace_bytes);
   execute(segment, memory, stream);

@@ -18,10 +18,13 @@ Access broadcast(Access access, int rank) {
 class Emitter {
  public:
   Emitter(const Graph& graph, const Body& body, std::set<NodeId> live, int rank, int core_results,
-          const std::vector<bool>& stored) {
-    const auto is_instruction = [&](NodeId id) { return !body.loads.contains(id) && is_pointwise(graph[id].op); };
+          const Precision& precision) {
+    // A view that is not loaded is of a value that is the same everywhere.
+    const auto has_operands = [&](NodeId id) {
+      return !body.loads.contains(id) && (is_pointwise(graph[id].op) || is_view(graph[id].op));
+    };
     for (const NodeId id : body.computed | std::views::reverse) {
-      if (live.contains(id) && is_instruction(id)) live.insert(graph[id].args.begin(), graph[id].args.end());
+      if (live.contains(id) && has_operands(id)) live.insert(graph[id].args.begin(), graph[id].args.end());
     }
 
     program.core_results = core_results;
@@ -30,27 +33,24 @@ class Emitter {
       registers[id] = program.registers();
       program.loads.push_back(broadcast(access, rank));
     }
-    for (const NodeId id : live) {
-      if (registers.contains(id) || graph[id].op != Op::Constant) continue;
-      registers[id] = program.registers();
-      program.constants.push_back(graph[id].number());
+    for (const Op source : {Op::Index, Op::Scalar, Op::Constant}) {
+      for (const NodeId id : live) {
+        if (graph[id].op == source) add_source(graph, id, rank);
+      }
     }
     for (const NodeId id : live) {
       const Node& node = graph[id];
-      // fp32 holds every other type that is stored here.
-      is_wide |= node.dtype == DType::Float64 || node.dtype == DType::Int64 ||
-                 (node.dtype == DType::Int32 && node.op != Op::Second);
+      is_wide |= node.dtype == DType::Float64;
       if (body.loads.contains(id)) continue;
-      if (is_instruction(id)) {
+      is_wide |= precision.computes_in_fp64(id);
+      if (is_pointwise(node.op)) {
         Instruction instruction{.op = node.op, .dtype = node.dtype};
         for (int i = 0; i < length(node.args); ++i) instruction.args[i] = registers.at(node.args[i]);
         registers[id] = append(instruction);
-      } else if (node.op != Op::Constant) {
-        registers[id] = node.op == Op::Second ? 1 : 0;
+      } else if (!registers.contains(id)) {
+        registers[id] = is_view(node.op) ? registers.at(node.args[0]) : node.op == Op::Second ? 1 : 0;
       }
-      if (stored[id] && is_float(node.dtype) && node.op != Op::Cast) {
-        registers[id] = append({.op = Op::Cast, .args = {registers[id]}, .dtype = node.dtype});
-      }
+      if (precision.rounds(id)) registers[id] = append({.op = Op::Cast, .args = {registers[id]}, .dtype = node.dtype});
     }
   }
 
@@ -59,6 +59,19 @@ class Emitter {
   bool is_wide = false;
 
  private:
+  void add_source(const Graph& graph, NodeId id, int rank) {
+    const Node& node = graph[id];
+    registers[id] = program.registers();
+    if (node.op == Op::Index) {
+      program.indices.push_back(node.as<Axes>()[0] + rank - length(node.shape));
+    } else if (node.op == Op::Scalar) {
+      program.scalars.push_back(
+          static_cast<int>(std::ranges::lower_bound(graph.scalars(), id) - graph.scalars().begin()));
+    } else {
+      program.constants.push_back(node.number());
+    }
+  }
+
   Register append(const Instruction& instruction) {
     program.code.push_back(instruction);
     return program.registers() - 1;
@@ -67,13 +80,14 @@ class Emitter {
 
 }  // namespace
 
-Kernel emit(const Graph& graph, const Group& group, const std::vector<bool>& stored) {
-  Kernel kernel{.shape = at_least_rank_one(group.shape), .core = group.core, .label = group.label};
-  bool is_wide = group.core_node >= 0 && graph[group.core_node].dtype == DType::Float64;
+Kernel emit(const Graph& graph, const Group& group, const Precision& precision) {
+  Kernel kernel{
+      .shape = at_least_rank_one(group.shape), .core = group.core, .direct = group.direct, .label = group.label};
+  bool is_wide = group.core_node >= 0 && precision.computes_in_fp64(group.core_node);
   int core_results = group.core_node >= 0 && !std::holds_alternative<WeightGradient>(kernel.core) ? 1 : 0;
   if (auto* pooling = std::get_if<Pooling>(&kernel.core)) {
     const NodeId input = graph[group.core_node].args[0];
-    Emitter prologue(graph, group.prologue, {input}, 4, 0, stored);
+    Emitter prologue(graph, group.prologue, {input}, 4, 0, precision);
     pooling->prologue = std::move(prologue.program);
     pooling->value = prologue.registers.at(input);
     is_wide |= prologue.is_wide;
@@ -81,12 +95,16 @@ Kernel emit(const Graph& graph, const Group& group, const std::vector<bool>& sto
   }
 
   std::set<NodeId> roots;
-  for (const auto& [id, buffer] : group.stores) roots.insert(id);
+  for (const Write& store : group.stores) roots.insert(store.value);
   for (const auto& [id, buffer] : group.reductions) roots.insert(graph[id].args[0]);
-  Emitter body(graph, group.body, roots, length(kernel.shape), core_results, stored);
-  for (const auto& [id, buffer] : group.stores) kernel.stores.push_back({body.registers.at(id), buffer});
+  Emitter body(graph, group.body, roots, length(kernel.shape), core_results, precision);
+  for (const auto& [id, buffer, strides] : group.stores) {
+    kernel.stores.push_back({body.registers.at(id), buffer, strides});
+    is_wide |= precision.outgrows_fp32(id);
+  }
   for (const auto& [id, buffer] : group.reductions) {
     kernel.reductions.push_back({graph[id].op, body.registers.at(graph[id].args[0]), buffer});
+    is_wide |= precision.computes_in_fp64(id);
   }
   kernel.program = std::move(body.program);
   kernel.reduced = group.reduced.value_or(AxisRange{});

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "planner/plan.hpp"
+#include "planner/precision.hpp"
 
 namespace spotweld {
 
@@ -17,6 +18,13 @@ struct Body {
   [[nodiscard]] bool has(NodeId id) const { return computed.contains(id) || loads.contains(id); }
 };
 
+/// A `Store` of a node.
+struct Write {
+  NodeId value = 0;
+  BufferId buffer = -1;
+  Strides strides;
+};
+
 struct Group {
   Shape shape;
   int segment = 0;
@@ -25,14 +33,13 @@ struct Group {
   Body body;
   Body prologue;  ///< Of a pooling core.
   NodeId core_node = -1;
-  std::vector<std::pair<NodeId, BufferId>> stores;
+  std::vector<Write> stores;
   std::vector<std::pair<NodeId, BufferId>> reductions;
   std::optional<AxisRange> reduced;
-  int finisher = -1;  ///< The group that reads this one's partial results.
+  bool direct = false;
+  std::map<Shape, int> finishers;  ///< The group that reads this one's partial results, for each shape that they have.
 };
 
-/// `stored` marks the nodes that are in memory anywhere. They are rounded wherever they are computed, so that all
-/// of their users see one value.
-Kernel emit(const Graph& graph, const Group& group, const std::vector<bool>& stored);
+Kernel emit(const Graph& graph, const Group& group, const Precision& precision);
 
 }  // namespace spotweld

@@ -1,13 +1,15 @@
 // Nodes are visited in order. Pointwise ops and cores stay unplaced until a *root* needs them: an output, a
 // reduction, or a value that is read other than element for element. The root then pulls its *cone*, all that is
 // still unplaced behind it, into one group. So a convolution takes the longest epilogue it can, and an op that only
-// depends on stored values is computed wherever it is used.
+// depends on stored values is computed wherever it is used. A *free* value, a short expression of constants, scalars
+// and indices, has no place at all: every kernel that uses it computes it.
 #include "planner/partition.hpp"
 
 #include <set>
 #include <utility>
 
 #include "planner/group.hpp"
+#include "planner/views.hpp"
 
 namespace spotweld {
 namespace {
@@ -15,8 +17,8 @@ namespace {
 /// Bounds a kernel's registers and arguments, and with them the time to plan and compile it.
 constexpr int kMaxCone = 40;
 constexpr int kMaxGroup = 80;
+constexpr int kMaxFree = 24;
 
-bool is_leaf(const Node& node) { return node.op == Op::Input || node.op == Op::Constant || is_view(node.op); }
 bool is_pooling(Op op) { return op == Op::MaxPool || op == Op::SumPool; }
 bool is_pooling_gradient(Op op) { return op == Op::MaxPoolGrad || op == Op::SumPoolGrad; }
 
@@ -30,21 +32,24 @@ struct Cone {
 
 class Partitioner {
  public:
-  explicit Partitioner(const Graph& graph) : graph_(graph), states_(graph.size()), stored_(graph.size()) {
+  explicit Partitioner(const Graph& graph) : graph_(graph), states_(graph.size()), precision_(graph) {
     for (const NodeId id : graph.inputs()) {
       const auto& info = graph[id].as<InputInfo>();
-      states_[id].view = Access{.buffer = add_external(info.name, graph[id], info.aligned), .strides = info.strides};
+      const BufferId buffer = add_external(info.name, graph[id], info.strides, info.aligned);
+      states_[id].view = Access{.buffer = buffer, .strides = info.strides};
+      states_[id].is_leaf = true;
     }
     plan_.inputs = length(plan_.buffers);
     for (const Output& output : graph.outputs()) {
-      NodeId value = output.value;
-      if (graph[value].op == Op::Reshape) value = graph[value].args[0];
+      const auto [value, strides] = see_through(graph, output);
       const bool in_place = output.updates >= 0;
-      const BufferId buffer = in_place ? view(output.updates).buffer : add_external(output.name, graph[output.value]);
-      states_[value].outputs.push_back({buffer, output.segment, in_place});
+      const BufferId buffer =
+          in_place ? view(output.updates).buffer : add_external(output.name, graph[output.value], output.strides);
+      states_[value].outputs.push_back({buffer, strides, output.segment, in_place});
       plan_.segments.resize(std::max(length(plan_.segments), output.segment + 1));
     }
     plan_.externals = length(plan_.buffers);
+    for (const NodeId id : graph.scalars()) plan_.scalars.push_back({graph[id].as<std::string>(), graph[id].dtype});
   }
 
   Plan run() && {
@@ -56,22 +61,35 @@ class Partitioner {
         }
       }
     }
-    for (const Group& group : groups_) plan_.segments[group.segment].steps.push_back({emit(graph_, group, stored_)});
+    for (const Group& group : groups_) {
+      Kernel kernel = emit(graph_, group, precision_);
+      for (const BufferId id : writes(kernel)) {
+        Buffer& buffer = plan_.buffers[id];
+        if (!buffer.partial) continue;
+        buffer.dtype = kernel.real;
+        buffer.bytes = elements(buffer.shape) * size_of(kernel.real);
+      }
+      plan_.segments[group.segment].steps.push_back({std::move(kernel)});
+    }
     return std::move(plan_);
   }
 
  private:
   struct Destination {
     BufferId buffer = -1;
+    Strides strides;  ///< Empty if dense.
     int segment = 0;
     bool in_place = false;
   };
 
   struct State {
     bool visited = false;
+    bool is_leaf = false;  ///< Cones end here: it is free, or can only be read from memory.
+    bool is_free = false;
+    bool is_uniform = false;  ///< Free, and the same for every element.
     int cone_size = 0;
-    int home = -1;  ///< The first group that computes the node.
-    int last_reader = -1;  ///< The last group that has it, element for element.
+    int home = -1;               ///< The first group that computes the node.
+    int last_reader = -1;        ///< The last group that has it, element for element.
     std::optional<Access> view;  ///< Where it is in memory.
     std::vector<Destination> outputs;
   };
@@ -92,11 +110,13 @@ class Partitioner {
 
   void visit(NodeId id) {
     const Node& node = graph_[id];
+    if (mark_free(id)) return;
     if (is_pointwise(node.op)) {
       visit_pointwise(id);
     } else if (is_view(node.op)) {
+      states_[id].is_leaf = true;
       view(id);
-    } else if (node.op == Op::Sum || node.op == Op::Moments) {
+    } else if (is_reduction(node.op)) {
       visit_reduction(id);
     } else if (node.op == Op::Second) {
       visit_second(id);
@@ -114,24 +134,62 @@ class Partitioner {
     }
   }
 
+  bool mark_free(NodeId id) {
+    const Node& node = graph_[id];
+    bool is_free = node.op == Op::Constant || node.op == Op::Scalar || node.op == Op::Index || is_pointwise(node.op);
+    if (is_view(node.op)) is_free = states_[node.args[0]].is_uniform && !adds_zeros(node, graph_[node.args[0]].shape);
+    bool is_uniform = node.op != Op::Index;
+    int size = 1;
+    for (const NodeId arg : node.args) {
+      is_free &= states_[arg].is_free;
+      is_uniform &= states_[arg].is_uniform;
+      size += states_[arg].cone_size;
+    }
+    if (!is_free || size > kMaxFree) return false;
+    State& state = states_[id];
+    state.is_leaf = state.is_free = true;
+    state.is_uniform = is_uniform;
+    state.cone_size = size;
+    return true;
+  }
+
   void visit_pointwise(NodeId id) {
     int& size = states_[id].cone_size;
     for (const NodeId arg : graph_[id].args) {
-      if (graph_[arg].op != Op::Constant && graph_[arg].shape != graph_[id].shape) view(arg);
+      if (!states_[arg].is_free && graph_[arg].shape != graph_[id].shape) view(arg);
       size += states_[arg].home < 0 ? std::max(1, states_[arg].cone_size) : 1;
     }
+    if (length(graph_[id].args) == 1) ++size;  // Or a chain of such ops would never end a cone.
     if (size > kMaxCone) view(id);
   }
 
   void visit_reduction(NodeId id) {
     const Node& node = graph_[id];
-    const int group = place(node.args[0], node.as<AxisRange>());
+    const AxisRange axes{node.as<Axes>().front(), node.as<Axes>().back() + 1};
+    const int index = place(node.args[0], axes);
+    Group& group = groups_[index];
+    group.reduced = axes;
+    group.direct = axes.end == length(group.shape) && elements(node.shape) == 1 && elements(group.shape) <= kMaxDirect;
+    if (group.direct) return reduce_directly(id, index);
     Shape shape = node.shape;
     if (node.op == Op::Moments) shape.insert(shape.begin(), 2);
-    const BufferId buffer = add_buffer(shape, node.dtype, group, true);
-    groups_[group].reduced = node.as<AxisRange>();
+    const BufferId buffer = add_buffer(shape, node.dtype, index, true);
+    group.reductions.emplace_back(id, buffer);
+    finish(index, id, buffer);
+  }
+
+  /// No kernel has the result at hand, so it goes straight to its output if it has one.
+  void reduce_directly(NodeId id, int group) {
+    State& state = states_[id];
+    const auto suits = [&](const Destination& output) { return output.segment == segment_ && !output.in_place; };
+    const auto output = std::ranges::find_if(state.outputs, suits);
+    const BufferId buffer =
+        output == state.outputs.end() ? add_buffer(graph_[id].shape, graph_[id].dtype, group) : output->buffer;
+    if (output != state.outputs.end()) state.outputs.erase(output);
+    writers_[buffer] = group;
     groups_[group].reductions.emplace_back(id, buffer);
-    finish(group, id, buffer);
+    state.view = Access{.buffer = buffer, .strides = dense_strides(graph_[id].shape)};
+    state.is_leaf = true;
   }
 
   void visit_second(NodeId id) {
@@ -147,16 +205,17 @@ class Partitioner {
 
   /// All partial results of a group are read by one other, where the arithmetic on them then gathers.
   void finish(int group, NodeId id, BufferId partial) {
-    if (groups_[group].finisher < 0) groups_[group].finisher = add_group(graph_[id]);
-    states_[id].home = groups_[group].finisher;
+    const auto [finisher, is_new] = groups_[group].finishers.try_emplace(graph_[id].shape);
+    if (is_new) finisher->second = add_group(graph_[id]);
+    states_[id].home = finisher->second;
     groups_[states_[id].home].body.loads[id] = {.buffer = partial, .strides = dense_strides(graph_[id].shape)};
   }
 
   void write(NodeId id, const Destination& output) {
     const int group = place(id);
-    groups_[group].stores.emplace_back(id, output.buffer);
-    stored_[id] = true;
-    if (output.in_place || states_[id].view || states_[id].home != group) return;
+    groups_[group].stores.push_back({id, output.buffer, output.strides});
+    precision_.mark_stored(id);
+    if (output.in_place || !output.strides.empty() || states_[id].view || states_[id].home != group) return;
     writers_[output.buffer] = group;
     states_[id].view = Access{.buffer = output.buffer, .strides = dense_strides(graph_[id].shape)};
   }
@@ -171,29 +230,14 @@ class Partitioner {
     const NodeId source = node.args[0];
     Access access = view(source);
     if (node.op == Op::Reshape) {
-      access = is_dense(access, graph_[source].shape) ? access : store(source);
-      access.strides = dense_strides(node.shape);
+      const auto strides =
+          access.guards.empty() ? reshape_strides(graph_[source].shape, access.strides, node.shape) : std::nullopt;
+      if (!strides) access = store(source);
+      access.strides = strides.value_or(dense_strides(node.shape));
     } else {
       access = compose(access.guards.empty() ? access : store(source), graph_[source].shape, node);
     }
     states_[id].view = access;
-    return access;
-  }
-
-  static Access compose(const Access& source, const Shape& extents, const Node& gather) {
-    Access access{.buffer = source.buffer, .offset = source.offset, .strides = Strides(gather.shape.size())};
-    for (int axis = 0; axis < length(extents); ++axis) {
-      Coordinate coordinate = gather.as<IndexMap>()[axis];
-      for (int i = 0; i < length(gather.shape); ++i) {
-        if (gather.shape[i] == 1) coordinate.steps[i] = 0;
-      }
-      if (!coordinate.always_inside(gather.shape, extents[axis])) {
-        access.guards.push_back({coordinate, extents[axis], source.strides[axis]});
-        continue;
-      }
-      access.offset += coordinate.offset * source.strides[axis];
-      for (int i = 0; i < length(gather.shape); ++i) access.strides[i] += coordinate.steps[i] * source.strides[axis];
-    }
     return access;
   }
 
@@ -202,8 +246,8 @@ class Partitioner {
     const Node& node = graph_[id];
     const int group = states_[id].home >= 0 ? states_[id].home : place(id);
     const Access access{.buffer = add_buffer(node.shape, node.dtype, group), .strides = dense_strides(node.shape)};
-    groups_[group].stores.emplace_back(id, access.buffer);
-    stored_[id] = true;
+    groups_[group].stores.push_back({id, access.buffer});
+    precision_.mark_stored(id);
     states_[id].view = access;
     return access;
   }
@@ -242,9 +286,12 @@ class Partitioner {
       }
       return convolution;
     }
-    const auto& window = node.as<Window>();
     const NodeId x = node.args[0];
-    if (node.op == Op::Wgrad) return WeightGradient{image(x, window), image(node.args[1], window, false), window};
+    if (node.op == Op::Wgrad) {
+      const auto& term = node.as<Term>();
+      return WeightGradient{image(x, term.window), image(node.args[1], term.window, false), term.window, term.groups};
+    }
+    const auto& window = node.as<Window>();
     if (is_pooling(node.op)) return Pooling{node.op == Op::MaxPool, window, graph_[x].shape};
     PoolingGradient gradient{window, operand(x, graph_[x].shape)};
     if (node.op == Op::MaxPoolGrad) gradient.argmax = operand(node.args[1], graph_[x].shape);
@@ -261,7 +308,7 @@ class Partitioner {
       const NodeId id = open.back();
       const Node& node = graph_[id];
       open.pop_back();
-      if (is_leaf(node) || node.shape != graph_[root].shape || ends(id)) {
+      if (states_[id].is_leaf || node.shape != graph_[root].shape || ends(id)) {
         cone.edge.push_back(id);
       } else if (!is_pointwise(node.op)) {
         cone.cores.push_back(id);
@@ -277,15 +324,27 @@ class Partitioner {
     return walk(root, [&](NodeId id) { return states_[id].home >= 0 || hoist(id); });
   }
 
-  /// Moves a test of a forward value, such as a ReLU's, to where that value is made: it is then saved as one bit.
+  /// Moves a test of forward values, such as a ReLU's, to where they are made: it is then saved as one bit.
   bool hoist(NodeId id) {
-    const Node& node = graph_[id];
-    if (node.op != Op::LessEqual || graph_[node.args[1]].op != Op::Constant) return false;
-    const int home = states_[node.args[0]].home;
-    if (home < 0 || groups_[home].segment == segment_ || groups_[home].shape != node.shape) return false;
-    groups_[home].body.computed.insert({id, node.args[1]});
-    states_[id].home = home;
+    const auto is_test = [&](NodeId node) { return graph_[node].dtype == DType::Bool; };
+    if (segment_ == 0 || !is_test(id)) return false;
+    const Cone behind = walk(id, [&](NodeId node) { return states_[node].home >= 0 || !is_test(node); });
+    std::set<int> homes;
+    for (const NodeId edge : behind.edge) {
+      if (!states_[edge].is_free) homes.insert(graph_[edge].shape == graph_[id].shape ? states_[edge].home : -1);
+    }
+    const int home = homes.size() == 1 ? *homes.begin() : -1;
+    if (home < 0 || groups_[home].segment == segment_ || !behind.cores.empty()) return false;
+    for (const NodeId edge : behind.edge) load(edge, groups_[home].body);
+    for (const NodeId inner : behind.inner) {
+      groups_[home].body.computed.insert(inner);
+      states_[inner].home = home;
+    }
     return true;
+  }
+
+  static bool is_full(const Group& group) {
+    return length(group.body.computed) + length(group.body.loads) > kMaxGroup || length(group.stores) > kMaxGroup;
   }
 
   /// The group that can take a cone without a core: the last that has one of its values at hand, provided that all
@@ -297,12 +356,13 @@ class Partitioner {
     }
     if (last < 0 || !cone.cores.empty()) return -1;
     const Group& group = groups_[last];
-    if (group.segment != segment_ || length(group.body.computed) + length(group.body.loads) > kMaxGroup) return -1;
-    if (reduced && (group.reduced.value_or(*reduced) != *reduced || (group.core_node >= 0 && !by_channel(*reduced, shape)))) {
+    if (group.segment != segment_ || is_full(group)) return -1;
+    if (reduced &&
+        (group.reduced.value_or(*reduced) != *reduced || (group.core_node >= 0 && !by_channel(*reduced, shape)))) {
       return -1;
     }
     const auto is_ready = [&](NodeId id) {
-      if (graph_[id].op == Op::Constant || (graph_[id].shape == shape && group.body.has(id))) return true;
+      if (states_[id].is_free || (graph_[id].shape == shape && group.body.has(id))) return true;
       return (states_[id].view ? writers_[states_[id].view->buffer] : states_[id].home) < last;
     };
     return std::ranges::all_of(cone.edge, is_ready) ? last : -1;
@@ -333,7 +393,7 @@ class Partitioner {
     std::ranges::stable_partition(behind.edge, [&](NodeId id) { return states_[id].view.has_value(); });
     for (const NodeId id : behind.edge) {
       if (!groups_[group].body.has(id) && !recompute(id, group, reduced)) load(id, groups_[group].body);
-      if (graph_[id].shape == node.shape && graph_[id].op != Op::Constant) {
+      if (graph_[id].shape == node.shape && !states_[id].is_free) {
         states_[id].last_reader = std::max(states_[id].last_reader, group);
       }
     }
@@ -341,8 +401,9 @@ class Partitioner {
   }
 
   void load(NodeId id, Body& body) {
-    if (graph_[id].op == Op::Constant) {
+    if (states_[id].is_free) {
       body.computed.insert(id);
+      for (const NodeId arg : graph_[id].args) load(arg, body);
     } else if (!body.has(id)) {
       body.loads[id] = view(id);
     }
@@ -352,7 +413,7 @@ class Partitioner {
   bool recompute(NodeId root, int index, std::optional<AxisRange> reduced) {
     Group& group = groups_[index];
     const Node& node = graph_[root];
-    if (is_leaf(node) || states_[root].view || groups_[states_[root].home].segment != segment_) return false;
+    if (states_[root].is_leaf || states_[root].view || groups_[states_[root].home].segment != segment_) return false;
     // Stop at an earlier segment's values too: they are saved anyway.
     const Cone behind = walk(root, [&](NodeId id) {
       const State& state = states_[id];
@@ -370,7 +431,7 @@ class Partitioner {
     }
     int64_t bits = 0;
     for (const NodeId id : sources) {
-      if (graph_[id].op == Op::Constant || group.body.has(id)) continue;
+      if (states_[id].is_free || group.body.has(id)) continue;
       if (!states_[id].view || writers_[states_[id].view->buffer] >= index) return false;
       bits += elements(plan_.buffers[states_[id].view->buffer].shape) * stored_bits(graph_[id]);
     }
@@ -416,10 +477,11 @@ class Partitioner {
     return length(writers_) - 1;
   }
 
-  BufferId add_external(const std::string& name, const Node& node, bool aligned = true) {
+  BufferId add_external(const std::string& name, const Node& node, const Strides& strides, bool aligned = true) {
     const BufferId id = add_buffer(node.shape, node.dtype, -1);
     Buffer& buffer = plan_.buffers[id];
     buffer.name = name;
+    buffer.strides = strides;
     buffer.place = Place::External;
     buffer.aligned = aligned;
     return id;
@@ -427,7 +489,7 @@ class Partitioner {
 
   const Graph& graph_;
   std::vector<State> states_;
-  std::vector<bool> stored_;
+  Precision precision_;
   std::deque<Group> groups_;
   std::vector<int> writers_;  ///< For each buffer, its group; -1 for an input.
   Plan plan_;

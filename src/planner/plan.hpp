@@ -146,7 +146,7 @@ struct Reduction {
 constexpr int64_t kMaxDirect = 2048;
 
 struct Kernel {
-  Shape shape;  ///< The program runs once for each of its elements. The rank is at least 1.
+  Shape shape;                  ///< The program runs once for each of its elements. The rank is at least 1.
   DType real = DType::Float32;  ///< Arithmetic is in this type: fp32 or fp64.
   Core core;
   Program program;

@@ -19,9 +19,8 @@ struct Rewrite {
 // These two recognise composites, so they run before differentiation.
 constexpr std::array kEarly{Rewrite{"fold_scale", rewrites::fold_scale}, Rewrite{"gram", rewrites::gram}};
 constexpr std::array kLate{
-    Rewrite{"compact_dgrad", rewrites::compact_dgrad},
-    Rewrite{"space_to_depth", rewrites::space_to_depth},
-    Rewrite{"pad_channels", rewrites::pad_channels},
+    Rewrite{"compact_dgrad", rewrites::compact_dgrad}, Rewrite{"space_to_depth", rewrites::space_to_depth},
+    Rewrite{"swap_filters", rewrites::swap_filters},   Rewrite{"pad_channels", rewrites::pad_channels},
     Rewrite{"join_products", rewrites::join_products},
 };
 
@@ -51,7 +50,7 @@ Plan make_plan(const Graph& graph, const PlannerOptions& options) {
           fmt::join(rewrite_names(), ", "));
   }
   check(!graph.outputs().empty(), "planner: the graph has no output");
-  const Graph primitives = rewrites::lower(differentiate(apply(graph, kEarly, options)));
+  const Graph primitives = rewrites::split_reductions(rewrites::lower(differentiate(apply(graph, kEarly, options))));
   Plan plan = partition(apply(primitives, kLate, options));
   schedule(plan);
   return plan;

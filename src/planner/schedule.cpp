@@ -28,11 +28,12 @@ class Batcher {
     } else {
       for (const BufferId buffer : writes(kernel)) written_at_[buffer] = kWaiting - 1;
       waiting_.push_back(std::move(kernel));
+      if (length(waiting_) == kMaxWaiting) flush_all();
     }
   }
 
   std::vector<Step> finish() && {
-    while (!waiting_.empty()) flush();
+    flush_all();
     return std::move(steps_);
   }
 
@@ -40,6 +41,8 @@ class Batcher {
   static constexpr int kWaiting = std::numeric_limits<int>::max();
   /// Bounds the size of a launch's arguments.
   static constexpr int kMaxAccesses = 160;
+  /// Keeps the time linear: each flush looks at all that wait.
+  static constexpr int kMaxWaiting = 512;
 
   [[nodiscard]] int ready_at(const Kernel& kernel) const {
     int step = 0;
@@ -72,9 +75,13 @@ class Batcher {
     waiting_ = std::move(later);
   }
 
+  void flush_all() {
+    while (!waiting_.empty()) flush();
+  }
+
   std::vector<Step> steps_;
   std::vector<int> written_at_;  ///< For each buffer, its step.
-  std::set<int> open_;  ///< The shared steps that have room.
+  std::set<int> open_;           ///< The shared steps that have room.
   std::map<int, int> accesses_;
   std::vector<Kernel> waiting_;
 };

@@ -17,7 +17,9 @@ void add_ops(std::vector<std::string>& ops, const Program& program) {
 
 /// The share of its input that a window reads.
 double coverage(const Window& window) {
-  const auto along = [](const WindowAxis& w) { return std::min(1.0, static_cast<double>(w.size) / static_cast<double>(w.stride)); };
+  const auto along = [](const WindowAxis& w) {
+    return std::min(1.0, static_cast<double>(w.size) / static_cast<double>(w.stride));
+  };
   return along(window[0]) * along(window[1]);
 }
 
@@ -26,7 +28,8 @@ void add_kernel(StepSummary& summary, const Plan& plan, const Kernel& kernel) {
   if (const auto* convolution = std::get_if<Convolution>(&kernel.core)) {
     for (const Product& product : convolution->products) {
       summary.ops.emplace_back(product.transposed ? "dgrad" : "conv");
-      summary.flops += 2 * rows(product.transposed ? product.x.shape : kernel.shape) * elements(product.w.shape);
+      const int64_t pixels = rows(product.transposed ? product.x.shape : kernel.shape);
+      summary.flops += 2 * pixels * elements(product.w.shape) / product.batches;
       if (!product.transposed) shares[product.x.access.buffer] = coverage(product.window);
     }
   } else if (const auto* weights = std::get_if<WeightGradient>(&kernel.core)) {

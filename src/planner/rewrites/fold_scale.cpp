@@ -7,7 +7,7 @@ Graph fold_scale(const Graph& source, Scope /*scope*/) {
   return Rewriter::apply(source, [](Rewriter& graph, const Node& node) -> Tensor {
     if (node.op != Op::Fma) return {};
     const auto match = match_conv(graph, node.args[0]);
-    const auto term = match ? only_term(graph[match->conv]) : std::nullopt;
+    const auto term = match ? only_term(graph, graph[match->conv]) : std::nullopt;
     const Tensor scale = graph(node.args[1]);
     if (!match || !term || term->transposed || scale->shape != Shape{channels(graph[match->conv].shape)}) return {};
 

@@ -62,7 +62,7 @@ Graph gram(const Graph& source, Scope scope) {
     const auto match = match_conv(graph, product, 2);  // The norm and its moments.
     if (!match || !before_norm.contains(product)) return {};
     const Node& conv = graph[match->conv];
-    const auto term = only_term(conv);
+    const auto term = only_term(graph, conv);
     if (!term || term->transposed || !is_one_by_one(term->window) || !scope.covers(conv.dtype)) return {};
     const Tensor x = graph(conv.args[0]);
     const bool pays = normalized[conv.args[0]] && channels(x->shape) % kChannelMultiple == 0 &&

@@ -11,6 +11,7 @@ Graph join_products(const Graph& source, Scope /*scope*/) {
     for (const NodeId arg : node.args) {
       const auto match = match_conv(graph, arg);
       if (!match || graph[arg].shape != node.shape || graph[arg].dtype != node.dtype) return {};
+      if (!is_plain(graph, graph[match->conv])) return {};
       // A strided dgrad visits its pixels in an order of its own.
       const auto scatters = [](const Term& term) { return term.transposed && is_strided(term.window); };
       if (std::ranges::any_of(graph[match->conv].as<std::vector<Term>>(), scatters)) return {};

@@ -4,11 +4,13 @@
 namespace spotweld::rewrites {
 namespace {
 
-Shape padded_image(const Shape& shape) { return with_channels(shape, round_up(channels(shape), kChannelMultiple)); }
+Shape padded_image(const Shape& shape, int64_t multiple) {
+  return with_channels(shape, round_up(channels(shape), multiple));
+}
 
-Shape padded_filter(const Shape& shape) {
-  Shape padded = padded_image(shape);
-  padded[0] = round_up(shape[0], kChannelMultiple);
+Shape padded_filter(const Shape& shape, int64_t multiple) {
+  Shape padded = padded_image(shape, multiple);
+  padded[0] = round_up(shape[0], multiple);
   return padded;
 }
 
@@ -17,17 +19,29 @@ Tensor resize(Tensor x, const Shape& shape) {
   return view_before_cast(x, [&](Tensor source) { return gather(source, shape, identity_map(x.rank())); });
 }
 
+Tensor pad_filter(Tensor w, int64_t batches, int64_t multiple) {
+  if (batches == 1) return resize(w, padded_filter(w->shape, multiple));
+  const Shape each{w->shape[0] / batches, w->shape[1]};
+  const Shape padded = padded_filter(each, multiple);
+  return reshape(resize(reshape(w, {batches, each[0], each[1]}), {batches, padded[0], padded[1]}),
+                 {batches * padded[0], padded[1]});
+}
+
 }  // namespace
 
 Graph pad_channels(const Graph& source, Scope scope) {
   return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
     if ((node.op != Op::Conv && node.op != Op::Wgrad) || !scope.covers(graph[node.args[0]].dtype)) return {};
+    const Term& term = node.op == Op::Wgrad ? node.as<Term>() : node.as<std::vector<Term>>()[0];
+    if (term.groups > 1) return {};
+    const int64_t multiple = channel_multiple(graph[node.args[0]].dtype);
     std::vector<Tensor> args;
     for (const NodeId id : node.args) {
       const bool is_filter = node.op == Op::Conv && args.size() % 2 == 1;
-      args.push_back(resize(graph(id), is_filter ? padded_filter(graph[id].shape) : padded_image(graph[id].shape)));
+      args.push_back(is_filter ? pad_filter(graph(id), term.batches, multiple)
+                               : resize(graph(id), padded_image(graph[id].shape, multiple)));
     }
-    const Shape shape = node.op == Op::Wgrad ? padded_filter(node.shape) : padded_image(node.shape);
+    const Shape shape = node.op == Op::Wgrad ? padded_filter(node.shape, multiple) : padded_image(node.shape, multiple);
     return resize(args[0].graph->add(node.op, args, shape, node.dtype, node.attribute), node.shape);
   });
 }

@@ -11,11 +11,14 @@ struct Scope {
   bool forced = false;  ///< Wherever it is valid, whether it pays or not.
 
   /// For the rewrites that exist to feed tensor cores.
-  [[nodiscard]] bool covers(DType dtype) const { return forced || (tensor_cores && is_half(dtype)); }
+  [[nodiscard]] bool covers(DType dtype) const {
+    return forced || (tensor_cores && (is_half(dtype) || is_quantized(dtype)));
+  }
 };
 
 /// TMA moves rows of 16 bytes.
 constexpr int64_t kChannelMultiple = 8;
+constexpr int64_t channel_multiple(DType operand) { return is_quantized(operand) ? 16 : kChannelMultiple; }
 
 // Before differentiation.
 
@@ -28,11 +31,15 @@ Graph gram(const Graph& graph, Scope scope);
 
 /// Replaces composites by primitives. It cannot be switched off.
 Graph lower(const Graph& graph);
+/// Makes each reduction a chain of reductions over neighbouring axes. It cannot be switched off.
+Graph split_reductions(const Graph& graph);
 /// Computes a strided 1x1 dgrad only at the pixels that receive something; its readers see the zeros between them.
 Graph compact_dgrad(const Graph& graph, Scope scope);
 /// Packs blocks of pixels into channels, for a convolution that has few of them.
 Graph space_to_depth(const Graph& graph, Scope scope);
-/// Pads a contraction's channels to a multiple of `kChannelMultiple`.
+/// Has an 8-bit transposed term read a transposed filter: wgmma wants the channels that it sums to be contiguous.
+Graph swap_filters(const Graph& graph, Scope scope);
+/// Pads a contraction's channels to a `channel_multiple`.
 Graph pad_channels(const Graph& graph, Scope scope);
 /// Makes one contraction of a sum of two, so that neither is stored.
 Graph join_products(const Graph& graph, Scope scope);

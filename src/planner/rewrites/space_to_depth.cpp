@@ -17,7 +17,9 @@ class Packing {
         depth_(round_up(channels, kChannelMultiple / std::gcd(kChannelMultiple, block_[0] * block_[1]))) {}
 
   [[nodiscard]] Window window() const { return {WindowAxis{.size = taps_[0]}, WindowAxis{}}; }
-  [[nodiscard]] Shape filter_shape(int64_t filters) const { return {filters, taps_[0], 1, taps_[1] * block_channels()}; }
+  [[nodiscard]] Shape filter_shape(int64_t filters) const {
+    return {filters, taps_[0], 1, taps_[1] * block_channels()};
+  }
 
   /// The input, for an output of N,P,Q pixels. Its pixels overlap in memory, so the filter's columns cost no copies.
   [[nodiscard]] Tensor image(Tensor x, const Shape& output) const {
@@ -62,9 +64,9 @@ class Packing {
 Graph space_to_depth(const Graph& source, Scope scope) {
   return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
     constexpr int64_t kFewChannels = 16;
-    const auto term = only_term(node);
-    if (node.op != Op::Wgrad && (!term || term->transposed)) return {};
-    const Window window = term ? term->window : node.as<Window>();
+    const auto term = only_term(graph, node);
+    if (node.op == Op::Wgrad ? !is_plain(graph, node) : !term || term->transposed) return {};
+    const Window window = term ? term->window : node.as<Term>().window;
     const Tensor x = graph(node.args[0]);
     if (taps(window) == 1 || window[0].dilation > 1 || window[1].dilation > 1) return {};
     if (channels(x->shape) >= kFewChannels || !scope.covers(x->dtype)) return {};

@@ -1,4 +1,4 @@
-#include "cpu/loader.hpp"
+#include "cpu/accessor.hpp"
 
 #include <algorithm>
 #include <array>
@@ -28,7 +28,7 @@ std::optional<int64_t> locate(const Access& access, const Index& index) {
 }  // namespace
 
 // Reshapes the access so that its last axis is as long a run as it can be, with no guard changing along it.
-Loader::Loader(const Access& access, const Shape& shape, const Buffers& buffers)
+Accessor::Accessor(const Access& access, const Shape& shape, const Buffers& buffers)
     : array_(buffers[access.buffer]), access_(access), shape_(shape) {
   std::vector<std::vector<int64_t>*> maps{&access_.strides};
   for (Guard& guard : access_.guards) maps.push_back(&guard.coordinate.steps);
@@ -47,23 +47,22 @@ Loader::Loader(const Access& access, const Shape& shape, const Buffers& buffers)
   }
 }
 
-template <class T>
-void Loader::load(int64_t first, int64_t count, T* values) const {
+Accessor::Accessor(const Store& store, const Shape& shape, const Buffers& buffers)
+    : Accessor(Access{.buffer = store.buffer, .strides = store.strides.empty() ? dense_strides(shape) : store.strides},
+               shape, buffers) {}
+
+template <class F>
+void Accessor::each_run(int64_t first, int64_t count, F f) const {
   const int last = length(shape_) - 1;
   Index index{first};
   for (int axis = last; axis > 0; --axis) {
     index[axis] = index[0] % shape_[axis];
     index[0] /= shape_[axis];
   }
-  while (count > 0) {
-    const int64_t run = std::min(count, shape_[last] - index[last]);
-    if (const auto offset = locate(access_, index)) {
-      array_.read(*offset, access_.strides[last], run, values);
-    } else {
-      std::fill_n(values, run, T{0});
-    }
-    values += run;
-    count -= run;
+  for (int64_t done = 0; done < count;) {
+    const int64_t run = std::min(count - done, shape_[last] - index[last]);
+    f(locate(access_, index), done, run);
+    done += run;
     index[last] += run;
     for (int axis = last; axis > 0 && index[axis] == shape_[axis]; --axis) {
       index[axis] = 0;
@@ -72,7 +71,27 @@ void Loader::load(int64_t first, int64_t count, T* values) const {
   }
 }
 
-template void Loader::load(int64_t, int64_t, float*) const;
-template void Loader::load(int64_t, int64_t, double*) const;
+template <class T>
+void Accessor::load(int64_t first, int64_t count, T* values) const {
+  each_run(first, count, [&](std::optional<int64_t> offset, int64_t done, int64_t run) {
+    if (offset) {
+      array_.read(*offset, access_.strides.back(), run, values + done);
+    } else {
+      std::fill_n(values + done, run, T{0});
+    }
+  });
+}
+
+template <class T>
+void Accessor::store(int64_t first, int64_t count, const T* values) const {
+  each_run(first, count, [&](std::optional<int64_t> offset, int64_t done, int64_t run) {
+    if (offset) array_.write(*offset, access_.strides.back(), run, values + done);
+  });
+}
+
+template void Accessor::load(int64_t, int64_t, float*) const;
+template void Accessor::load(int64_t, int64_t, double*) const;
+template void Accessor::store(int64_t, int64_t, const float*) const;
+template void Accessor::store(int64_t, int64_t, const double*) const;
 
 }  // namespace spotweld::cpu

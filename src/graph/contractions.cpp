@@ -1,0 +1,145 @@
+#include "graph/gradient_rules.hpp"
+#include "graph/ops.hpp"
+#include "graph/sliding.hpp"
+
+namespace spotweld {
+namespace {
+
+Shape conv_shape(std::string_view who, const Shape& x, const Shape& w, const Window& window, int64_t groups) {
+  check_shape(who, x);
+  check_shape(who, w);
+  const bool is_matrix = window == Window{};
+  check(w.size() == 4 || (is_matrix && w.size() == 2), "{}: expected a K,R,S,C filter, got shape {}", who, w);
+  check(w.size() == 2 || (w[1] == window[0].size && w[2] == window[1].size),
+        "{}: the filter has shape {} but the window is {}x{}", who, w, window[0].size, window[1].size);
+  check(groups > 0 && w[0] % groups == 0, "{}: {} filters do not fall into {} equal groups", who, w[0], groups);
+  check(!x.empty() && x.back() == w.back() * groups, "{}: the input {} and the filter {} differ in their channels{}",
+        who, x, w, groups > 1 ? fmt::format(", given {} groups", groups) : "");
+  return with_channels(is_matrix ? x : slide(who, x, window), w[0]);
+}
+
+void check_operands(std::string_view who, Tensor a, Tensor b) {
+  check(a.graph == b.graph, "{}: its operands belong to different graphs", who);
+  const bool agree = a->dtype == b->dtype || (is_fp8(a->dtype) && is_fp8(b->dtype));
+  check(agree && (is_float(a->dtype) || a->dtype == DType::Int8),
+        "{}: expected two operands of one floating type, of FP8 or of int8, got {} and {}", who, name(a->dtype),
+        name(b->dtype));
+}
+
+Tensor contract(Tensor x, Tensor w, const Term& term, const Shape& shape) {
+  if (x->dtype != DType::Int8) return x.graph->add(Op::Conv, {x, w}, shape, arithmetic(x->dtype), std::vector{term});
+  // This many products can overflow int32, which would wrap around.
+  if (taps(term.window) * channels(x->shape) / term.groups >= 1 << 17) {
+    return cast(contract(cast(x, DType::Float64), cast(w, DType::Float64), term, shape), DType::Int32);
+  }
+  return x.graph->add(Op::Conv, {x, w}, shape, DType::Int32, std::vector{term});
+}
+
+/// How a tensor will probably lie in memory, judging by its last few views.
+Strides likely_strides(Tensor x, int depth = 8) {
+  if (x->op == Op::Input) return x->as<InputInfo>().strides;
+  if (!is_view(x->op) || depth == 0) return dense_strides(x->shape);
+  const Strides source = likely_strides(x.arg(0), depth - 1);
+  if (x->op == Op::Reshape) return reshape_strides(x.arg(0)->shape, source, x->shape).value_or(dense_strides(x->shape));
+  Strides strides(x.rank());
+  for (int from = 0; from < length(source); ++from) {
+    for (int to = 0; to < x.rank(); ++to) {
+      if (x->shape[to] > 1) strides[to] += x->as<IndexMap>()[from].steps[to] * source[from];
+    }
+  }
+  return strides;
+}
+
+Tensor transpose_matrices(Tensor x) {
+  Axes axes = AxisRange{0, x.rank()}.axes();
+  std::swap(axes.end()[-1], axes.end()[-2]);
+  return transpose(x, axes);
+}
+
+Tensor filter_gradient(Tensor x, Tensor dy, const Term& term, const Shape& shape) {
+  if (term.batches == 1) return wgrad(x, dy, term.window, shape, term.groups);
+  const auto stack = [&](Tensor t) {
+    return reshape(t, {term.batches, rows(t->shape) / term.batches, channels(t->shape)});
+  };
+  return reshape(matmul(transpose_matrices(stack(dy)), stack(x)), shape);
+}
+
+}  // namespace
+
+Tensor conv(Tensor x, Tensor w, const Window& window, int64_t groups) {
+  check_operands("conv", x, w);
+  return contract(x, w, {window, false, groups}, conv_shape("conv", x->shape, w->shape, window, groups));
+}
+
+Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape, int64_t groups) {
+  check_operands("dgrad", dy, w);
+  check_dy("dgrad", dy, conv_shape("dgrad", shape, w->shape, window, groups));
+  return contract(dy, w, {window, true, groups}, shape);
+}
+
+Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape, int64_t groups) {
+  check_operands("wgrad", x, dy);
+  check_dy("wgrad", dy, conv_shape("wgrad", x->shape, shape, window, groups));
+  // wgmma cannot sum 8-bit operands along their pixels, and fp16 holds all their values.
+  const DType dtype = is_quantized(x->dtype) ? DType::Float16 : x->dtype;
+  return x.graph->add(Op::Wgrad, {cast(x, dtype), cast(dy, dtype)}, shape, accumulator(dtype),
+                      Term{window, false, groups});
+}
+
+Tensor matmul(Tensor a, Tensor b) {
+  check_operands("matmul", a, b);
+  check(a.rank() >= 2 && b.rank() >= 2 && a->shape.back() == b->shape.end()[-2],
+        "matmul: expected shapes ...,M,K and ...,K,N, got {} and {}", a->shape, b->shape);
+  const auto stack_of = [](Tensor x) { return Shape(x->shape.begin(), x->shape.end() - 2); };
+  const auto with_stack = [](Tensor x, Shape stack) {
+    stack.insert(stack.end(), x->shape.end() - 2, x->shape.end());
+    return stack;
+  };
+  const Shape stack = broadcast_shapes("matmul", stack_of(a), stack_of(b));
+  const Shape shape = with_channels(with_stack(a, stack), channels(b->shape));
+  // Behind b's last axis of its own, a's matrices share one filter: they are just more rows.
+  Shape filters = stack;
+  for (int back = 1; back <= length(stack) && (back > b.rank() - 2 || b->shape.end()[-2 - back] == 1); ++back) {
+    filters.end()[-back] = 1;
+  }
+  for (const Shape& checked : {shape, with_stack(a, stack), with_stack(b, filters)}) check_shape("matmul", checked);
+
+  // Read b the way that it lies.
+  const bool by_columns = likely_strides(b).end()[-2] == 1;
+  Tensor w = by_columns ? transpose_matrices(b) : b;
+  if (elements(filters) > elements(stack_of(b))) w = broadcast_to(w, with_stack(w, filters));
+  const Term term{.transposed = !by_columns, .batches = elements(filters)};
+  return contract(broadcast_to(a, with_stack(a, stack)), reshape(w, {rows(w->shape), channels(w->shape)}), term, shape);
+}
+
+Tensor join(const std::vector<Tensor>& convs) {
+  std::vector<Tensor> args;
+  std::vector<Term> terms;
+  for (const Tensor conv : convs) {
+    for (int i = 0; i < length(conv->args); ++i) args.push_back(conv.arg(i));
+    for (const Term& term : conv->as<std::vector<Term>>()) terms.push_back(term);
+  }
+  return convs[0].graph->add(Op::Conv, args, convs[0]->shape, convs[0]->dtype, terms);
+}
+
+Gradients contraction_gradients(Tensor y, Tensor g) {
+  if (y->op == Op::Wgrad) {
+    const auto& term = y->as<Term>();
+    const Tensor x = y.arg(0);
+    const Tensor filter = retype(g, x->dtype);
+    return {dgrad(y.arg(1), filter, term.window, x->shape, term.groups), conv(x, filter, term.window, term.groups)};
+  }
+  Gradients gradients;
+  for (const Term& term : y->as<std::vector<Term>>()) {
+    // FP8 operands meet a gradient of fp32.
+    const Tensor x = cast(y.arg(length(gradients)), g->dtype);
+    const Tensor w = cast(y.arg(length(gradients) + 1), g->dtype);
+    const Tensor dw = term.transposed ? filter_gradient(g, x, term, w->shape) : filter_gradient(x, g, term, w->shape);
+    Term reverse = term;
+    reverse.transposed = !term.transposed;
+    gradients.insert(gradients.end(), {contract(g, w, reverse, x->shape), dw});
+  }
+  return gradients;
+}
+
+}  // namespace spotweld

@@ -1,0 +1,122 @@
+#include <limits>
+
+#include "graph/gradient_rules.hpp"
+#include "graph/ops.hpp"
+#include "graph/sliding.hpp"
+
+namespace spotweld {
+namespace {
+
+/// Checks a pooling window. In ceil mode, pads it so that a last window which starts inside the input fits.
+Window pooling_window(std::string_view who, const Shape& image, Window window, bool ceil_mode) {
+  check_shape(who, image);
+  check_window(who, image, window);
+  for (int axis = 0; axis < 2; ++axis) {
+    WindowAxis& w = window[axis];
+    check(std::max(w.before, w.after) < w.span(), "{}: padding of {} and {} leaves a window that spans {} empty", who,
+          w.before, w.after, w.span());
+    if (!ceil_mode) continue;
+    const int64_t size = image[axis + 1];
+    const int64_t last = floor_div(size + w.before + w.after - w.span() + w.stride - 1, w.stride) * w.stride - w.before;
+    if (last < size) w.after = std::max(w.after, last + w.span() - size);
+  }
+  return window;
+}
+
+Tensor sum_pool(Tensor x, const Window& window) {
+  return x.graph->add(Op::SumPool, {x}, slide("avg_pool", x->shape, window), accumulator(x->dtype), window);
+}
+
+DType average_type(DType dtype) { return is_float(dtype) ? arithmetic(dtype) : DType::Float32; }
+
+/// What an average of x's type divides by: it pools ones over all that counts. Ceil mode's overhang never does.
+Tensor divisor(Tensor x, const Shape& image, const Window& window, const Window& padded, bool count_padding) {
+  Shape counted{1, image[1], image[2], 1};
+  Window rest = padded;
+  for (int axis = 0; axis < 2 && count_padding; ++axis) {
+    counted[axis + 1] += window[axis].before + window[axis].after;
+    rest[axis].before = 0;
+    rest[axis].after -= window[axis].after;
+  }
+  const bool all_count = rest[0].before + rest[0].after + rest[1].before + rest[1].after == 0;
+  if (all_count) return x.graph->constant(static_cast<double>(taps(window)));
+  return sum_pool(x.graph->constant(1, accumulator(x->dtype), counted), rest);
+}
+
+/// The element of x that each window chose.
+Tensor pick(Tensor x, Tensor position, const Window& window) {
+  Tensor picked = x.graph->constant(0);
+  for (int64_t tap = 0; tap < taps(window); ++tap) {
+    const std::array within{tap / window[1].size, tap % window[1].size};
+    IndexMap map = identity_map(4);
+    for (int axis = 0; axis < 2; ++axis) {
+      map[axis + 1].steps[axis + 1] = window[axis].stride;
+      map[axis + 1].offset = within[axis] * window[axis].dilation - window[axis].before;
+    }
+    const Tensor chosen = pointwise(Op::Equal, {position, x.graph->constant(static_cast<double>(tap))});
+    picked = select(chosen, gather(x, position->shape, map), picked);
+  }
+  return picked;
+}
+
+}  // namespace
+
+Tensor max_pool(Tensor x, Window window, bool ceil_mode, bool propagate_nan) {
+  window = pooling_window("max_pool", x->shape, window, ceil_mode);
+  const Shape shape = slide("max_pool", x->shape, window);
+  if (!propagate_nan && is_float(x->dtype)) {
+    const Tensor lowest = x.graph->constant(-std::numeric_limits<double>::infinity());
+    x = pointwise(Op::Select, {pointwise(Op::Equal, {x, x}), x, lowest}, x->dtype);
+  }
+  return x.graph->add(Op::MaxPool, {x}, shape, x->dtype, window);
+}
+
+Tensor avg_pool(Tensor x, const Window& window, bool ceil_mode, bool count_padding) {
+  const Window padded = pooling_window("avg_pool", x->shape, window, ceil_mode);
+  const Tensor total = sum_pool(x, padded);
+  return pointwise(Op::Div, {total, divisor(x, x->shape, window, padded, count_padding)}, average_type(x->dtype));
+}
+
+Tensor argmax(Tensor max_pool) {
+  check(max_pool->op == Op::MaxPool, "argmax: expected the result of max_pool, got that of {}", name(max_pool->op));
+  const DType dtype = taps(max_pool->as<Window>()) <= 256 ? DType::UInt8 : DType::Int32;
+  return max_pool.graph->add(Op::Second, {max_pool}, max_pool->shape, dtype);
+}
+
+Tensor max_pool_position(Tensor max_pool) {
+  const Tensor tap = argmax(max_pool);
+  return cast(tap, taps(max_pool->as<Window>()) <= 128 ? DType::Int8 : DType::Int32);
+}
+
+Tensor max_pool_backward(Tensor dy, Tensor position, const Window& window, const Shape& shape, bool ceil_mode) {
+  constexpr std::string_view kWho = "max_pool_backward";
+  const Window padded = pooling_window(kWho, shape, window, ceil_mode);
+  check_dy(kWho, dy, slide(kWho, shape, padded));
+  check(position.graph == dy.graph, "{}: its operands belong to different graphs", kWho);
+  check(!is_float(position->dtype) && position->shape == dy->shape,
+        "{}: the positions must be integers of shape {}, got {} of shape {}", kWho, dy->shape, name(position->dtype),
+        position->shape);
+  return dy.graph->add(Op::MaxPoolGrad, {dy, position}, shape, average_type(dy->dtype), padded);
+}
+
+Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bool ceil_mode, bool count_padding) {
+  constexpr std::string_view kWho = "avg_pool_backward";
+  const Window padded = pooling_window(kWho, shape, window, ceil_mode);
+  check_dy(kWho, dy, slide(kWho, shape, padded));
+  const Tensor count = divisor(dy, shape, window, padded, count_padding);
+  const DType dtype = average_type(dy->dtype);
+  if (count->op != Op::Constant) return dy.graph->add(Op::SumPoolGrad, {dy / count}, shape, dtype, padded);
+  // One divisor for all windows can wait for the epilogue, which saves a pass.
+  return pointwise(Op::Div, {dy.graph->add(Op::SumPoolGrad, {dy}, shape, accumulator(dtype), padded), count}, dtype);
+}
+
+Tensor pooling_gradient(Tensor y, Tensor g) {
+  const auto& window = y->as<Window>();
+  const Shape& shape = y.arg(0)->shape;
+  const DType dtype = average_type(y.arg(0)->dtype);
+  if (y->op == Op::MaxPool) return y.graph->add(Op::MaxPoolGrad, {g, argmax(y)}, shape, dtype, window);
+  if (y->op == Op::SumPool) return y.graph->add(Op::SumPoolGrad, {retype(g, dtype)}, shape, dtype, window);
+  return y->op == Op::MaxPoolGrad ? pick(g, y.arg(1), window) : sum_pool(g, window);
+}
+
+}  // namespace spotweld
