@@ -55,13 +55,14 @@ void bind_types(nb::module_& m) {
           [](Graph& graph, const std::string& name, const Shape& shape, std::string_view dtype, const Strides& strides,
              bool aligned) -> Handle { return graph.input(name, shape, parse_dtype(dtype), strides, aligned); },
           "name"_a, "shape"_a, "dtype"_a, "strides"_a = Strides{}, "aligned"_a = true)
+      .def("index", [](Graph& graph, const Shape& shape, int axis) -> Handle { return graph.index(shape, axis); })
       .def("constant", [](Graph& graph, double value) -> Handle { return graph.constant(value); })
       .def(
           "output",
-          [](Graph& graph, const std::string& name, const Handle& value, int segment) {
-            graph.output(name, value, segment);
+          [](Graph& graph, const std::string& name, const Handle& value, int segment, const Strides& strides) {
+            graph.output(name, value, segment, strides);
           },
-          "name"_a, "value"_a, "segment"_a = 0)
+          "name"_a, "value"_a, "segment"_a = 0, "strides"_a = Strides{})
       .def("update", [](Graph& graph, const Handle& input, const Handle& value) { graph.update(input, value); })
       .def("set_label", &Graph::set_label);
 }
@@ -76,15 +77,26 @@ void bind_ops(nb::module_& m) {
   m.def("cast", [](const Handle& x, std::string_view dtype) -> Handle { return cast(x, parse_dtype(dtype)); });
   m.def("reshape", [](const Handle& x, const Shape& shape) -> Handle { return reshape(x, shape); });
   m.def("transpose", [](const Handle& x, const std::vector<int>& axes) -> Handle { return transpose(x, axes); });
-  m.def("pad", [](const Handle& x, const Shape& before, const Shape& after) -> Handle { return pad(x, before, after); });
+  m.def("pad",
+        [](const Handle& x, const Shape& before, const Shape& after) -> Handle { return pad(x, before, after); });
   m.def("sum", [](const Handle& x, int begin, int end) -> Handle { return sum(x, {begin, end}); });
+  m.def("max", [](const Handle& x, const Axes& axes) -> Handle { return reduce(Reduce::Max, x, axes); });
   m.def("mean", [](const Handle& x, int begin, int end) -> Handle { return mean(x, {begin, end}); });
   m.def(
-      "conv", [](const Handle& x, const Handle& w, const WindowHandle& by) -> Handle { return conv(x, w, by.window); },
-      "x"_a, "w"_a, "window"_a = WindowHandle{});
+      "conv",
+      [](const Handle& x, const Handle& w, const WindowHandle& by, int64_t groups) -> Handle {
+        return conv(x, w, by.window, groups);
+      },
+      "x"_a, "w"_a, "window"_a = WindowHandle{}, "groups"_a = 1);
+  m.def("dgrad", [](const Handle& dy, const Handle& w, const WindowHandle& by, const Shape& shape) -> Handle {
+    return dgrad(dy, w, by.window, shape);
+  });
+  m.def("matmul", [](const Handle& a, const Handle& b) -> Handle { return matmul(a, b); });
   m.def(
       "max_pool",
-      [](const Handle& x, const WindowHandle& by, bool ceil_mode) -> Handle { return max_pool(x, by.window, ceil_mode); },
+      [](const Handle& x, const WindowHandle& by, bool ceil_mode) -> Handle {
+        return max_pool(x, by.window, ceil_mode);
+      },
       "x"_a, "window"_a, "ceil_mode"_a = false);
   m.def(
       "avg_pool",
@@ -102,7 +114,9 @@ void bind_ops(nb::module_& m) {
   m.def(
       "frozen_norm",
       [](const Handle& x, const Optional& gain, const Optional& bias, const Handle& mean, const Handle& variance,
-         double eps) -> Handle { return frozen_norm(x, or_null(gain), or_null(bias), {mean, variance}, eps); },
+         double eps) -> Handle {
+        return frozen_norm(x, or_null(gain), or_null(bias), {mean, variance}, eps);
+      },
       "x"_a, "gain"_a.none(), "bias"_a.none(), "mean"_a, "variance"_a, "eps"_a);
   m.def("gradient", [](const Handle& x, const Handles& outputs, const Handles& seeds) -> Handle {
     return gradient(x, tensors(outputs), tensors(seeds));

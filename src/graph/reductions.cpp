@@ -31,7 +31,7 @@ Tensor pinned(Tensor x) { return x.graph->add(Op::Gather, {x}, x->shape, x->dtyp
 }  // namespace
 
 Tensor reduce(Reduce kind, Tensor x, Axes axes, bool keep) {
-  constexpr std::array kNames{"sum", "mean", "max", "min", "abs_max"};
+  constexpr std::array kNames{"sum", "mean", "max", "min", "absmax"};
   const std::string_view who = kNames[static_cast<int>(kind)];
   std::ranges::sort(axes);
   for (const int axis : axes) check(axis >= 0 && axis < x.rank(), "{}: shape {} has no axis {}", who, x->shape, axis);

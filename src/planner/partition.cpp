@@ -53,14 +53,7 @@ class Partitioner {
   }
 
   Plan run() && {
-    for (segment_ = 0; segment_ < length(plan_.segments); ++segment_) {
-      for (const NodeId id : needed()) {
-        if (!std::exchange(states_[id].visited, true)) visit(id);
-        for (const Destination& output : states_[id].outputs) {
-          if (output.segment == segment_) write(id, output);
-        }
-      }
-    }
+    for (segment_ = 0; segment_ < length(plan_.segments); ++segment_) place_segment();
     for (const Group& group : groups_) {
       Kernel kernel = emit(graph_, group, precision_);
       for (const BufferId id : writes(kernel)) {
@@ -93,6 +86,29 @@ class Partitioner {
     std::optional<Access> view;  ///< Where it is in memory.
     std::vector<Destination> outputs;
   };
+
+  void place_segment() {
+    std::vector<std::pair<NodeId, Destination>> waiting;
+    for (const NodeId id : needed()) {
+      if (!std::exchange(states_[id].visited, true)) visit(id);
+      for (const Destination& output : states_[id].outputs) {
+        if (output.segment != segment_) continue;
+        if (!output.in_place && is_lone_vector(id)) {
+          waiting.emplace_back(id, output);
+        } else {
+          write(id, output);
+        }
+      }
+    }
+    for (const auto& [id, output] : waiting) write(id, output);
+  }
+
+  /// Such an output waits, since the kernel that finishes a reduction may compute it anyway, and would then read it.
+  bool is_lone_vector(NodeId id) {
+    if (rows(graph_[id].shape) > 1) return false;
+    const Cone behind = cone(id);
+    return behind.cores.empty() && host(behind, graph_[id].shape, {}) < 0;
+  }
 
   /// The nodes that the current segment's outputs depend on, in order.
   [[nodiscard]] std::vector<NodeId> needed() const {

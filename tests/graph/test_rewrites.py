@@ -90,7 +90,7 @@ def rows(table: dict[str, dict[str, Build]], applies: bool) -> list:
 
 
 def test_every_rewrite_has_a_test() -> None:
-    assert set(_core.rewrite_names()) == set(APPLIES)
+    assert set(_core.rewrite_names()) == {*APPLIES, "swap_filters"}  # That one needs 8 bits: see test_products.py.
 
 
 @pytest.mark.parametrize(("rewrite", "build", "applies"), rows(APPLIES, True) + rows(DOES_NOT_APPLY, False))

@@ -1,0 +1,43 @@
+"""Runs a core graph on PyTorch's CPU tensors as they lie, for tests that take PyTorch itself as their reference."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from spotweld import _core
+from support.memory import Block
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Direct:
+    def __init__(self) -> None:
+        self.graph = _core.Graph()
+        self.inputs: list[Tensor] = []
+        self.outputs: list[Tensor] = []
+        self.steps: list[list[str]] = []  # The ops of each launch, once it has run.
+
+    def input(self, x: Tensor) -> _core.Tensor:
+        self.inputs.append(x)
+        return self.graph.input(f"x{len(self.inputs)}", x.shape, type_name(x.dtype), x.stride(), x.data_ptr() % 16 == 0)
+
+    def output(self, y: _core.Tensor, strides: Sequence[int] = ()) -> Tensor:
+        """The tensor that `run` fills. Its memory starts as zeros."""
+        self.graph.output(f"y{len(self.outputs)}", y, 0, strides)
+        strides = strides or torch.empty(y.shape, device="meta").stride()
+        span = 1 + sum((size - 1) * stride for size, stride in zip(y.shape, strides, strict=True))
+        self.outputs.append(torch.zeros(span, dtype=getattr(torch, y.dtype)).as_strided(y.shape, strides))
+        return self.outputs[-1]
+
+    def run(self, *outputs: _core.Tensor, rewrites: Mapping[str, bool] | None = None) -> list[Tensor]:
+        results = [self.output(y) for y in outputs]
+        executable = _core.Executable(self.graph, "cpu", rewrites or {})
+        tensors = self.inputs + self.outputs
+        workspace = Block(executable.workspace_bytes(0), "cpu")
+        executable.run(0, [tensors[i].data_ptr() for i in executable.uses(0)], 0, workspace.pointer)
+        assert workspace.guards_intact()
+        self.steps = [step["ops"] for step in executable.steps()]
+        return results
