@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 from spotweld import _core
 from spotweld._core import Error
+from spotweld._plan import Plan, TensorInfo, load
+from spotweld.graph import Graph, Tensor
 
 if TYPE_CHECKING:
     from spotweld._fuse import explain, fuse
 
-__all__ = ["Error", "__version__", "explain", "fuse"]
+__all__ = ["Error", "Graph", "Plan", "Tensor", "TensorInfo", "__version__", "explain", "fuse", "load"]
 __version__ = "0.1.0"
 
 _core.set_nvrtc_folders(

@@ -1,0 +1,166 @@
+"""The array libraries that a plan reads from and allocates with. None is imported before its arrays arrive.
+
+Their own attributes cost a fraction of a DLPack exchange, and also cover the types that NumPy cannot export. DLPack
+carries every other array, and those of a second library on a GPU, where it also orders the two streams.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from spotweld._core import Error
+
+CPU = -1  # A device is this, or a GPU's number.
+UNKNOWN = -2
+EXTRA_TYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2"}  # NumPy lacks these.
+
+
+class TensorInfo(NamedTuple):
+    """An input or an output of a plan."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...]
+    bytes: int
+    """From the first element to the end of the last."""
+    is_scalar: bool
+    """Passed by value."""
+
+
+class Library(ABC):
+    def __init__(self, name: str) -> None:
+        self.module: Any = importlib.import_module(name)
+        self.dtype = functools.cache(self._dtype)
+
+    @abstractmethod
+    def _dtype(self, name: str) -> Any: ...
+
+    @abstractmethod
+    def device(self, x: Any) -> int: ...
+
+    @abstractmethod
+    def view(self, name: str, x: Any) -> tuple[Any, int, Sequence[int]]:
+        """The array, or a copy if an address and strides cannot describe it; then those two."""
+
+    @abstractmethod
+    def empty(self, info: TensorInfo, device: int) -> tuple[Any, int]:
+        """A new array and its address."""
+
+    def stream(self, device: int) -> int:
+        return 0
+
+
+class Torch(Library):
+    def _dtype(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+    def device(self, x: Any) -> int:
+        return int(x.get_device()) if x.is_cuda else CPU if x.is_cpu else UNKNOWN
+
+    def view(self, name: str, x: Any) -> tuple[Any, int, Sequence[int]]:
+        if x.requires_grad and self.module.is_grad_enabled():
+            raise Error(f"run: {name} requires a gradient, which a plan does not record; detach it, or use no_grad")
+        if x.layout is not self.module.strided:
+            raise Error(f"run: {name} must be strided, got {x.layout}")
+        if x.is_neg():
+            x = x.resolve_neg()
+        return x, x.data_ptr(), x.stride()
+
+    def empty(self, info: TensorInfo, device: int) -> tuple[Any, int]:
+        place = "cpu" if device == CPU else device
+        x = self.module.empty_strided(info.shape, info.strides, dtype=self.dtype(info.dtype), device=place)
+        return x, x.data_ptr()
+
+    def stream(self, device: int) -> int:
+        return 0 if device == CPU else int(self.module._C._cuda_getCurrentRawStream(device))
+
+
+class NumPy(Library):
+    def _dtype(self, name: str) -> Any:
+        if name not in EXTRA_TYPES:
+            return self.module.dtype(name)
+        try:
+            return self.module.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+        except ImportError:
+            raise Error(f"run: {self.module.__name__} needs the package ml_dtypes for {name}") from None
+
+    def device(self, x: Any) -> int:
+        return CPU
+
+    def address(self, x: Any) -> int:
+        return int(x.ctypes.data)
+
+    def view(self, name: str, x: Any) -> tuple[Any, int, Sequence[int]]:
+        size, address = x.itemsize, self.address(x)
+        if address % size or any(stride < 0 or stride % size for stride in x.strides):
+            return self.view(name, x.copy(order="C"))
+        return x, address, [stride // size for stride in x.strides]
+
+    def empty(self, info: TensorInfo, device: int) -> tuple[Any, int]:
+        dtype = self.dtype(info.dtype)
+        block = self.module.empty(info.bytes + 15, "uint8")  # NumPy does not promise 16-byte alignment.
+        address = self.address(block)
+        strides = [stride * dtype.itemsize for stride in info.strides]
+        return self.module.ndarray(info.shape, dtype, block, -address % 16, strides), address + -address % 16
+
+
+class CuPy(NumPy):
+    def device(self, x: Any) -> int:
+        return int(x.device.id)
+
+    def address(self, x: Any) -> int:
+        return int(x.data.ptr)
+
+    def empty(self, info: TensorInfo, device: int) -> tuple[Any, int]:
+        dtype = self.dtype(info.dtype)
+        strides = tuple(stride * dtype.itemsize for stride in info.strides)
+        with self.module.cuda.Device(device):
+            block = self.module.cuda.alloc(info.bytes)
+            try:
+                return self.module.ndarray(info.shape, dtype, block, strides), block.ptr
+            except (TypeError, ValueError) as error:
+                raise Error(f"run: this CuPy cannot hold {info.name}, of type {info.dtype}: {error}") from None
+
+    def stream(self, device: int) -> int:
+        return int(self.module.cuda.get_current_stream(device).ptr)
+
+
+_LIBRARIES = {"torch": (Torch, "Tensor"), "numpy": (NumPy, "ndarray"), "cupy": (CuPy, "ndarray")}
+
+
+@functools.cache
+def _library(name: str) -> Library:
+    return _LIBRARIES[name][0](name)
+
+
+@functools.cache
+def library_of(kind: type) -> Library | None:
+    for name, (_, array) in _LIBRARIES.items():
+        if issubclass(kind, getattr(sys.modules.get(name), array, ())):
+            return _library(name)
+    return None
+
+
+def carrier(device: int, dtypes: set[str]) -> Library:
+    """A library for a call that brings no array of a known one."""
+    names = ["numpy" if device == CPU else "cupy", "torch"]
+    for name in reversed(names) if dtypes & EXTRA_TYPES else names:
+        if importlib.util.find_spec(name):
+            return _library(name)
+    raise Error(f"run: {' or '.join(names)} must be installed to allocate the outputs")
+
+
+def dlpack_device(x: Any) -> int:
+    kind, number = x.__dlpack_device__()
+    return {1: CPU, 2: int(number)}.get(int(kind), UNKNOWN)
+
+
+def device_name(device: int) -> str:
+    return {CPU: "cpu", UNKNOWN: "another kind of device"}.get(device, f"cuda:{device}")

@@ -1,0 +1,458 @@
+"""Graphs of tensors. docs/ops.md defines each op; src/api checks and infers them, for C++ and Python alike."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import os
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from spotweld import _core
+from spotweld._core import Error
+from spotweld._plan import Plan
+
+__all__ = ["Graph", "Tensor"]
+
+Operand: TypeAlias = "Tensor | float"
+Integers: TypeAlias = int | Sequence[int]
+
+
+def _list(values: Integers) -> list[int]:
+    return [operator.index(value) for value in (values if isinstance(values, Iterable) else [values])]
+
+
+def _type_name(dtype: object) -> str:
+    """Also of a dtype of PyTorch, NumPy or CuPy."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def _conv(stride: Integers, padding: Integers, dilation: Integers, groups: int) -> _core.Attributes:
+    lists = {"stride": _list(stride), "padding": _list(padding), "dilation": _list(dilation)}
+    return {**lists, "groups": operator.index(groups)}
+
+
+def _pool(size: Integers, stride: Integers, padding: Integers, **flags: bool) -> _core.Attributes:
+    lists = {"size": _list(size), "stride": _list(stride), "padding": _list(padding)}
+    return {**lists, **{name: bool(flag) for name, flag in flags.items()}}
+
+
+class Tensor:
+    """A value in a graph. It takes memory only if it is an input or an output, or passes between kernels."""
+
+    __slots__ = ("_graph", "_id")
+    __array_ufunc__ = None  # Makes a NumPy number on the left defer to the operators below.
+
+    def __init__(self, graph: Graph, position: int) -> None:
+        self._graph = graph
+        self._id = position
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._graph._recording.shape(self._id))
+
+    @property
+    def dtype(self) -> str:
+        return self._graph._recording.dtype(self._id)
+
+    def __repr__(self) -> str:
+        return f"<spotweld.Tensor %{self._id}: {self.dtype}{list(self.shape)}>"
+
+    def __bool__(self) -> bool:
+        raise Error("bool: a tensor has no value until its plan runs; use &, |, ~ and select")
+
+    # `==` would compare handles, and its False would pass for a number.
+    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return self._graph.equal(self, other)
+
+    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return self._graph.not_equal(self, other)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __neg__(self) -> Tensor:
+        return self._graph.neg(self)
+
+    def __invert__(self) -> Tensor:
+        return self._graph.logical_not(self)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return self._graph.add(self, other)
+
+    def __radd__(self, other: float) -> Tensor:
+        return self._graph.add(other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return self._graph.sub(self, other)
+
+    def __rsub__(self, other: float) -> Tensor:
+        return self._graph.sub(other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return self._graph.mul(self, other)
+
+    def __rmul__(self, other: float) -> Tensor:
+        return self._graph.mul(other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return self._graph.div(self, other)
+
+    def __rtruediv__(self, other: float) -> Tensor:
+        return self._graph.div(other, self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return self._graph.logical_and(self, other)
+
+    def __rand__(self, other: float) -> Tensor:
+        return self._graph.logical_and(other, self)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return self._graph.logical_or(self, other)
+
+    def __ror__(self, other: float) -> Tensor:
+        return self._graph.logical_or(other, self)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return self._graph.less(self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return self._graph.less_equal(self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return self._graph.greater(self, other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return self._graph.greater_equal(self, other)
+
+
+class Graph:
+    """Sizes are N,C,H,W for an image and K,C,R,S for a filter; strides count elements.
+
+    Each op checks its operands at once. If it raises, the graph computes what it did before.
+    """
+
+    def __init__(self) -> None:
+        self._recording = _core.Recording()
+
+    def input(self, name: str, shape: Sequence[int], dtype: object, strides: Sequence[int] = ()) -> Tensor:
+        """Without strides, a tensor of rank 4 is channels-last and any other row-major."""
+        layout = {"shape": _list(shape), "strides": _list(strides)}
+        return self._add("input", [], {"name": name, "dtype": _type_name(dtype), **layout})
+
+    def scalar(self, name: str, dtype: object = "float32") -> Tensor:
+        """A number that each call passes by value."""
+        return self._add("scalar", [], {"name": name, "dtype": _type_name(dtype)})
+
+    def output(self, name: str, x: Tensor, dtype: object = None, strides: Sequence[int] = ()) -> None:
+        """Without a dtype, that of `x`."""
+        stored = self._recording.dtype(self._position("output", x)) if dtype is None else _type_name(dtype)
+        self._add("output", [x], {"name": name, "dtype": stored, "strides": _list(strides)})
+
+    # Pointwise ops broadcast as NumPy does.
+
+    def neg(self, x: Tensor) -> Tensor:
+        return self._add("neg", [x])
+
+    def abs(self, x: Tensor) -> Tensor:
+        return self._add("abs", [x])
+
+    def exp(self, x: Tensor) -> Tensor:
+        return self._add("exp", [x])
+
+    def log(self, x: Tensor) -> Tensor:
+        return self._add("log", [x])
+
+    def sqrt(self, x: Tensor) -> Tensor:
+        return self._add("sqrt", [x])
+
+    def rsqrt(self, x: Tensor) -> Tensor:
+        return self._add("rsqrt", [x])
+
+    def sign(self, x: Tensor) -> Tensor:
+        return self._add("sign", [x])
+
+    def floor(self, x: Tensor) -> Tensor:
+        return self._add("floor", [x])
+
+    def ceil(self, x: Tensor) -> Tensor:
+        return self._add("ceil", [x])
+
+    def reciprocal(self, x: Tensor) -> Tensor:
+        return self._add("reciprocal", [x])
+
+    def sin(self, x: Tensor) -> Tensor:
+        return self._add("sin", [x])
+
+    def cos(self, x: Tensor) -> Tensor:
+        return self._add("cos", [x])
+
+    def erf(self, x: Tensor) -> Tensor:
+        return self._add("erf", [x])
+
+    def add(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("add", [a, b])
+
+    def sub(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("sub", [a, b])
+
+    def mul(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("mul", [a, b])
+
+    def div(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("div", [a, b])
+
+    def fmod(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("fmod", [a, b])
+
+    def pow(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("pow", [a, b])
+
+    def maximum(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("maximum", [a, b])
+
+    def minimum(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("minimum", [a, b])
+
+    def equal(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("equal", [a, b])
+
+    def not_equal(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("not_equal", [a, b])
+
+    def less(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("less", [a, b])
+
+    def less_equal(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("less_equal", [a, b])
+
+    def greater(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("greater", [a, b])
+
+    def greater_equal(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("greater_equal", [a, b])
+
+    def logical_not(self, x: Tensor) -> Tensor:
+        return self._add("logical_not", [x])
+
+    def logical_and(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("logical_and", [a, b])
+
+    def logical_or(self, a: Operand, b: Operand) -> Tensor:
+        return self._add("logical_or", [a, b])
+
+    def select(self, condition: Tensor, a: Operand, b: Operand) -> Tensor:
+        return self._add("select", [condition, a, b])
+
+    def index(self, x: Tensor, axis: int) -> Tensor:
+        """Each element's position along an axis of `x`."""
+        return self._add("index", [x], {"axis": operator.index(axis)})
+
+    def cast(self, x: Tensor, dtype: object) -> Tensor:
+        return self._add("cast", [x], {"dtype": _type_name(dtype)})
+
+    # Activations. A backward op takes the result's gradient, then what the forward op took.
+
+    def relu(self, x: Tensor) -> Tensor:
+        return self._add("relu", [x])
+
+    def leaky_relu(self, x: Tensor, slope: Operand = 0.01) -> Tensor:
+        return self._add("leaky_relu", [x, slope])
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return self._add("gelu", [x])
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return self._add("gelu_tanh", [x])
+
+    def silu(self, x: Tensor) -> Tensor:
+        return self._add("silu", [x])
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return self._add("sigmoid", [x])
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return self._add("tanh", [x])
+
+    def hardswish(self, x: Tensor) -> Tensor:
+        return self._add("hardswish", [x])
+
+    def clamp(self, x: Tensor, low: Operand, high: Operand) -> Tensor:
+        return self._add("clamp", [x, low, high])
+
+    def relu_backward(self, dy: Tensor, x: Tensor) -> Tensor:
+        return self._add("relu_backward", [dy, x])
+
+    def leaky_relu_backward(self, dy: Tensor, x: Tensor, slope: Operand = 0.01) -> Tensor:
+        return self._add("leaky_relu_backward", [dy, x, slope])
+
+    def gelu_backward(self, dy: Tensor, x: Tensor) -> Tensor:
+        return self._add("gelu_backward", [dy, x])
+
+    def gelu_tanh_backward(self, dy: Tensor, x: Tensor) -> Tensor:
+        return self._add("gelu_tanh_backward", [dy, x])
+
+    def silu_backward(self, dy: Tensor, x: Tensor) -> Tensor:
+        return self._add("silu_backward", [dy, x])
+
+    def sigmoid_backward(self, dy: Tensor, x: Tensor) -> Tensor:
+        return self._add("sigmoid_backward", [dy, x])
+
+    def tanh_backward(self, dy: Tensor, x: Tensor) -> Tensor:
+        return self._add("tanh_backward", [dy, x])
+
+    def hardswish_backward(self, dy: Tensor, x: Tensor) -> Tensor:
+        return self._add("hardswish_backward", [dy, x])
+
+    def clamp_backward(self, dy: Tensor, x: Tensor, low: Operand, high: Operand) -> Tensor:
+        return self._add("clamp_backward", [dy, x, low, high])
+
+    # Reductions keep their axes, with size 1. Without axes they reduce all.
+
+    def sum(self, x: Tensor, axes: Integers = ()) -> Tensor:
+        return self._add("sum", [x], {"axes": _list(axes)})
+
+    def mean(self, x: Tensor, axes: Integers = ()) -> Tensor:
+        return self._add("mean", [x], {"axes": _list(axes)})
+
+    def max(self, x: Tensor, axes: Integers = ()) -> Tensor:
+        return self._add("max", [x], {"axes": _list(axes)})
+
+    def min(self, x: Tensor, axes: Integers = ()) -> Tensor:
+        return self._add("min", [x], {"axes": _list(axes)})
+
+    def absmax(self, x: Tensor, axes: Integers = ()) -> Tensor:
+        return self._add("absmax", [x], {"axes": _list(axes)})
+
+    # Contractions. A stride or a dilation is one number, or height and width. Padding may also be top, bottom, left,
+    # right.
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._add("matmul", [a, b])
+
+    def conv(
+        self,
+        x: Tensor,
+        w: Tensor,
+        *,
+        stride: Integers = 1,
+        padding: Integers = 0,
+        dilation: Integers = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        return self._add("conv", [x, w], _conv(stride, padding, dilation, groups))
+
+    def dgrad(
+        self,
+        dy: Tensor,
+        w: Tensor,
+        shape: Sequence[int],
+        *,
+        stride: Integers = 1,
+        padding: Integers = 0,
+        dilation: Integers = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        """The gradient of `conv` for an x of `shape`."""
+        return self._add("dgrad", [dy, w], {"shape": _list(shape), **_conv(stride, padding, dilation, groups)})
+
+    def wgrad(
+        self,
+        dy: Tensor,
+        x: Tensor,
+        shape: Sequence[int],
+        *,
+        stride: Integers = 1,
+        padding: Integers = 0,
+        dilation: Integers = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        """The gradient of `conv` for a w of `shape`."""
+        return self._add("wgrad", [dy, x], {"shape": _list(shape), **_conv(stride, padding, dilation, groups)})
+
+    # Pooling. The stride is the window's size by default. A backward op takes the shape of x.
+
+    def max_pool(
+        self, x: Tensor, size: Integers, *, stride: Integers = (), padding: Integers = 0, propagate_nan: bool = True
+    ) -> Tensor:
+        return self._add("max_pool", [x], _pool(size, stride, padding, propagate_nan=propagate_nan))
+
+    def max_pool_index(
+        self, x: Tensor, size: Integers, *, stride: Integers = (), padding: Integers = 0, propagate_nan: bool = True
+    ) -> Tensor:
+        """Where in its window each maximum lies, counted along the window's rows."""
+        return self._add("max_pool_index", [x], _pool(size, stride, padding, propagate_nan=propagate_nan))
+
+    def max_pool_backward(
+        self,
+        dy: Tensor,
+        index: Tensor,
+        shape: Sequence[int],
+        size: Integers,
+        *,
+        stride: Integers = (),
+        padding: Integers = 0,
+    ) -> Tensor:
+        return self._add("max_pool_backward", [dy, index], {"shape": _list(shape), **_pool(size, stride, padding)})
+
+    def avg_pool(
+        self, x: Tensor, size: Integers, *, stride: Integers = (), padding: Integers = 0, count_padding: bool = True
+    ) -> Tensor:
+        return self._add("avg_pool", [x], _pool(size, stride, padding, count_padding=count_padding))
+
+    def avg_pool_backward(
+        self,
+        dy: Tensor,
+        shape: Sequence[int],
+        size: Integers,
+        *,
+        stride: Integers = (),
+        padding: Integers = 0,
+        count_padding: bool = True,
+    ) -> Tensor:
+        window = _pool(size, stride, padding, count_padding=count_padding)
+        return self._add("avg_pool_backward", [dy], {"shape": _list(shape), **window})
+
+    # Shapes, as in NumPy.
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return self._add("reshape", [x], {"shape": _list(shape)})
+
+    def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return self._add("transpose", [x], {"axes": _list(axes)})
+
+    def gradient(self, y: Tensor, x: Tensor, dy: Tensor) -> Tensor:
+        """The gradient for `x`, given the gradient `dy` of `y`."""
+        return self._add("gradient", [y, x, dy])
+
+    def compile(self, device: object, *, workspace_limit: int | None = None) -> Plan:
+        """For "cpu", "cuda" or "cuda:N". An architecture such as "sm_90" needs no GPU; its plan saves but does not run."""
+        if workspace_limit is not None and workspace_limit < 0:
+            raise Error(f"compile: the workspace limit must not be negative, got {workspace_limit}")
+        return Plan(self._recording.compile(str(device), -1 if workspace_limit is None else workspace_limit))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self._recording.save(path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Graph:
+        """Reads a graph, or the graph of a plan."""
+        graph = Graph()
+        graph._recording = _core.Recording.load(path)
+        return graph
+
+    def __str__(self) -> str:
+        return str(self._recording)
+
+    def _add(self, op: str, operands: Sequence[Operand], attributes: _core.Attributes | None = None) -> Tensor:
+        return Tensor(self, self._recording.add(op, [self._position(op, x) for x in operands], attributes or {}))
+
+    def _position(self, op: str, x: object) -> int:
+        if isinstance(x, Tensor):
+            if x._graph is not self:
+                raise Error(f"{op}: an operand belongs to another graph")
+            return x._id
+        if not isinstance(x, numbers.Real):
+            raise Error(f"{op}: expected a tensor of the graph or a number, got {type(x).__name__}")
+        dtype = "bool" if isinstance(x, bool) else "int32" if isinstance(x, numbers.Integral) else "float32"
+        return self._recording.add("constant", [], {"value": float(x), "dtype": dtype})

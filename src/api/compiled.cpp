@@ -1,0 +1,148 @@
+#include "api/compiled.hpp"
+
+#include "api/tuning.hpp"
+#include "base/check.hpp"
+#include "cpu/engine.hpp"
+#include "cuda/engine.hpp"
+#include "planner/planner.hpp"
+#include "planner/summary.hpp"
+
+namespace spotweld::api {
+namespace {
+
+/// The engines want their workspace at a multiple of this. Asking for that much more lets callers pass any pointer.
+constexpr int64_t kAlignment = 256;
+/// A loop that slices anew at each call must not grow without bound.
+constexpr std::size_t kMaxVariants = 64;
+
+core::Plan plan_for(const Replay& replay, const Target& target) {
+  return make_plan(replay.lowered().graph, {.tensor_cores = target.hardware && target.hardware->capability == 90});
+}
+
+std::unique_ptr<Executable> build(const core::Plan& plan, const Target& target, int64_t limit,
+                                  std::vector<int>& ranks) {
+  if (!target.hardware) return cpu::make_executable(plan);
+  const int64_t room = limit < 0 ? limit : std::max<int64_t>(limit - kAlignment, 0);
+  try {
+    if (!ranks.empty()) return cuda::make_executable(plan, *target.hardware, target.gpu, {ranks, room});
+  } catch (const Error&) {
+    ranks.clear();  // Tuning knows no limit, and must never be why a graph fails.
+  }
+  return cuda::make_executable(plan, *target.hardware, target.gpu, {{}, room});
+}
+
+}  // namespace
+
+Compiled::Compiled(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts)
+    : records_(std::move(records)), settings_(std::move(settings)) {
+  const Replay replay(records_, layouts);
+  inputs_ = replay.lowered().inputs;
+  outputs_ = replay.lowered().outputs;
+  layouts_ = replay.lowered().layouts;
+  check(!outputs_.empty(), "compile: the graph has no output");
+
+  auto& [target, limit, ranks] = settings_;
+  if (!ranks) ranks = target.hardware ? recall_tuning(checksum(records_), target.stamp()) : std::vector<int>{};
+  executable_ = build(plan_for(replay, target), target, limit, *ranks);
+  check(limit < 0 || static_cast<int64_t>(workspace_bytes()) <= limit,
+        "compile: the plan needs a workspace of {} bytes, above the limit of {}", workspace_bytes(), limit);
+}
+
+Compiled::Pointer Compiled::from_file(File file, std::string_view device) {
+  check(file.plan || !device.empty(), "it holds a graph but no plan; name a device, or use Graph's load");
+  StoredPlan stored = std::move(file.plan).value_or(StoredPlan{});
+  Settings settings{Target(device.empty() ? stored.device : device), stored.workspace_limit};
+  if (stored.stamp == settings.target.stamp()) {
+    if (!stored.ranks.empty() || !stored.kernels.empty()) settings.ranks = stored.ranks;
+    // Planning repeats itself exactly, so it will ask the compiler for these very sources.
+    for (StoredKernel& kernel : stored.kernels) cuda::offer(kernel.digest, std::move(kernel.binary));
+  }
+  return std::make_shared<Compiled>(std::move(file.records), std::move(settings));
+}
+
+Compiled::Pointer Compiled::load(const std::filesystem::path& path, std::string_view device) {
+  try {
+    return from_file(read_file(path), device);
+  } catch (const Error& error) {
+    fail("load {}: {}", path.string(), error.what());
+  }
+}
+
+File Compiled::to_file() const {
+  const auto& [target, limit, ranks] = settings_;
+  // Without a GPU's number: the machine that loads the file may have fewer.
+  StoredPlan stored{target.hardware ? "cuda" : "cpu", limit, target.stamp(), ranks.value_or(std::vector<int>{})};
+  if (target.hardware) {
+    for (const auto& [source, binary] : cuda::kernels(*executable_)) {
+      const std::uint64_t digest = cuda::digest(source, target.hardware->architecture());
+      if (std::ranges::count(stored.kernels, digest, &StoredKernel::digest) > 0) continue;
+      stored.kernels.push_back({source.name, digest, *binary});
+    }
+  }
+  return {records_, stored};
+}
+
+std::size_t Compiled::workspace_bytes() const {
+  const int64_t bytes = executable_->plan().segments[0].workspace_bytes;
+  return bytes == 0 ? 0 : bytes + kAlignment;
+}
+
+std::string Compiled::to_string() const {
+  std::string text = fmt::format("plan for {}, with a workspace of {} bytes", device(), workspace_bytes());
+  const auto add = [&](std::string_view kind, const TensorInfo& x) {
+    text += x.is_scalar ? fmt::format("\n  scalar {}: {}", x.name, x.dtype)
+                        : fmt::format("\n  {} {}: {}{}, strides {}", kind, x.name, x.dtype, x.shape, x.strides);
+  };
+  for (const TensorInfo& x : inputs_) add("input", x);
+  for (const TensorInfo& x : outputs_) add("output", x);
+  const std::vector<Step>& steps = executable_->plan().segments[0].steps;
+  for (int step = 0; step < length(steps); ++step) {
+    const StepSummary summary = summarize(executable_->plan(), steps[step]);
+    text += fmt::format("\n  kernel {}: {}; {} bytes, {} flops", executable_->step_name(0, step),
+                        fmt::join(summary.ops, ", "), summary.bytes, summary.flops);
+  }
+  return text;
+}
+
+Compiled::Pointer Compiled::autotuned() const {
+  const Target& target = settings_.target;
+  if (!target.hardware) return shared_from_this();
+  check(target.gpu != nullptr, "autotune: this plan was compiled for an architecture, not for a device");
+  const std::vector<int> ranks = cuda::autotune(plan_for(Replay(records_, {}), target), *target.gpu);
+  remember_tuning(checksum(records_), target.stamp(), ranks);
+  return std::make_shared<Compiled>(records_, Settings{target, settings_.workspace_limit, ranks});
+}
+
+Compiled::Pointer Compiled::variant(std::span<void* const> addresses, const std::vector<Strides>& strides) const {
+  check(addresses.size() >= layouts_.size() && (strides.empty() || strides.size() == layouts_.size()),
+        "run: expected {} input tensors", layouts_.size());
+  std::vector<Layout> layouts;
+  for (const TensorInfo& x : inputs_) {
+    if (x.is_scalar) continue;
+    const std::size_t i = layouts.size();
+    const bool aligned = reinterpret_cast<std::uintptr_t>(addresses[i]) % 16 == 0;
+    layouts.push_back(make_layout(x.shape, strides.empty() ? x.strides : strides[i], aligned));
+  }
+  if (layouts == layouts_) return shared_from_this();
+  {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = variants_.find(layouts); found != variants_.end()) return found->second;
+  }
+  // Compiled outside the lock. The ranks do not carry over, as another layout may take other steps.
+  const Settings settings{settings_.target, settings_.workspace_limit, std::vector<int>{}};
+  const Pointer variant = std::make_shared<Compiled>(records_, settings, layouts);
+  const std::scoped_lock lock(mutex_);
+  if (variants_.size() >= kMaxVariants) variants_.clear();
+  return variants_[layouts] = variant;
+}
+
+void Compiled::run(std::span<void* const> addresses, std::span<const double> scalars, std::span<std::byte> workspace,
+                   void* stream) const {
+  const std::size_t needed = workspace_bytes();
+  const std::size_t given = workspace.data() == nullptr ? 0 : workspace.size();
+  check(given >= needed, "run: the workspace must have {} bytes, got {}", needed, given);
+  const auto gap = -reinterpret_cast<std::uintptr_t>(workspace.data()) % kAlignment;
+  executable_->run(0, {addresses, nullptr, needed == 0 ? nullptr : workspace.data() + gap, scalars}, stream);
+}
+
+}  // namespace spotweld::api

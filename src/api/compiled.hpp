@@ -1,0 +1,59 @@
+#pragma once
+
+#include <mutex>
+
+#include "api/file.hpp"
+#include "api/recording.hpp"
+#include "api/target.hpp"
+#include "planner/executable.hpp"
+
+namespace spotweld::api {
+
+/// A plan, as both the C++ and the Python interface hold it. It never changes, so threads may share it.
+class Compiled : public std::enable_shared_from_this<Compiled> {
+ public:
+  using Pointer = std::shared_ptr<const Compiled>;
+
+  struct Settings {
+    Target target;
+    int64_t workspace_limit = -1;
+    std::optional<std::vector<int>> ranks;  ///< Without any, those that the disk remembers.
+  };
+
+  Compiled(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts = {});
+
+  /// An empty `device` is the file's.
+  static Pointer from_file(File file, std::string_view device);
+  static Pointer load(const std::filesystem::path& path, std::string_view device);
+  [[nodiscard]] File to_file() const;
+
+  [[nodiscard]] const std::string& device() const { return settings_.target.name; }
+  [[nodiscard]] const std::vector<TensorInfo>& inputs() const { return inputs_; }
+  [[nodiscard]] const std::vector<TensorInfo>& outputs() const { return outputs_; }
+  [[nodiscard]] std::size_t workspace_bytes() const;
+  [[nodiscard]] const Executable& executable() const { return *executable_; }
+  [[nodiscard]] std::string to_string() const;
+
+  [[nodiscard]] Pointer autotuned() const;
+
+  /// The plan for input tensors at these addresses and with these strides: this one, or one that is planned at its
+  /// first use.
+  [[nodiscard]] Pointer variant(std::span<void* const> addresses, const std::vector<Strides>& strides) const;
+
+  /// `addresses` are those of the input tensors and then of the outputs.
+  void run(std::span<void* const> addresses, std::span<const double> scalars, std::span<std::byte> workspace,
+           void* stream) const;
+
+ private:
+  std::vector<Record> records_;
+  Settings settings_;
+  std::vector<TensorInfo> inputs_;
+  std::vector<TensorInfo> outputs_;
+  std::vector<Layout> layouts_;  ///< Of the input tensors.
+  std::unique_ptr<Executable> executable_;
+
+  mutable std::mutex mutex_;
+  mutable std::map<std::vector<Layout>, Pointer> variants_;
+};
+
+}  // namespace spotweld::api

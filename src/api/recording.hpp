@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "api/replay.hpp"
+
+namespace spotweld::api {
+
+/// A graph, as both the C++ and the Python interface hold it.
+class Recording {
+ public:
+  static std::shared_ptr<Recording> load(const std::filesystem::path& path);
+  void save(const std::filesystem::path& path) const;
+
+  /// Checks a record and appends it. Returns its position.
+  int add(Record record);
+
+  [[nodiscard]] const std::vector<Record>& records() const { return records_; }
+  [[nodiscard]] Shape shape(int id) const { return replay_.value(id).shape; }
+  [[nodiscard]] std::string_view dtype(int id) const { return name(replay_.value(id).tensor->dtype); }
+  [[nodiscard]] std::string to_string() const;
+
+ private:
+  std::vector<Record> records_;
+  Replay replay_;  ///< Only checks and infers. Each plan has a replay of its own.
+};
+
+}  // namespace spotweld::api

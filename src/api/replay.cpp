@@ -1,0 +1,44 @@
+#include "api/replay.hpp"
+
+#include <set>
+
+#include "base/check.hpp"
+
+namespace spotweld::api {
+
+Replay::Replay(std::span<const Record> records, std::vector<Layout> layouts) {
+  lowered_.layouts = std::move(layouts);
+  std::set<int> differentiated;
+  for (const Record& record : records) {
+    if (record.op == "gradient" && record.operands.size() > 1) differentiated.insert(record.operands[1]);
+  }
+  for (const Record& record : records) {
+    const int id = length(values_);
+    apply(record);
+    // Equal values and transposes share a node. A gradient must count the uses of just one, so that gets its own.
+    core::Tensor& x = values_.back().tensor;
+    if (x && differentiated.contains(id) && !record.operands.empty()) {
+      x = lowered_.graph.add(Op::Copy, {x}, x->shape, x->dtype, to_number(id));
+    }
+  }
+}
+
+void Replay::apply(const Record& record) {
+  const OpEntry& op = find_op(record.op);
+  check(length(record.operands) == op.operands, "{}: expected {} operands, got {}", op.name, op.operands,
+        record.operands.size());
+  for (const auto& [key, attribute] : record.attributes) {
+    check(contains(op.attributes, key), "{}: it has no attribute \"{}\"", op.name, key);
+  }
+  std::vector<Value> operands;
+  operands.reserve(record.operands.size());
+  for (const int id : record.operands) operands.push_back(value(id));
+  values_.push_back(op.lower({record, operands, lowered_}));
+}
+
+const Value& Replay::value(int id) const {
+  check(id >= 0 && id < length(values_) && values_[id].tensor, "graph: operand {} is not an earlier tensor", id);
+  return values_[id];
+}
+
+}  // namespace spotweld::api

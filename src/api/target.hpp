@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "cuda/device.hpp"
+
+namespace spotweld::api {
+
+/// What a plan is made for.
+struct Target {
+  /// Takes "cpu", "cuda", "cuda:N" or "sm_NN". Throws if there is no such GPU.
+  explicit Target(std::string_view device);
+
+  /// All that decides whether a tuning result still holds.
+  [[nodiscard]] std::string stamp() const;
+
+  std::string name;                        ///< With the GPU's number.
+  std::optional<cuda::Hardware> hardware;  ///< None for the CPU.
+  cuda::Device* gpu = nullptr;             ///< Null for an architecture too.
+};
+
+}  // namespace spotweld::api

@@ -1,0 +1,48 @@
+// Public tensors are N,C,H,W and the core's N,H,W,C. A value says which axis is which, so that transposes, and axes
+// of size 1, cost nothing until two values that disagree meet.
+#pragma once
+
+#include <span>
+
+#include "graph/ops.hpp"
+
+namespace spotweld::api {
+
+namespace core = spotweld;
+
+/// For each axis of a core tensor, its public axis. Axes of size 1 may be left out.
+using Order = std::vector<int>;
+
+struct Value {
+  core::Tensor tensor;
+  Shape shape;
+  Order order;
+
+  [[nodiscard]] int rank() const { return length(shape); }
+  [[nodiscard]] DType dtype() const { return tensor->dtype; }
+  /// Another tensor whose axes mean the same.
+  [[nodiscard]] Value with(core::Tensor other) const { return {other, shape, order}; }
+};
+
+Order row_major(int rank);
+/// The default layout: channels-last for rank 4, else row-major.
+Order default_order(int rank);
+/// How a new value of that shape lives in the core. A vector has only its one axis, like a reduction's result.
+Order natural_order(const Shape& shape);
+
+/// Sizes or strides in the core's order.
+Shape permute(const Shape& values, const Order& order);
+
+/// The value's tensor with exactly these axes.
+core::Tensor arrange(const Value& x, const Order& order);
+/// The value of a core tensor that has all its axes.
+Value from_core(core::Tensor x, const Order& order);
+
+/// Operands as the core can broadcast them, and the result's axes.
+struct Broadcast {
+  std::vector<core::Tensor> tensors;
+  Value result;  ///< Without a tensor.
+};
+Broadcast broadcast(std::string_view op, std::span<const Value> operands);
+
+}  // namespace spotweld::api

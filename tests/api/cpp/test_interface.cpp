@@ -1,0 +1,107 @@
+// What only the C++ interface has: its spelling of the ops, and calls with pointers. The Python tests cover the rest.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <sstream>
+
+#include "sample_graphs.hpp"
+
+namespace {
+
+using spotweld::Graph;
+
+std::string print(const auto& thing) { return (std::ostringstream() << thing).str(); }
+
+void expect_error(const auto& call, std::string_view message) {
+  try {
+    call();
+    ADD_FAILURE() << "no error; expected " << message;
+  } catch (const spotweld::Error& error) {
+    EXPECT_NE(std::string_view(error.what()).find(message), std::string_view::npos) << error.what();
+  }
+}
+
+TEST(Graph, EachMethodAndOperatorRecordsItsOp) {
+  Graph g;
+  const auto a = g.input("a", {2}, "float32");
+  const auto b = g.input("b", {2}, "float32");
+  const auto expect = [&](const spotweld::Tensor&, const std::string& call) {
+    const std::string text = print(g);
+    EXPECT_EQ(text.substr(text.rfind(" = ") + 3, call.size()), call);
+  };
+#define ONE(op) expect(g.op(a), #op "(%0");
+#define TWO(op) expect(g.op(a, b), #op "(%0, %1");
+#define ACTIVATION(op) ONE(op) TWO(op##_backward)
+#define OPERATOR(sign, op) TWO(op) expect(a sign b, #op "(%0, %1)");
+  // clang-format off
+  ONE(neg) ONE(abs) ONE(sign) ONE(floor) ONE(ceil) ONE(reciprocal) ONE(sqrt) ONE(rsqrt) ONE(exp) ONE(log) ONE(sin)
+  ONE(cos) ONE(erf) ONE(logical_not) ONE(sum) ONE(mean) ONE(max) ONE(min) ONE(absmax)
+  TWO(fmod) TWO(pow) TWO(maximum) TWO(minimum)
+  ACTIVATION(relu) ACTIVATION(leaky_relu) ACTIVATION(gelu) ACTIVATION(gelu_tanh) ACTIVATION(silu) ACTIVATION(sigmoid)
+  ACTIVATION(tanh) ACTIVATION(hardswish)
+  OPERATOR(+, add) OPERATOR(-, sub) OPERATOR(*, mul) OPERATOR(/, div) OPERATOR(==, equal) OPERATOR(!=, not_equal)
+  OPERATOR(<, less) OPERATOR(<=, less_equal) OPERATOR(>, greater) OPERATOR(>=, greater_equal)
+  OPERATOR(&, logical_and) OPERATOR(|, logical_or)
+  expect(-a, "neg(%0)");
+  // clang-format on
+  expect(~a, "logical_not(%0)");
+  expect(g.clamp(a, b, a), "clamp(%0, %1, %0)");
+  expect_error([&] { a + Graph().scalar("s"); }, "add: an operand belongs to another graph");
+}
+
+TEST(Graph, OptionsAreRecordedAndSaved) {
+  const std::vector<Graph> graphs = sample_graphs();
+  EXPECT_NE(print(graphs[0]).find("conv(%0, %1, dilation=[1], groups=2, padding=[1, 0, 2, 1], stride=[2, 1])"),
+            std::string::npos);
+  EXPECT_NE(print(graphs[1]).find("max_pool(%0, padding=[1], propagate_nan=false, size=[3], stride=[2])"),
+            std::string::npos);
+  for (const Graph& graph : graphs) {
+    graph.save("graph.json");
+    EXPECT_EQ(print(Graph::load("graph.json")), print(graph));
+  }
+}
+
+class Run : public testing::Test {
+ protected:
+  static spotweld::Plan make_plan() {
+    Graph g;
+    const auto x = g.input("x", {4}, "float32");
+    g.output("y", x * g.scalar("s") / g.sum(x));
+    return g.compile("cpu");
+  }
+
+  void run(const spotweld::Arguments& arguments) { plan.run(arguments, &workspace[1], workspace.size() - 1); }
+
+  spotweld::Plan plan = make_plan();
+  std::vector<std::byte> workspace = std::vector<std::byte>(plan.workspace_bytes() + 1);
+  alignas(16) std::array<float, 8> x{1, 1, 2, 4, 1, 0, 0, 0};
+  alignas(16) std::array<float, 4> y{};
+};
+
+TEST_F(Run, InputsAndTheWorkspaceMayHaveAnyAlignment) {
+  run({{"x", x.data()}, {"s", 8}, {"y", y.data()}});
+  EXPECT_EQ(y, (std::array<float, 4>{1, 1, 2, 4}));
+  run({{"x", &x[1]}, {"s", 4.0}, {"y", y.data()}});
+  EXPECT_EQ(y, (std::array<float, 4>{0.5, 1, 2, 0.5}));
+}
+
+TEST_F(Run, AWrongArgumentIsNamedAndNothingIsWritten) {
+  const auto refused = [&](const spotweld::Arguments& arguments, std::string_view message) {
+    expect_error([&] { run(arguments); }, message);
+  };
+  refused({{"x", x.data()}, {"y", y.data()}}, "s is missing");
+  refused({{"x", x.data()}, {"s", x.data()}, {"y", y.data()}}, "s must be a number, got a pointer");
+  refused({{"x", 1.0}, {"s", 1}, {"y", y.data()}}, "x must be a pointer, got a number");
+  refused({{"x", nullptr}, {"s", 1}, {"y", y.data()}}, "the pointer to x is null");
+  refused({{"x", x.data()}, {"s", 1}, {"y", y.data()}, {"z", 1}}, "no input or output named z");
+  refused({{"x", &x[1]}, {"s", 1}, {"y", &x[4]}}, "the output y overlaps x");
+  refused({{"x", y.data()}, {"s", 1}, {"y", &x[1]}}, "y must be aligned to 16 bytes");
+  expect_error(
+      [&] {
+        plan.run({{"x", x.data()}, {"s", 1}, {"y", y.data()}}, workspace.data(), 8);
+      },
+      "the workspace must have " + std::to_string(plan.workspace_bytes()) + " bytes, got 8");
+  EXPECT_EQ(y, (std::array<float, 4>{}));
+}
+
+}  // namespace

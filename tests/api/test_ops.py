@@ -1,0 +1,196 @@
+"""Each public op against PyTorch, with its gradient, and what each refuses."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import spotweld
+
+ACTIVATIONS = {
+    **{op: (getattr(F, op), ()) for op in ("relu", "gelu", "silu", "sigmoid", "tanh", "hardswish")},
+    "leaky_relu": (F.leaky_relu, (0.2,)),
+    "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), ()),
+    "clamp": (torch.clamp, (-0.5, 1.25)),
+}
+UNARY = "neg abs sign floor ceil reciprocal sqrt rsqrt exp log sin cos erf logical_not".split()  # noqa: SIM905
+BINARY = "add sub mul div fmod pow maximum minimum not_equal less less_equal greater greater_equal".split()  # noqa: SIM905
+
+
+def random(*shape):
+    return 2 * torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def evaluate(function, *tensors, device="cpu"):
+    g = spotweld.Graph()
+    results = function(g, *(g.input(f"x{i}", x.shape, x.dtype) for i, x in enumerate(tensors)))
+    for i, y in enumerate(results):
+        g.output(f"y{i}", y)
+    return [y.cpu() for y in g.compile(device)(**{f"x{i}": x.to(device) for i, x in enumerate(tensors)}).values()]
+
+
+def assert_same(got, want):
+    torch.testing.assert_close(got, [y.detach() for y in want], rtol=1e-10, atol=1e-10, equal_nan=True)
+
+
+def test_pointwise_ops(device):
+    a, b = random(2, 3, 4, 5).round(decimals=1), random(3, 1, 5).round()
+    a[0, 0, 0] = torch.tensor([0, torch.inf, -torch.inf, torch.nan, 1])
+
+    def ours(g, a, b):
+        unary = [getattr(g, op)(a) for op in UNARY]
+        binary = [getattr(g, op)(a, b) for op in BINARY]
+        return [*unary, *binary, g.equal(a, b), g.logical_and(a, b), g.logical_or(a, b), g.select(a > 0, b, 2)]
+
+    want = [getattr(torch, op)(a) for op in UNARY] + [getattr(torch, op)(a, b) for op in BINARY]
+    want += [a == b, a.logical_and(b), a.logical_or(b), torch.where(a > 0, b, 2)]
+    assert_same(evaluate(ours, a, b, device=device), want)
+
+
+def test_operators():
+    def both(a, b):
+        numbers = [1 + a, a - 2, 3 - a, np.float32(2) * a, a / 3, 0.1 / a, -a, a * b, a / b]
+        return [*numbers, a == b, a != b, (a < b) & (a >= 0), (a <= 1) | ~(a > b), 2 > a, True & (a > 0)]  # noqa: SIM300
+
+    a, b = random(7, 5).round(), random(5).round()
+    assert_same(evaluate(lambda g, a, b: both(a, b), a, b), both(a, b))
+
+
+def test_activations_and_their_backward_ops(device):
+    x, dy = random(4, 33).requires_grad_(), random(4, 33, 1)[..., 0]
+
+    def ours(g, x, dy):
+        for op, (_, rest) in ACTIVATIONS.items():
+            y = getattr(g, op)(x, *rest)
+            yield from (y, getattr(g, f"{op}_backward")(dy, x, *rest), g.gradient(y, x, dy))
+
+    want = []
+    for function, rest in ACTIVATIONS.values():
+        want += [y := function(x, *rest), *torch.autograd.grad(y, x, dy) * 2]
+    assert_same(evaluate(ours, x.detach(), dy, device=device), want)
+
+
+NETWORKS = {
+    "conv": (
+        lambda g, x, w, b: g.max_pool(g.gelu(g.conv(x, w, stride=2, padding=(1, 2), groups=2) + b), 2),
+        lambda x, w, b: F.max_pool2d(F.gelu(F.conv2d(x, w, None, 2, (1, 2), 1, 2) + b), 2),
+        [(2, 4, 9, 8), (6, 2, 3, 3), (6, 1, 1)],
+    ),
+    "attention": (
+        lambda g, q, k: (e := g.exp(g.matmul(q, g.transpose(k, (0, 1, 3, 2))) / 8)) / g.sum(e, -1),
+        lambda q, k: (q @ k.mT / 8).softmax(-1),
+        [(2, 3, 5, 4), (2, 1, 6, 4)],
+    ),
+    "head": (
+        lambda g, x, w, b: g.matmul(g.reshape(g.avg_pool(x, 2), (3, -1)), w) + b - g.reshape(g.absmax(x), ()),
+        lambda x, w, b: F.avg_pool2d(x, 2).flatten(1) @ w + b - x.abs().max(),
+        [(3, 5, 4, 6), (30, 7), (7,)],
+    ),
+    "rows": (
+        lambda g, x, v: g.mean(x * v, (1, 3)) + g.max(x, (1, 3)) * g.min(x),
+        lambda x, v: (x * v).mean((1, 3), True) + x.amax((1, 3), True) * x.min(),
+        [(2, 3, 4, 5), (5,)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_gradient(name, device):
+    ours, theirs, shapes = NETWORKS[name]
+    inputs = [random(*shape).requires_grad_() for shape in shapes]
+    y = theirs(*inputs)
+    dy = random(*y.shape)
+
+    def differentiate(g, dy, *inputs):
+        y = ours(g, *inputs)
+        return [y, *(g.gradient(y, x, dy) for x in inputs)]
+
+    got = evaluate(differentiate, dy, *(x.detach() for x in inputs), device=device)
+    assert_same(got, [y, *torch.autograd.grad(y, inputs, dy)])
+
+
+def test_a_gradient_counts_only_the_uses_of_its_own_tensor():
+    def ours(g, x):
+        one, twin, turned = g.exp(x), g.exp(x), g.transpose(x, (1, 0))
+        y = one * 2 + twin * 3 + g.transpose(turned, (1, 0)) * 5
+        return [g.gradient(y, tensor, x) for tensor in (one, twin, turned, x)]
+
+    x = random(3, 4)
+    assert_same(evaluate(ours, x), [2 * x, 3 * x, 5 * x.T, x * (5 * x.exp() + 5)])
+
+
+def test_types_and_default_layouts():
+    g = spotweld.Graph()
+    half, byte = g.input("half", (2, 8, 3, 5), torch.float16), g.input("byte", (8, 8, 1, 1), np.int8)
+    fp8, single = g.cast(byte, "float8_e5m2"), g.input("single", (3, 5), np.dtype("float32"))
+    types = [half * 0.1, half * g.scalar("s"), half + single, byte * 0.5, byte + 1, -fp8, half > 0, g.sum(half)]
+    assert [x.dtype for x in types] == ["float16"] * 2 + ["float32"] * 2 + ["int8", "float32", "bool", "float32"]
+    products = [g.conv(half, byte), g.conv(half, fp8), g.conv(byte, byte), g.conv(fp8, fp8), g.conv(fp8, byte)]
+    assert [x.dtype for x in products] == ["float16", "float16", "int32", "float32", "float32"]
+    g.output("y", half)
+    plan = g.compile("cpu")
+    assert [x.strides for x in plan.inputs] == [(120, 1, 40, 8), (8, 1, 8, 8), (5, 1), ()]
+    assert plan.outputs == (spotweld.TensorInfo("y", (2, 8, 3, 5), "float16", (120, 1, 40, 8), 480, False),)
+
+
+REFUSALS = [
+    (lambda g, x: x + g.input("b", (8,), "float32"), "add: shapes [2, 8, 5, 6] and [8] do not broadcast"),
+    (lambda g, x: g.conv(x, g.input("w", (4, 7, 3, 3), "float16")), "conv: x [2, 8, 5, 6] and w [4, 7, 3, 3] differ"),
+    (lambda g, x: g.conv(x, x, groups=0), "conv: the 2 filters do not fall into 0 groups"),
+    (lambda g, x: g.conv(x, x, stride=0), "conv: size, stride and dilation must be positive"),
+    (lambda g, x: g.conv(x, x, padding=(1, 2, 3)), "conv: the padding must be one, two or four numbers"),
+    (lambda g, x: g.conv(x, g.cast(x, "int32")), "conv: cast the int32 operand"),
+    (lambda g, x: g.dgrad(x, x, x.shape), "dgrad: dy must have shape [2, 2, 1, 1], got [2, 8, 5, 6]"),
+    (lambda g, x: g.max_pool(g.reshape(x, (-1,)), 2), "max_pool: x must have rank 4, got shape [480]"),
+    (lambda g, x: g.matmul(x, x), "matmul: "),
+    (lambda g, x: g.sum(x, 4), "sum: shape [2, 8, 5, 6] has no axis 4"),
+    (lambda g, x: g.sum(x, (1, -3)), "sum: axis 1 is given twice"),
+    (lambda g, x: g.reshape(x, (7, -1)), "reshape: shape [2, 8, 5, 6] does not fit [7, -1]"),
+    (lambda g, x: g.transpose(x, (1, 0)), "transpose: expected 4 axes"),
+    (lambda g, x: g.gradient(x > 0, x, x), "gradient: y must have a floating type"),
+    (lambda g, x: g.gradient(g.sum(x), x, x), "gradient: dy must have shape [1, 1, 1, 1]"),
+    (lambda g, x: g.input("x", (1,), "float32"), 'the name "x" is already taken'),
+    (lambda g, x: g.input("a", (1,) * 9, "float32"), "input a: rank 9 is above the limit of 8"),
+    (lambda g, x: g.input("a", (2**40, 2**40), "float32"), "has too many elements"),
+    (lambda g, x: g.input("a", (2,), "float32", (2**62,)), "are too large"),
+    (lambda g, x: g.input("a", (2,), "half"), "dtype: expected one of"),
+    (lambda g, x: g.output("z", x, strides=(1, 1, 1, 1)), "output z: "),
+    (lambda g, x: x + spotweld.Graph().scalar("s"), "add: an operand belongs to another graph"),
+    (lambda g, x: x + torch.ones(1), "add: expected a tensor of the graph or a number, got Tensor"),
+    (lambda g, x: 0 < x < 1, "bool: a tensor has no value"),
+    (lambda g, x: g.compile("tpu"), 'device: expected "cpu", "cuda"'),
+    (lambda g, x: g.compile("cpu"), "compile: the graph has no output"),
+]
+
+
+@pytest.mark.parametrize(("mistake", "message"), REFUSALS, ids=[message[:40] for _, message in REFUSALS])
+def test_a_refusal_names_its_cause_and_leaves_the_graph_usable(mistake, message):
+    g = spotweld.Graph()
+    x = g.input("x", (2, 8, 5, 6), "float16")
+    with pytest.raises(spotweld.Error, match=re.escape(message)):
+        mistake(g, x)
+    g.output("y", x * 2)
+    plan = g.compile("cpu")
+    inputs = {info.name: torch.ones(info.shape, dtype=getattr(torch, info.dtype)) for info in plan.inputs}
+    assert plan(**inputs)["y"].eq(2).all()
+
+
+def test_the_limit_on_ops():
+    g = spotweld.Graph()
+    x = g.input("x", (4,), "float32")
+    for _ in range(99_999):
+        x = -x
+    with pytest.raises(spotweld.Error, match="limit of 100000 ops"):
+        g.relu(x)
+
+
+def test_both_languages_and_the_manual_have_every_op():
+    root = Path(__file__).parents[2]
+    header = (root / "include/spotweld/graph.hpp").read_text()
+    ops = {name for name in vars(spotweld.Graph) if name[0] != "_"} - {"compile", "save", "load", "output"}
+    assert ops == set(re.findall(r"^  Tensor (\w+)\(", header, re.MULTILINE))
+    assert ops <= set(re.findall(r"`(\w+)[`(]", (root / "docs/ops.md").read_text()))
+    assert f'"{spotweld.__version__}"' in (root / "include/spotweld/version.hpp").read_text()
