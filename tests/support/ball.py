@@ -27,7 +27,7 @@ def sum_error(terms: int, real: torch.dtype) -> float:
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype).double()
+    return (x if dtype.is_floating_point or dtype == torch.bool else x.round()).to(dtype).double()
 
 
 @dataclass(frozen=True)
