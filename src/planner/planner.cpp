@@ -23,9 +23,8 @@ constexpr std::array kEarly{
     Rewrite{"pool_first", rewrites::pool_first},
 };
 constexpr std::array kLate{
-    Rewrite{"compact_dgrad", rewrites::compact_dgrad},
-    Rewrite{"space_to_depth", rewrites::space_to_depth},
-    Rewrite{"pad_channels", rewrites::pad_channels},
+    Rewrite{"compact_dgrad", rewrites::compact_dgrad}, Rewrite{"space_to_depth", rewrites::space_to_depth},
+    Rewrite{"swap_filters", rewrites::swap_filters},   Rewrite{"pad_channels", rewrites::pad_channels},
     Rewrite{"join_products", rewrites::join_products},
 };
 
@@ -55,7 +54,7 @@ Plan make_plan(const Graph& graph, const PlannerOptions& options) {
           fmt::join(rewrite_names(), ", "));
   }
   check(!graph.outputs().empty(), "planner: the graph has no output");
-  const Graph primitives = rewrites::lower(differentiate(apply(graph, kEarly, options)));
+  const Graph primitives = rewrites::split_reductions(rewrites::lower(differentiate(apply(graph, kEarly, options))));
   Plan plan = partition(apply(primitives, kLate, options));
   schedule(plan);
   return plan;
