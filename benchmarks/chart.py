@@ -1,0 +1,162 @@
+#!/usr/bin/env python3
+"""Draws the scorecard's chart and rewrites its tables in the docs, from the lines that `scorecard.py --json` appends.
+
+The last line for a case and a contender wins. A case needs a line for Spotweld, and to be drawn also one for a peer.
+Equal input gives equal output, byte for byte, under one version of matplotlib.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from cases import CASES
+from scorecard import beyond_limits
+
+Row = dict[str, float]
+Rows = dict[str, Row]  # of one case, by contender
+
+ROOT = Path(__file__).resolve().parents[1]
+BEGIN, END = "<!-- scorecard:begin -->", "<!-- scorecard:end -->"
+STYLES = {  # name and colour, in the order of the bars and the columns
+    "eager": ("Eager", "#c4c8ce"),
+    "compile": ("torch.compile", "#5b7fa6"),
+    "autotune": ("max-autotune", "#2f4b6b"),
+    "cudnn": ("cuDNN, fused", "#7fb3a0"),
+    "spotweld": ("Spotweld", "#d9580d"),
+}
+
+
+def read(path: Path) -> tuple[dict[str, Rows], str]:
+    """Returns the cases in the scorecard's order, and the GPU's name."""
+    lines = [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
+    latest = {(line.pop("case"), line.pop("contender")): line for line in lines}
+    gpus = {line.pop("gpu") for line in latest.values()}
+    if len(gpus) != 1:
+        raise ValueError(f"expected the results of one GPU, got {sorted(gpus)}")
+    cases: dict[str, Rows] = {name: {} for name in CASES}
+    for (case, contender), row in latest.items():
+        if case not in CASES or contender not in STYLES:
+            raise ValueError(f"unknown case or contender: {case}, {contender}")
+        cases[case][contender] = row
+    return {name: rows for name, rows in cases.items() if "spotweld" in rows}, gpus.pop()
+
+
+def contenders(cases: Iterable[Rows]) -> list[str]:
+    present = {name for rows in cases for name in rows}
+    return [name for name in STYLES if name in present]
+
+
+def best_peer(rows: Rows, key: str) -> float | None:
+    return min((row[key] for name, row in rows.items() if name != "spotweld"), default=None)
+
+
+def digits(value: float | None) -> str:
+    return "" if value is None else f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def speedup(rows: Rows) -> str:
+    peer = best_peer(rows, "graph_ms")
+    return "" if peer is None else f"{peer / rows['spotweld']['graph_ms']:.2f}x"
+
+
+def verdict(rows: Rows) -> str:
+    if "eager" not in rows:
+        return "not compared"
+    return "**beyond**" if beyond_limits(rows["spotweld"], rows["eager"]) else "within"
+
+
+def draw(cases: dict[str, Rows], gpu: str) -> Figure:
+    """The cases' times span orders of magnitude, so each is drawn on the scale of its fastest peer."""
+    peers = {case: peer for case, rows in cases.items() if (peer := best_peer(rows, "graph_ms"))}
+    if not peers:
+        raise ValueError("no case has results for both Spotweld and a peer")
+    lines = sum(len(cases[case]) + 1 for case in peers)
+    figure = Figure(figsize=(8, 1.3 + 0.15 * lines), layout="constrained")
+    axes = figure.subplots()
+    top, ticks = 0, []
+    for case, peer in peers.items():
+        rows = cases[case]
+        for y, name in enumerate(contenders([rows]), top):
+            time, is_own = rows[name]["graph_ms"], name == "spotweld"
+            label = f"{digits(time)} ms"
+            if is_own:
+                label += f", {speedup(rows)}" + (", errors beyond the limits" if "beyond" in verdict(rows) else "")
+            bars = axes.barh(y, time / peer, height=0.9, color=STYLES[name][1])
+            backing = {"facecolor": "white", "linewidth": 0, "pad": 0.3}
+            axes.bar_label(bars, [label], padding=3, size=8, weight="bold" if is_own else "normal", bbox=backing)
+        ticks.append(top + (len(rows) - 1) / 2)
+        top += len(rows) + 1
+    axes.axvline(1, color="#555555", linewidth=0.7, linestyle=":", zorder=0)
+    axes.set_yticks(ticks, list(peers))
+    axes.set_ylim(top - 1, -1)
+    axes.margins(x=0.2)
+    axes.tick_params(left=False, labelsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(f"Time of a step, relative to the fastest peer (shorter is better)\n{gpu}", size=9)
+    keys = [Patch(label=STYLES[name][0], color=STYLES[name][1]) for name in contenders(cases[case] for case in peers)]
+    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
+    return figure
+
+
+def table(head: list[str], body: list[list[str]]) -> str:
+    rule = "|" + "---|" * len(head)
+    first, *rest = ("| " + " | ".join(cells) + " |" for cells in [head, *body])
+    return "\n".join([first, rule, *rest])
+
+
+def tables(cases: dict[str, Rows]) -> str:
+    names = contenders(cases.values())
+    times, details = [], []
+    for case, rows in cases.items():
+        own = rows["spotweld"]
+        each = [digits(rows[name]["graph_ms"]) if name in rows else "" for name in names]
+        times.append([f"`{case}`", "x".join(map(str, CASES[case].shape)), *each, speedup(rows), verdict(rows)])
+        pairs = [digits(value) for key in ("loop_ms", "peak_gib") for value in (best_peer(rows, key), own[key])]
+        details.append([f"`{case}`", *pairs, f"{own['own_share']:.1%}"])
+    times_head = ["Case", "Input", *(f"{STYLES[name][0]}, ms" for name in names), "Speed-up", "Errors"]
+    details_head = [
+        "Case",
+        "From Python: best peer, ms",
+        "Spotweld, ms",
+        "Peak memory: best peer, GiB",
+        "Spotweld, GiB",
+        "GPU time in Spotweld's kernels",
+    ]
+    return f"{table(times_head, times)}\n\n{table(details_head, details)}"
+
+
+def between_markers(page: str, text: str) -> str:
+    before, _, rest = page.partition(BEGIN)
+    _, found, after = rest.partition(END)
+    if not found:
+        raise ValueError(f"the page needs {BEGIN} and then {END}")
+    return f"{before}{BEGIN}\n\n{text}\n\n{END}{after}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--results", type=Path, default=ROOT / "benchmarks/results/h100.jsonl")
+    parser.add_argument("--chart", type=Path, default=ROOT / "docs/scorecard.svg", help="an .svg or .png file")
+    parser.add_argument("--page", type=Path, default=ROOT / "docs/benchmarks.md")
+    args = parser.parse_args()
+    try:
+        cases, gpu = read(args.results)
+        page = between_markers(args.page.read_text(), tables(cases))
+        with matplotlib.rc_context({"svg.hashsalt": "spotweld"}):
+            draw(cases, gpu).savefig(args.chart, metadata={"Date": None})
+        args.page.write_text(page)
+    except KeyError as error:
+        parser.exit(1, f"error: a line of {args.results} lacks {error}\n")
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
