@@ -40,7 +40,7 @@ std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
   cuda::Device* gpu = ordinal ? &cuda::Device::get(*ordinal) : nullptr;
   const cuda::Hardware hardware = gpu != nullptr ? gpu->hardware() : cuda::Hardware{.capability = capability.value_or(0)};
   Plan plan = make_plan(graph, {.tensor_cores = hardware.capability == 90, .rewrites = rewrites});
-  return cuda::make_executable(std::move(plan), hardware, gpu);
+  return cuda::make_executable(plan, hardware, gpu);
 }
 
 void run(const Executable& self, int segment, const std::vector<std::uintptr_t>& pointers, std::uintptr_t saved,

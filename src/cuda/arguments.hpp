@@ -8,8 +8,8 @@
 
 namespace spotweld::cuda {
 
-/// The bytes of a kernel's argument struct, laid out field by field as the compiler would. Pointers and tensor maps
-/// are holes, which each call fills.
+/// The bytes of a kernel's argument struct, laid out field by field as the compiler would. Pointers, scalars and
+/// tensor maps are holes, which each call fills.
 class Arguments {
  public:
   template <class T>
@@ -19,6 +19,7 @@ class Arguments {
   }
   /// `offset` is in bytes.
   void add_pointer(BufferId buffer, int64_t offset = 0);
+  void add_scalar(int index, DType real);
   void add_map(const TensorMapLayout& layout, BufferId buffer, int64_t offset = 0);
   /// Pads, as at the start or the end of a nested struct.
   void align(int alignment) { reserve(0, alignment); }
@@ -39,12 +40,19 @@ class Arguments {
     void* address = nullptr;
   };
 
+  struct ScalarHole {
+    int position = 0;
+    int index = 0;
+    bool is_double = false;
+  };
+
   int reserve(int size, int alignment);
   std::byte* data() { return reinterpret_cast<std::byte*>(storage_.data()); }
 
   std::vector<TensorMap> storage_;  // For its alignment.
   int size_ = 0;
   std::vector<Hole> pointers_;
+  std::vector<ScalarHole> scalars_;
   std::vector<MapHole> maps_;
 };
 

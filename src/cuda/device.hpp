@@ -27,7 +27,10 @@ struct alignas(64) TensorMap {
   std::array<std::uint64_t, 16> words{};
 };
 
-/// A 16-bit tensor as TMA sees it, fastest axis first. Boxes are 64 channels wide, under the 128-byte swizzle.
+/// A box is as wide as the 128-byte swizzle.
+inline std::uint32_t box_columns(DType dtype) { return 128 / size_of(dtype); }
+
+/// An 8- or 16-bit tensor as TMA sees it, fastest axis first.
 struct TensorMapLayout {
   DType dtype = DType::BFloat16;
   int rank = 0;

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "cuda/library.hpp"
@@ -14,7 +15,7 @@ enum class CaptureMode : int { Relaxed = 2 };
 enum class DeviceAttribute : int { Multiprocessors = 16, Major = 75, Minor = 76, SharedBytesOptIn = 97 };
 enum class FunctionAttribute : int { MaxDynamicSharedBytes = 8 };
 enum class LaunchAttributeId : int { ProgrammaticStreamSerialization = 6 };
-enum class MapType : int { Float16 = 6, BFloat16 = 9 };
+enum class MapType : int { UInt8 = 0, UInt16 = 1 };
 enum class MapInterleave : int { None = 0 };
 enum class MapSwizzle : int { Bytes128 = 3 };
 enum class MapPromotion : int { Bytes128 = 2 };
@@ -35,6 +36,9 @@ struct LaunchConfig {
   int attribute_count;
 };
 static_assert(sizeof(LaunchConfig) == 56);
+
+/// One of the driver's objects, with the function that destroys it.
+using Owned = std::unique_ptr<void, Status (*)(void*)>;
 
 struct Driver {
   using U32 = std::uint32_t;
@@ -64,6 +68,14 @@ struct Driver {
   SPOTWELD_IMPORT(cuGraphInstantiateWithFlags, Status(void** executable, void* graph, U64 flags));
   SPOTWELD_IMPORT(cuGraphExecDestroy, Status(void* executable));
   SPOTWELD_IMPORT(cuGraphLaunch, Status(void* executable, void* stream));
+  SPOTWELD_IMPORT(cuMemAlloc_v2, Status(void** address, std::size_t bytes));
+  SPOTWELD_IMPORT(cuMemFree_v2, Status(void* address));
+  SPOTWELD_IMPORT(cuMemsetD8_v2, Status(void* address, unsigned char value, std::size_t bytes));
+  SPOTWELD_IMPORT(cuEventCreate, Status(void** event, unsigned flags));
+  SPOTWELD_IMPORT(cuEventDestroy_v2, Status(void* event));
+  SPOTWELD_IMPORT(cuEventRecord, Status(void* event, void* stream));
+  SPOTWELD_IMPORT(cuEventSynchronize, Status(void* event));
+  SPOTWELD_IMPORT(cuEventElapsedTime, Status(float* milliseconds, void* start, void* end));
   SPOTWELD_IMPORT(cuModuleLoadData, Status(void** module, const void* image));
   SPOTWELD_IMPORT(cuModuleGetFunction, Status(void** function, void* module, const char* name));
   SPOTWELD_IMPORT(cuFuncSetAttribute, Status(void* function, FunctionAttribute, int value));

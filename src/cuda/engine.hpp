@@ -17,7 +17,7 @@ struct Tuning {
 
 /// Chooses and compiles each step's kernel. Without a device the result can be inspected but not run.
 /// Throws if it cannot stay within the workspace limit.
-std::unique_ptr<Executable> make_executable(Plan plan, const Hardware& hardware, Device* device,
+std::unique_ptr<Executable> make_executable(const Plan& plan, const Hardware& hardware, Device* device,
                                             const Tuning& tuning = {});
 
 /// Each step's kernel, of an executable that this engine made.

@@ -13,7 +13,10 @@ int64_t upper_corner(const Taps& taps, int64_t inputs, int64_t outputs) {
 
 int64_t reach(const Taps& taps) { return int64_t{taps.size - 1} * std::abs(taps.dilation); }
 
-int64_t byte_offset(const Access& access) { return 2 * access.offset; }
+bool has_switch(const char* name) {
+  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return text != nullptr && std::string_view(text) == "1";
+}
 
 }  // namespace
 
@@ -24,8 +27,9 @@ double soft_max(std::initializer_list<double> times) {
 }
 
 bool suits_hopper(const Context& context, const Operand& operand) {
-  return context.hardware.capability == 90 && is_half(context.plan.buffers[operand.access.buffer].dtype) &&
-         channels(operand.shape) % 8 == 0;
+  const DType dtype = context.plan.buffers[operand.access.buffer].dtype;
+  return context.hardware.capability == 90 && (is_half(dtype) || is_quantized(dtype)) &&
+         channels(operand.shape) * size_of(dtype) % 16 == 0 && !has_switch("SPOTWELD_PORTABLE");
 }
 
 bool fits_im2col(const Operand& x, const Filter& filter, int64_t height, int64_t width) {
@@ -49,12 +53,13 @@ std::optional<int64_t> halo_width(const Operand& x, const Filter& filter, int64_
 
 void add_matrix_map(Arguments& arguments, const Plan& plan, const Access& dense, const Shape& shape, int box_rows) {
   const auto columns = static_cast<uint64_t>(channels(shape));
-  arguments.add_map({.dtype = plan.buffers[dense.buffer].dtype,
+  const DType dtype = plan.buffers[dense.buffer].dtype;
+  arguments.add_map({.dtype = dtype,
                      .rank = 2,
                      .sizes = {columns, static_cast<uint64_t>(rows(shape))},
-                     .byte_strides = {2 * columns},
-                     .box = {kBox, static_cast<uint32_t>(box_rows)}},
-                    dense.buffer, byte_offset(dense));
+                     .byte_strides = {size_of(dtype) * columns},
+                     .box = {box_columns(dtype), static_cast<uint32_t>(box_rows)}},
+                    dense.buffer, dense.offset * size_of(dtype));
 }
 
 void add_im2col_map(Arguments& arguments, const Plan& plan, const Operand& x, const Filter& filter, int64_t height,
@@ -71,14 +76,9 @@ void add_im2col_map(Arguments& arguments, const Plan& plan, const Operand& x, co
   for (int axis = 0; axis < 3; ++axis) {
     // The plan gives an axis of size 1 no stride.
     const int64_t stride = x.access.strides[2 - axis];
-    layout.byte_strides[axis] = 2 * (stride > 0 ? stride : product(x.shape, 3 - axis, 4));
+    layout.byte_strides[axis] = size_of(layout.dtype) * (stride > 0 ? stride : product(x.shape, 3 - axis, 4));
   }
-  arguments.add_map(layout, x.access.buffer, byte_offset(x.access));
-}
-
-int tile_rank() {
-  const char* text = std::getenv("SPOTWELD_TILE_RANK");  // NOLINT(concurrency-mt-unsafe)
-  return text == nullptr ? 0 : static_cast<int>(std::strtoul(text, nullptr, 10) % 1000);
+  arguments.add_map(layout, x.access.buffer, x.access.offset * size_of(layout.dtype));
 }
 
 }  // namespace spotweld::cuda

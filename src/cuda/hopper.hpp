@@ -12,7 +12,7 @@ constexpr double kMemoryBytesPerCycle = 12.5;
 /// The time of things that overlap, though never perfectly.
 double soft_max(std::initializer_list<double> times);
 
-/// Whether a tensor is 16-bit rows of whole 16-byte pieces, on a GPU that has wgmma.
+/// Whether a tensor is 8- or 16-bit rows of whole 16-byte pieces, on a GPU that has wgmma. SPOTWELD_PORTABLE=1 says no.
 bool suits_hopper(const Context& context, const Operand& operand);
 
 /// Whether an im2col map can slide the filter over `x`, for so many outputs down and across.
@@ -26,13 +26,11 @@ void add_matrix_map(Arguments& arguments, const Plan& plan, const Access& dense,
 void add_im2col_map(Arguments& arguments, const Plan& plan, const Operand& x, const Filter& filter, int64_t height,
                     int64_t width, int pixels);
 
-/// How many places down the cost model's ranking to choose: SPOTWELD_TILE_RANK, for tuning the model and for tests.
-int tile_rank();
-
 template <class Tile>
-Tile choose_tile(std::vector<Tile> tiles) {
+Tile choose_tile(std::vector<Tile> tiles, const Context& context, Launch& launch) {
   std::ranges::stable_sort(tiles, {}, &Tile::cycles);
-  return tiles[tile_rank() % length(tiles)];
+  launch.candidates = length(tiles);
+  return tiles[context.rank % length(tiles)];
 }
 
 /// The stages are a convolution, then any weight gradients that read its first store.

@@ -40,6 +40,13 @@ struct Staged {
   [[nodiscard]] int bytes() const { return tiles * kBoxBytes + masks * kBox * 8; }
 };
 
+/// In units of a simple op. A long formula stands for a transcendental function.
+double arithmetic(const Program& program) {
+  double work = 0;
+  for (const Instruction& instruction : program.code) work += std::max(1.0, static_cast<double>(formula(instruction.op).size()) / 16);
+  return work;
+}
+
 struct Cross {
   CrossBox box;
   const Operand* operand;
@@ -54,10 +61,14 @@ class Planner {
         products_(std::get<Convolution>(kernel_.core).products),
         first_(make_filter(products_[0])),
         phases_(first_.h.divisor * first_.w.divisor),
-        output_(kernel_.shape.size() == 4 ? kernel_.shape : Shape{1, 1, rows(kernel_.shape), channels(kernel_.shape)}),
+        batches_(products_[0].batches),
+        output_(kernel_.shape.size() == 4 && batches_ == 1 ? kernel_.shape : Shape{batches_, 1, rows(kernel_.shape) / batches_, channels(kernel_.shape)}),
         height_(ceil_div(output_[1], first_.h.divisor)),
         width_(ceil_div(output_[2], first_.w.divisor)) {
-    for (const Product& product : products_) steps_ += taps(product.window) * ceil_div(channels(product.x.shape), kBox);
+    for (const Product& product : products_) {
+      steps_ += taps(product.window) * chunks(product);
+      quarters_ = std::max(quarters_, std::min<int64_t>(4, ceil_div(row_bytes(product.x), 32)));
+    }
     for (const Kernel& stage : stages.subspan(1)) {
       const auto& gradient = std::get<WeightGradient>(stage.core);
       const bool is_dy = gradient.dy.access.buffer == kernel_.stores[0].buffer;
@@ -73,35 +84,39 @@ class Planner {
 
   [[nodiscard]] bool is_legal() const {
     const auto suits = [&](const Product& product) {
-      return suits_hopper(context_, product.x) && fits_im2col(product.x, make_filter(product), height_, width_);
+      const Filter filter = make_filter(product);
+      return product.groups == 1 && suits_hopper(context_, product.x) && fits_im2col(product.x, filter, height_, width_) &&
+             (!filter.transposed || is_half(type_of(product.w)));
     };
-    const int ports = length(kernel_.program.loads) + length(kernel_.stores) + 4 * length(kernel_.reductions);
+    const int ports = length(routes_.loads) + length(kernel_.stores) + 4 * length(kernel_.reductions);
+    if (!crosses_.empty() && (routes_.stores[0] != Route::kVector || !kernel_.stores[0].strides.empty())) return false;
     return kernel_.real == DType::Float32 && output_[3] % 8 == 0 && ports <= kMaxPorts && std::ranges::all_of(products_, suits) &&
            !candidates().empty();
   }
 
   Launch launch(Context& context) {
-    const Tile tile = choose_tile(candidates());
-    if (!tile.halo && phases_ == 1) use_tma();
+    Launch launch;
+    const Tile tile = choose_tile(candidates(), context, launch);
+    if (is_dense(tile)) use_tma();
     context.set_parts(kernel_, tile.row_blocks * (tile.channels == kBox ? 2 : 1));
     for (const Cross& cross : crosses_) {
       if (cross.box.first_channel == 0) context.set_parts(cross.result, tile.row_blocks, Route::kSplitSum);
     }
 
     const ProgramCode program(context, kernel_, matrix(), routes_);
-    Launch launch{.shape = {to_index(tile.row_blocks * channel_tiles(tile)), 3 * 128, shared_bytes(tile)}};
+    launch.shape = {to_index(tile.row_blocks * channel_tiles(tile)), 3 * 128, shared_bytes(tile)};
     pack(launch.arguments, tile, program);
 
     std::vector<std::string> filters;
     for (const Product& product : products_) filters.push_back(to_source(make_filter(product)));
     const std::string definitions = fmt::format(
-        "{}\nusing Kernel = HopperConv<{}, ConvTile{{{}, {}, {}, {}, {}, {}, {}, {}, {}}}, Program, {}>;\n"
+        "{}\nusing Kernel = HopperConv<{}, {}, ConvTile{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}, Program, {}>;\n"
         "using Arguments = Kernel::Arguments;\n"
         "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
-        program.definition("Program"), type_name(context.plan.buffers[products_[0].x.access.buffer].dtype), tile.channels,
-        tile.pixels, tile.halo, tile.resident, tile.pixel_stages, tile.weight_stages, tile.slots, crosses_.size(), tile.cross_stages, fmt::join(filters, ", "),
+        program.definition("Program"), type_name(type_of(products_[0].x)), type_name(type_of(products_[0].w)), tile.channels,
+        tile.pixels, tile.halo, tile.resident, batches_ > 1, quarters_, tile.pixel_stages, tile.weight_stages, tile.slots, crosses_.size(), tile.cross_stages, fmt::join(filters, ", "),
         launch.arguments.size(), launch.shape.shared_bytes);
-    const std::string name = fmt::format("{}_{}x{}{}{}{}", first_.transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
+    const std::string name = fmt::format("{}_{}x{}{}{}{}", products_[0].transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
                                          tile.halo ? "_halo" : "", tile.resident ? "_resident" : "", crosses_.empty() ? "" : "_wgrad");
     launch.source = make_source(name, "hopper_conv.cuh", definitions, "384, 1", "Kernel(args).run()");
     return launch;
@@ -109,38 +124,45 @@ class Planner {
 
  private:
   [[nodiscard]] Matrix matrix() const { return {kernel_.shape, length(kernel_.shape) - 1}; }
+  [[nodiscard]] DType type_of(const Operand& operand) const { return context_.plan.buffers[operand.access.buffer].dtype; }
+  [[nodiscard]] int64_t row_bytes(const Operand& operand) const { return channels(operand.shape) * size_of(type_of(operand)); }
+  [[nodiscard]] int64_t chunks(const Product& product) const { return ceil_div(row_bytes(product.x), 128); }
+  /// Whether pixels are computed in the order of memory.
+  [[nodiscard]] bool is_dense(const Tile& tile) const { return !tile.halo && phases_ == 1 && batches_ == 1; }
   [[nodiscard]] int64_t channel_tiles(const Tile& tile) const { return ceil_div(output_[3], tile.channels); }
 
-  Route stage(BufferId id, Staged& staged, int limit) const {
+  /// Tensors of 16 bits pass through the slots, and so do stores of 8.
+  Route stage(Route route, BufferId id, Staged& staged, int limit) const {
+    if (route != Route::kVector) return route;
     if (context_.layouts[id].is_bits) {
       ++staged.masks;
-      return Route::kVector;
+      return route;
     }
-    // The loading warp counts offsets in 16-byte pieces, in 31 bits.
     const Buffer& buffer = context_.plan.buffers[id];
-    if (!is_half(buffer.dtype) || staged.tiles == limit || elements(buffer.shape) >= int64_t{1} << 33) return Route::kElement;
+    const bool fits = is_half(buffer.dtype) || (&staged == &out_ && size_of(buffer.dtype) == 1);
+    // The mover counts offsets in 16-byte pieces, in 31 bits.
+    if (!fits || staged.tiles == limit || elements(buffer.shape) >= int64_t{1} << 33) return Route::kElement;
     ++staged.tiles;
-    return Route::kVector;
+    return route;
   }
 
   void choose_routes() {
-    for (const Access& load : kernel_.program.loads) {
-      const Route route = route_of(context_, load, matrix(), 8);
-      routes_.loads.push_back(route == Route::kVector ? stage(load.buffer, in_, kMaxTileLoads) : route);
+    routes_ = routes_of(context_, kernel_, matrix(), 8);
+    for (int i = 0; i < length(kernel_.program.loads); ++i) {
+      routes_.loads[i] = stage(routes_.loads[i], kernel_.program.loads[i].buffer, in_, kMaxTileLoads);
     }
-    for (const Store& store : kernel_.stores) routes_.stores.push_back(stage(store.buffer, out_, kMaxTileStores));
+    for (int i = 0; i < length(kernel_.stores); ++i) {
+      routes_.stores[i] = stage(routes_.stores[i], kernel_.stores[i].buffer, out_, kMaxTileStores);
+    }
   }
 
-  /// Where pixels are computed in the order of memory, dense tensors move as whole tiles.
   void use_tma() {
-    const auto upgrade = [&](Route& route, BufferId id) {
-      if (route == Route::kVector && !context_.layouts[id].is_bits) route = Route::kTile;
+    const auto upgrade = [&](Route& route, const Access& access) {
+      const bool is_tile = is_half(context_.plan.buffers[access.buffer].dtype) && spotweld::is_dense(access, kernel_.shape);
+      if (route == Route::kVector && is_tile) route = Route::kTile;
     };
-    for (int i = 0; i < length(routes_.loads); ++i) {
-      const Access& load = kernel_.program.loads[i];
-      if (is_dense(load, kernel_.shape)) upgrade(routes_.loads[i], load.buffer);
-    }
-    for (int i = 0; i < length(routes_.stores); ++i) upgrade(routes_.stores[i], kernel_.stores[i].buffer);
+    for (int i = 0; i < length(kernel_.program.loads); ++i) upgrade(routes_.loads[i], kernel_.program.loads[i]);
+    for (int i = 0; i < length(kernel_.stores); ++i) upgrade(routes_.stores[i], destination(kernel_, kernel_.stores[i]));
   }
 
   [[nodiscard]] int shared_bytes(const Tile& tile) const {
@@ -188,9 +210,9 @@ class Planner {
     const double steps = static_cast<double>(steps_) / phases_;
     const double outputs = tile.channels * tile.pixels;
     const double chunks = tile.pixels / static_cast<double>(kBox);
-    const double multiply = steps * outputs * kBox / kMacsPerCycle * (0.833 + 13.6 / tile.pixels) * (tile.halo && channel_tiles(tile) > 2 ? 1.1 : 1);
-    const double work = length(kernel_.program.code) + in_.tiles + 2 * (in_.masks + out_.masks + length(kernel_.reductions));
-    const double epilogue = chunks * (713 + 136 * work + (tile.halo || phases_ > 1 ? 144 : 0) + 568 * length(crosses_));
+    const double multiply = steps * outputs * 16 * static_cast<double>(quarters_) / kMacsPerCycle * (0.833 + 13.6 / tile.pixels) * (tile.halo && channel_tiles(tile) > 2 ? 1.1 : 1);
+    const double work = arithmetic(kernel_.program) + in_.tiles + 2 * (in_.masks + out_.masks + length(kernel_.reductions));
+    const double epilogue = chunks * (713 + 136 * work + (is_dense(tile) ? 0 : 144) + 568 * length(crosses_));
     const double compute = takes_turns ? soft_max({multiply, (multiply + epilogue) / 2}) : multiply + 0.918 * epilogue;
 
     const double weight_loads = tile.resident ? 0 : steps;
@@ -221,9 +243,10 @@ class Planner {
         for (int pixels = widest; pixels > 0; pixels -= kBox) {
           if ((halo && !padded) || (channels > kBox && output_[3] <= kBox)) continue;
           if (!crosses_.empty() && (halo || channels == kBox || length(crosses_) > 2 || pixels + kBox * length(crosses_) > 256)) continue;
-          Tile tile{.channels = channels, .pixels = pixels, .halo = halo, .width = halo ? padded.value_or(0) : width_};
+          Tile tile{.channels = channels, .pixels = pixels, .halo = halo, .width = halo ? padded.value_or(0) : batches_ > 1 ? round_up(width_, pixels) : width_};
           tile.row_tiles = ceil_div(output_[0] * height_ * tile.width, pixels);
           tile.row_blocks = std::clamp<int64_t>(context_.hardware.multiprocessors / channel_tiles(tile), 1, tile.row_tiles);
+          if (!kernel_.reductions.empty() || !crosses_.empty()) tile.row_blocks = std::min(tile.row_blocks, context_.max_parts);
           add_best_variant(tile, tiles);
         }
       }
@@ -237,7 +260,7 @@ class Planner {
     resident.weight_stages = static_cast<int>(std::min<int64_t>(steps_, 1000));
     std::optional<Tile> best;
     for (Tile* variant : {&resident, &tile}) {
-      if ((variant->resident ? phases_ > 1 : !crosses_.empty()) || !deepen(*variant)) continue;
+      if ((variant->resident ? phases_ * batches_ > 1 : !crosses_.empty()) || !deepen(*variant)) continue;
       variant->cycles = cycles(*variant);
       if (!best || variant->cycles < best->cycles) best = *variant;
     }
@@ -256,14 +279,16 @@ class Planner {
     }
     for (const Product& product : products_) {
       const auto& [shape, access] = product.w;
-      const auto [filters, count, depth] = std::array<uint64_t, 3>{static_cast<uint64_t>(shape[0]),
-          static_cast<uint64_t>(taps(product.window)), static_cast<uint64_t>(shape[3])};
-      arguments.add_map({.dtype = plan.buffers[access.buffer].dtype,
+      const DType dtype = type_of(product.w);
+      const auto filters = static_cast<uint64_t>(shape[0] / batches_);
+      const auto count = static_cast<uint64_t>(taps(product.window) * batches_);
+      const auto row = static_cast<uint64_t>(row_bytes(product.w));
+      arguments.add_map({.dtype = dtype,
                          .rank = 3,
-                         .sizes = {depth, count, filters},
-                         .byte_strides = {2 * depth, 2 * depth * count},
-                         .box = {kBox, 1, kBox}},
-                        access.buffer, 2 * access.offset);
+                         .sizes = {static_cast<uint64_t>(shape[3]), count, filters},
+                         .byte_strides = {batches_ > 1 ? row * filters : row, batches_ > 1 ? row : row * count},
+                         .box = {box_columns(dtype), 1, kBox}},
+                        access.buffer, access.offset * size_of(dtype));
     }
 
     const auto add_tile_maps = [&](const std::vector<Route>& routes, auto access_of) {
@@ -286,7 +311,7 @@ class Planner {
     to_index(tile.row_tiles * tile.pixels);
     arguments.add(ConvTiling{make_grid(height_, tile.width), make_extent(output_), make_divisor(channel_tiles(tile)),
                              to_index(tile.row_blocks), to_index(tile.row_tiles), context_.reversed ? 1 : 0});
-    for (const Product& product : products_) arguments.add(to_index(ceil_div(channels(product.x.shape), kBox)));
+    for (const Product& product : products_) arguments.add(to_index(chunks(product)));
     arguments.align(alignof(TensorMap));
   }
 
@@ -295,10 +320,12 @@ class Planner {
   const std::vector<Product>& products_;
   Filter first_;
   int phases_;
+  int64_t batches_;
   Shape output_;
   int64_t height_;  ///< Of one phase's pixels.
   int64_t width_;
   int64_t steps_ = 0;  ///< Of a tile, over all its phases.
+  int64_t quarters_ = 1;
   int64_t bytes_ = 0;
   std::vector<Cross> crosses_;
   Routes routes_;

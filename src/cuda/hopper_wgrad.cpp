@@ -26,7 +26,8 @@ struct Tile {
 };
 
 /// Covers the filter with the tile, and splits the pixels as often as pays: each split writes a whole fp32 filter.
-Tile cover(Tile tile, const Hardware& hardware, const WeightGradient& gradient, int64_t bytes) {
+Tile cover(Tile tile, const Context& context, const WeightGradient& gradient, int64_t bytes) {
+  const Hardware& hardware = context.hardware;
   const Shape& dy = gradient.dy.shape;
   const int64_t boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
   tile.row_tiles = ceil_div(dy[3], int64_t{tile.row_groups} * kBox);
@@ -43,7 +44,7 @@ Tile cover(Tile tile, const Hardware& hardware, const WeightGradient& gradient, 
   const double memory = static_cast<double>(bytes) / (kMemoryBytesPerCycle * hardware.multiprocessors);
 
   tile.cycles = INFINITY;
-  for (int64_t splits = 1; splits <= std::min(tile.steps, ceil_div(int64_t{2} * hardware.multiprocessors, tiles)); ++splits) {
+  for (int64_t splits = 1; splits <= std::min({tile.steps, context.max_parts, ceil_div(int64_t{2} * hardware.multiprocessors, tiles)}); ++splits) {
     const auto waves = static_cast<double>(ceil_div(tiles * splits, hardware.multiprocessors));
     const double block = static_cast<double>(ceil_div(tile.steps, splits)) * compute + 0.363 * outputs + 449;
     const double parts = 4.0 * static_cast<double>(splits * dy[3] * boxes * kBox) / (kMemoryBytesPerCycle * hardware.multiprocessors);
@@ -55,7 +56,7 @@ Tile cover(Tile tile, const Hardware& hardware, const WeightGradient& gradient, 
   return tile;
 }
 
-std::vector<Tile> candidates(const Hardware& hardware, const WeightGradient& gradient, const Filter& filter, int64_t bytes) {
+std::vector<Tile> candidates(const Context& context, const WeightGradient& gradient, const Filter& filter, int64_t bytes) {
   const Shape& dy = gradient.dy.shape;
   const auto padded = halo_width(gradient.x, filter, dy[1], dy[2]);
   const int64_t all_boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
@@ -64,8 +65,8 @@ std::vector<Tile> candidates(const Hardware& hardware, const WeightGradient& gra
     // Three warpgroups have registers for three boxes each.
     for (int boxes = down * across == 3 ? 3 : 4; boxes > 0; --boxes) {
       if (down > ceil_div(dy[3], kBox) || int64_t{across} * boxes > all_boxes) continue;
-      tiles.push_back(cover({down, across, boxes, false, dy[2]}, hardware, gradient, bytes));
-      if (padded && boxes == filter.w.size) tiles.push_back(cover({down, across, boxes, true, *padded}, hardware, gradient, bytes));
+      tiles.push_back(cover({down, across, boxes, false, dy[2]}, context, gradient, bytes));
+      if (padded && boxes == filter.w.size) tiles.push_back(cover({down, across, boxes, true, *padded}, context, gradient, bytes));
     }
   }
   return tiles;
@@ -75,7 +76,7 @@ std::vector<Tile> candidates(const Hardware& hardware, const WeightGradient& gra
 
 bool is_hopper_wgrad(const Context& context, const Kernel& kernel) {
   const auto* gradient = std::get_if<WeightGradient>(&kernel.core);
-  return gradient != nullptr && suits_hopper(context, gradient->x) && suits_hopper(context, gradient->dy) &&
+  return gradient != nullptr && gradient->groups == 1 && suits_hopper(context, gradient->x) && suits_hopper(context, gradient->dy) &&
          fits_im2col(gradient->x, make_filter({gradient->window}), gradient->dy.shape[1], gradient->dy.shape[2]);
 }
 
@@ -83,13 +84,13 @@ Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
   const auto& gradient = std::get<WeightGradient>(kernel.core);
   const auto& [x, dy, window, groups, result] = gradient;
   const Filter filter = make_filter({window});
-  const Tile tile = choose_tile(candidates(context.hardware, gradient, filter, summarize(context.plan, {kernel}).bytes));
+  Launch launch;
+  const Tile tile = choose_tile(candidates(context, gradient, filter, summarize(context.plan, {kernel}).bytes), context, launch);
   constexpr int kBarrierBytes = 1024;
   const int stages = std::min(12, (context.hardware.shared_bytes - kBarrierBytes) / tile.stage_bytes());
   context.set_parts(result, tile.splits, Route::kSplitSum);
 
-  Launch launch{.shape = {to_index(tile.row_tiles * tile.column_tiles * tile.splits), 128 * tile.groups() + 32,
-                          stages * tile.stage_bytes() + kBarrierBytes}};
+  launch.shape = {to_index(tile.row_tiles * tile.column_tiles * tile.splits), 128 * tile.groups() + 32, stages * tile.stage_bytes() + kBarrierBytes};
   Arguments& arguments = launch.arguments;
   const Plan& plan = context.plan;
   if (filter.is_matrix) {

@@ -16,7 +16,9 @@ void Context::set_parts(BufferId buffer, int64_t parts, Route merge) {
 
 void Context::set_parts(const Kernel& kernel, int64_t parts) {
   for (const Reduction& reduction : kernel.reductions) {
-    set_parts(reduction.buffer, parts, reduction.op == Op::Sum ? Route::kSum : Route::kMean);
+    if (kernel.direct) continue;
+    const Op op = reduction.op;
+    set_parts(reduction.buffer, parts, op == Op::Sum ? Route::kSum : op == Op::Max ? Route::kMax : op == Op::Min ? Route::kMin : Route::kMean);
   }
 }
 
@@ -45,7 +47,7 @@ Filter make_filter(const Term& term) {
     const int before = to_index(axis.before);
     return term.transposed ? Taps{size, 1, -dilation, before, stride} : Taps{size, stride, dilation, -before, 1};
   };
-  return {taps(term.window[0]), taps(term.window[1]), term.transposed, term.window == Window{}};
+  return {taps(term.window[0]), taps(term.window[1]), term.transposed && !term.swapped, term.window == Window{}};
 }
 
 std::string_view type_name(DType dtype) {

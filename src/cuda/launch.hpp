@@ -14,6 +14,7 @@ struct Launch {
   Source source;
   LaunchShape shape;
   Arguments arguments;
+  int candidates = 1;  ///< How many tiles the cost model ranked.
 };
 
 /// How the engine lays an internal buffer out, where that is not dense.
@@ -29,6 +30,8 @@ struct Context {
   std::vector<Layout> layouts;
   /// Kernels walk their rows in alternating directions, so that each starts on what the last left in the L2 cache.
   bool reversed = false;
+  int rank = 0;  ///< Which of the cost model's candidates the current step takes.
+  int64_t max_parts = 1;  ///< Of any partial buffer. Fewer need less workspace.
 
   /// Sizes a partial buffer.
   void set_parts(BufferId buffer, int64_t parts, Route merge);

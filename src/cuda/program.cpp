@@ -52,24 +52,58 @@ bool is_vector(const Buffer& buffer, const Access& access, const Matrix& matrix,
          std::ranges::all_of(access.guards, spares);
 }
 
-std::string port(const Context& context, BufferId buffer, Route route) {
-  constexpr std::array kRoutes{"Element", "Vector", "Tile", "Column", "ColumnVector", "SplitSum", "Sum", "Mean", "Variance", "VarianceOfLast"};
-  const std::string_view type = buffer < 0                        ? "Real"
+/// `otherwise` is the type of a port without a buffer.
+std::string port(const Context& context, BufferId buffer, Route route, std::string_view otherwise) {
+  constexpr std::array kRoutes{"Element", "Vector", "Tile", "Column", "ColumnVector", "SplitSum",
+                               "Sum",     "Max",    "Min",  "Mean",   "Variance",     "VarianceOfLast"};
+  const std::string_view type = buffer < 0                        ? otherwise
                                 : context.layouts[buffer].is_bits ? "Bit"
                                                                   : type_name(context.plan.buffers[buffer].dtype);
   return fmt::format("Port<{}, Route::k{}>", type, kRoutes[static_cast<int>(route)]);
 }
 
+bool moves_as_vector(const Context& context, const Access& access, const Matrix& matrix, int width) {
+  return access.buffer >= 0 &&
+         (context.layouts[access.buffer].is_bits || is_vector(context.plan.buffers[access.buffer], access, matrix, width));
+}
+
+Route load_route(const Context& context, const Access& access, const Matrix& matrix, int width) {
+  if (access.buffer >= 0 && context.plan.buffers[access.buffer].partial) {
+    return access.offset == 0 ? context.layouts[access.buffer].merge : Route::kVariance;
+  }
+  bool by_row = access.buffer >= 0 && context.layouts[access.buffer].is_bits;
+  for (int axis = 0; axis < matrix.split; ++axis) by_row |= depends_on(access, axis);
+  if (moves_as_vector(context, access, matrix, width)) return by_row ? Route::kVector : Route::kColumnVector;
+  return by_row ? Route::kElement : Route::kColumn;
+}
+
 }  // namespace
 
-Route route_of(const Context& context, const Access& access, const Matrix& matrix, int width) {
-  const Buffer& buffer = context.plan.buffers[access.buffer];
-  if (buffer.partial) return access.offset == 0 ? context.layouts[access.buffer].merge : Route::kVariance;
-  if (context.layouts[access.buffer].is_bits) return Route::kVector;
-  bool by_row = false;
-  for (int axis = 0; axis < matrix.split; ++axis) by_row |= depends_on(access, axis);
-  if (is_vector(buffer, access, matrix, width)) return by_row ? Route::kVector : Route::kColumnVector;
-  return by_row ? Route::kElement : Route::kColumn;
+std::vector<Access> sources(const Kernel& kernel) {
+  std::vector<Access> all = kernel.program.loads;
+  for (const int axis : kernel.program.indices) {
+    all.push_back({.strides = Strides(kernel.shape.size())});
+    all.back().strides[axis] = kernel.shape[axis] > 1 ? 1 : 0;
+  }
+  return all;
+}
+
+Access destination(const Kernel& kernel, const Store& store) {
+  return {.buffer = store.buffer, .strides = store.strides.empty() ? dense_strides(kernel.shape) : store.strides};
+}
+
+Routes routes_of(const Context& context, const Kernel& kernel, const Matrix& matrix, int width) {
+  Routes routes;
+  BufferId last = -1;
+  for (const Access& source : sources(kernel)) {
+    const Route route = load_route(context, source, matrix, width);
+    routes.loads.push_back(route == Route::kVariance && source.buffer == last ? Route::kVarianceOfLast : route);
+    last = source.buffer;
+  }
+  for (const Store& store : kernel.stores) {
+    routes.stores.push_back(moves_as_vector(context, destination(kernel, store), matrix, width) ? Route::kVector : Route::kElement);
+  }
+  return routes;
 }
 
 ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix matrix, const Routes& routes)
@@ -78,16 +112,20 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
   std::vector<std::string> loads;
   std::vector<std::string> stores;
   std::vector<std::string> reductions;
+  std::vector<std::string_view> finals;
   std::string locations;
-  for (int i = 0; i < length(program.loads); ++i) {
-    const Access& load = program.loads[i];
-    loads.push_back(port(context, load.buffer, routes.loads[i]));
-    if (routes.loads[i] == Route::kTile || routes.loads[i] >= Route::kSplitSum || context.layouts[load.buffer].is_bits) continue;
-    locations += fmt::format("    if constexpr (I == {}) {{\n{}    }}\n", i, locate(load));
-  }
-  for (int i = 0; i < length(kernel.stores); ++i) stores.push_back(port(context, kernel.stores[i].buffer, routes.stores[i]));
-  for (const Reduction& reduction : kernel.reductions) {
-    reductions.emplace_back(reduction.op == Op::Sum ? "Sum<Real>" : "Moments<Real>");
+  const auto add_port = [&](std::vector<std::string>& ports, const Access& access, Route route, std::string_view otherwise) {
+    const bool is_bits = access.buffer >= 0 && context.layouts[access.buffer].is_bits;
+    if (route != Route::kTile && route < Route::kSplitSum && !is_bits) {
+      locations += fmt::format("    if constexpr (I == {}) {{\n{}    }}\n", loads.size() + stores.size(), locate(access));
+    }
+    ports.push_back(port(context, access.buffer, route, otherwise));
+  };
+  for (const Access& source : sources(kernel)) add_port(loads, source, routes.loads[loads.size()], "Index");
+  for (const Store& store : kernel.stores) add_port(stores, destination(kernel, store), routes.stores[stores.size()], "Real");
+  for (const auto& [op, value, buffer] : kernel.reductions) {
+    reductions.emplace_back(op == Op::Sum ? "Sum<Real>" : op == Op::Max ? "Max<Real>" : op == Op::Min ? "Min<Real>" : "Moments<Real>");
+    if (kernel.direct) finals.push_back(type_name(plan_.buffers[buffer].dtype));
   }
 
   // pack() writes the fields in this order.
@@ -95,17 +133,18 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
   const auto add_field = [&](std::string_view type, std::string_view name, size_t count) {
     fields += count > 0 ? fmt::format("  {} {}[{}];\n", type, name, count) : "";
   };
-  add_field("const void*", "loads", loads.size());
+  add_field("const void*", "loads", program.loads.size());
   add_field("void*", "stores", stores.size());
   add_field("void*", "partials", reductions.size());
   add_field("i64", "numbers", numbers_.size());
-  add_field("Real", "constants", program.constants.size());
+  add_field("Real", "constants", program.scalars.size() + program.constants.size());
   add_field("Divisor", "divisors", divisors_.size());
 
   body_ = fmt::format(R"(  using Real = {};
   using Loads = List<{}>;
   using Stores = List<{}>;
   using Reductions = List<{}>;
+  using Finals = List<{}>;
   static constexpr int kCoreResults = {};
 
 {}
@@ -117,7 +156,7 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
 {}  }}
 )",
                       type_name(kernel.real), fmt::join(loads, ", "), fmt::join(stores, ", "),
-                      fmt::join(reductions, ", "), program.core_results, fields, locations, run());
+                      fmt::join(reductions, ", "), fmt::join(finals, ", "), program.core_results, fields, locations, run());
 }
 
 std::string ProgramCode::definition(std::string_view name) const {
@@ -141,6 +180,7 @@ void ProgramCode::pack(Arguments& arguments) const {
   }
   for (const Reduction& reduction : kernel_.reductions) arguments.add_pointer(reduction.buffer);
   for (const int64_t number : numbers_) arguments.add(number);
+  for (const int scalar : kernel_.program.scalars) arguments.add_scalar(scalar, kernel_.real);
   for (const double constant : kernel_.program.constants) {
     if (kernel_.real == DType::Float64) {
       arguments.add(constant);
@@ -205,8 +245,8 @@ std::string ProgramCode::locate(const Access& access) {
 std::string ProgramCode::run() const {
   const Program& program = kernel_.program;
   const auto value = [&](Register r) {
-    if (r < program.first_constant()) return fmt::format("in[{}]", r);
-    if (r < program.first_instruction()) return fmt::format("constants[{}]", r - program.first_constant());
+    if (r < program.first_scalar()) return fmt::format("in[{}]", r);
+    if (r < program.first_instruction()) return fmt::format("constants[{}]", r - program.first_scalar());
     return fmt::format("v{}", r);
   };
   // A literal zero lets the compiler simplify, and no other constant is sure to stay the same from size to size.

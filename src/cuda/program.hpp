@@ -17,13 +17,17 @@ struct Matrix {
   [[nodiscard]] int64_t columns() const { return product(shape, split, length(shape)); }
 };
 
-/// The fastest route for a thread that has `width` neighbouring columns.
-Route route_of(const Context& context, const Access& access, const Matrix& matrix, int width);
-
 struct Routes {
-  std::vector<Route> loads;
+  std::vector<Route> loads;  ///< Of `sources`.
   std::vector<Route> stores;
 };
+
+/// A program's loads, then its indices as accesses without a buffer.
+std::vector<Access> sources(const Kernel& kernel);
+Access destination(const Kernel& kernel, const Store& store);
+
+/// The fastest routes for a thread that has `width` neighbouring columns.
+Routes routes_of(const Context& context, const Kernel& kernel, const Matrix& matrix, int width);
 
 class ProgramCode {
  public:

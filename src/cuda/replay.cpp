@@ -1,5 +1,7 @@
 #include "cuda/replay.hpp"
 
+#include <bit>
+
 #include "cuda/driver.hpp"
 
 namespace spotweld::cuda {
@@ -10,19 +12,28 @@ bool is_capturing(void* stream) {
   return driver().cuStreamIsCapturing(stream, &state) != Status::Success || state != 0;
 }
 
+}  // namespace
+
 std::shared_ptr<void> record(const std::function<void(void*)>& enqueue) {
   constexpr unsigned kNonBlocking = 1;
   const Driver& api = driver();
   const RelaxedCapture relaxed;
   void* stream = nullptr;
   api.require(api.cuStreamCreate(&stream, kNonBlocking), "create a stream");
-  const std::unique_ptr<void, Status (*)(void*)> stream_owner(stream, api.cuStreamDestroy_v2);
+  const Owned stream_owner(stream, api.cuStreamDestroy_v2);
 
   void* graph = nullptr;
   api.require(api.cuStreamBeginCapture_v2(stream, CaptureMode::Relaxed), "start recording a graph");
-  enqueue(stream);
-  api.require(api.cuStreamEndCapture(stream, &graph), "record a graph");
-  const std::unique_ptr<void, Status (*)(void*)> graph_owner(graph, api.cuGraphDestroy);
+  std::exception_ptr failure;
+  try {
+    enqueue(stream);
+  } catch (...) {
+    failure = std::current_exception();  // The capture must end first.
+  }
+  const Status ended = api.cuStreamEndCapture(stream, &graph);
+  const Owned graph_owner(graph, api.cuGraphDestroy);
+  if (failure) std::rethrow_exception(failure);
+  api.require(ended, "record a graph");
 
   // Without memory for the graph, the kernels can still be launched one by one.
   void* executable = nullptr;
@@ -33,8 +44,6 @@ std::shared_ptr<void> record(const std::function<void(void*)>& enqueue) {
           }};
 }
 
-}  // namespace
-
 void Replays::run(const Memory& memory, void* stream, const std::function<void(void*)>& enqueue) {
   constexpr int kMaxEntries = 8;
   constexpr int kMaxCallsToRecord = 1 << 20;
@@ -42,6 +51,7 @@ void Replays::run(const Memory& memory, void* stream, const std::function<void(v
 
   std::vector<void*> addresses(memory.externals.begin(), memory.externals.end());
   addresses.insert(addresses.end(), {memory.saved, memory.workspace});
+  for (const double scalar : memory.scalars) addresses.push_back(std::bit_cast<void*>(scalar));
   if (const auto known = std::ranges::find(entries_, addresses, &Entry::addresses); known != entries_.end()) {
     entries_.splice(entries_.begin(), entries_, known);
   } else {

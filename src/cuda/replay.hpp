@@ -9,6 +9,9 @@
 
 namespace spotweld::cuda {
 
+/// Records what `enqueue` launches on the stream that it is given, as an executable CUDA graph. Null without memory.
+std::shared_ptr<void> record(const std::function<void(void*)>& enqueue);
+
 /// Launching hundreds of kernels can take a slow host longer than they take the GPU. A caching allocator hands out
 /// the same addresses step after step, so a segment that keeps seeing them is recorded as a CUDA graph and replayed.
 /// Not thread safe, and it needs a `Device::Scope`.
@@ -19,7 +22,7 @@ class Replays {
 
  private:
   struct Entry {
-    std::vector<void*> addresses;
+    std::vector<void*> addresses;  ///< And the scalars' bits.
     int calls = 0;
     std::shared_ptr<void> graph;
   };

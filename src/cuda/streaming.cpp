@@ -29,7 +29,7 @@ int live_values(const Kernel& kernel, int split, int width, int unroll) {
   };
   add_loads(kernel.program, unroll);
   if (const auto* pooling = std::get_if<Pooling>(&kernel.core)) add_loads(pooling->prologue, 4);
-  for (const Reduction& reduction : kernel.reductions) count += reduction.op == Op::Sum ? 1 : 3;
+  for (const Reduction& reduction : kernel.reductions) count += reduction.op == Op::Moments ? 3 : 1;
   return (count + kernel.program.core_results) * width * size_of(kernel.real) / 4;
 }
 
@@ -72,14 +72,8 @@ class Job {
     }
     const auto [split, width] = choose_columns(context, kernel_);
     const Matrix matrix{kernel_.shape, split};
-    Routes routes{.stores = std::vector(kernel_.stores.size(), Route::kVector)};
-    for (const Access& load : kernel_.program.loads) {
-      routes.loads.push_back(route_of(context, load, matrix, width));
-      if (routes.loads.back() == Route::kVariance && &load != kernel_.program.loads.data() && (&load)[-1].buffer == load.buffer) {
-        routes.loads.back() = Route::kVarianceOfLast;
-      }
-      sweep_.parts = std::max(sweep_.parts, context.layouts[load.buffer].parts);
-    }
+    const Routes routes = routes_of(context, kernel_, matrix, width);
+    for (const Access& load : kernel_.program.loads) sweep_.parts = std::max(sweep_.parts, context.layouts[load.buffer].parts);
     const int unroll = choose_unroll(split, width);
     cover(context, matrix, width, unroll);
     context.set_parts(kernel_, sweep_.row_blocks.value);
@@ -114,8 +108,8 @@ class Job {
  private:
   /// Enough rows at once to cover the memory's latency.
   [[nodiscard]] int choose_unroll(int split, int width) const {
-    if (is_contraction(kernel_)) return kPortableTile * kPortableTile / kStreamingThreads;
-    if (const auto patch = patch_of(kernel_)) return to_index((*patch)[0] * (*patch)[1]);
+    if (const auto patches = patches_of(kernel_)) return patches->rows_each;
+    if (is_contraction(kernel_)) return kPortableRows;
     if (width == 4 && kernel_.reductions.empty()) return sweep_.parts <= kSplitBatch / 4 ? 4 : sweep_.parts <= kSplitBatch / 2 ? 2 : 1;
     if (sweep_.parts > 0 || split == 0 || !std::holds_alternative<std::monostate>(kernel_.core)) return 1;
     // A small tensor needs its rows to fill the chip.
@@ -126,15 +120,18 @@ class Job {
 
   /// Enough that each loads its share of the parts in one go, and more while threads are few.
   [[nodiscard]] int64_t merging_lanes(const Matrix& matrix, int width) const {
+    const auto spare = static_cast<uint64_t>(kStreamingThreads / elements(matrix.shape));
+    if (kernel_.direct) return std::clamp<int64_t>(std::bit_floor(spare), 1, 32);
     const int64_t share = width == 1 ? 4 : elements(matrix.shape) <= 8192 ? 5 : kSplitBatch;
     return std::min<int64_t>(std::bit_ceil<uint64_t>(ceil_div(sweep_.parts, share)), 32);
   }
 
-  /// Whether the kernel reads a tensor down its columns. A tall, narrow warp then shares sectors both ways.
+  /// Whether the kernel reads or writes a tensor down its columns. A tall, narrow warp then shares sectors both ways.
   [[nodiscard]] bool transposes(int split) const {
-    return split > 0 && std::ranges::any_of(kernel_.program.loads, [&](const Access& load) {
-      return load.strides[split - 1] == 1 && load.strides.back() > 1;
-    });
+    const auto runs_down = [&](const auto& access) {
+      return split > 0 && !access.strides.empty() && access.strides[split - 1] == 1 && access.strides.back() > 1;
+    };
+    return std::ranges::any_of(kernel_.program.loads, runs_down) || std::ranges::any_of(kernel_.stores, runs_down);
   }
 
   void cover(const Context& context, const Matrix& matrix, int width, int unroll) {
@@ -142,20 +139,19 @@ class Job {
     const int64_t lanes = unroll > 1 ? 1 : merging_lanes(matrix, width);
     const int64_t threads = kStreamingThreads / lanes;
     // A tall block has fewer parts to merge later.
-    const int64_t widest = std::min<int64_t>(threads, is_contraction(kernel_) ? kPortableTile : transposes(matrix.split) ? 32 / width : reduces ? 32 : threads);
+    const int64_t widest = std::min<int64_t>(threads, is_contraction(kernel_) ? kPortableTile : transposes(matrix.split) ? std::max(2, 16 / width) : reduces ? 32 : threads);
     const int64_t vectors = matrix.columns() / width;
     const int64_t column_blocks = ceil_div(vectors, widest);
     const int64_t across = is_contraction(kernel_) ? kPortableTile : ceil_div(vectors, column_blocks);
     const int64_t groups = product(kernel_.shape, 0, kernel_.reduced.begin);
-    const auto patch = patch_of(kernel_);
-    const Shape& shape = kernel_.shape;
-    const int64_t rows = patch ? shape[0] * ceil_div(shape[1], (*patch)[0]) * ceil_div(shape[2], (*patch)[1]) : matrix.rows() / groups;
+    const auto patch = patches_of(kernel_);
+    const int64_t rows = patch ? patch->count : matrix.rows() / groups;
     const int64_t down = is_contraction(kernel_) ? threads / across : std::min(threads / across, rows);
     const int64_t chunks = ceil_div(rows, patch ? down : down * unroll);
     // A reducing block stays for many chunks. A core's blocks stay for a few, which shares out their set-up.
     const int64_t resident = std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / (groups * column_blocks));
     const bool pools = !is_contraction(kernel_) && !std::holds_alternative<std::monostate>(kernel_.core);
-    const int64_t row_blocks = std::min(chunks, reduces ? resident : pools ? 12 * resident : chunks);
+    const int64_t row_blocks = std::min(chunks, kernel_.direct ? 1 : reduces ? std::min(resident, context.max_parts) : pools ? 12 * resident : chunks);
 
     sweep_.blocks = to_index(groups * row_blocks * column_blocks);
     sweep_.column_blocks = make_divisor(column_blocks);
@@ -181,6 +177,29 @@ class Job {
 bool streams_channel_bytes(const Context& context, const Kernel& kernel) {
   const auto [split, width] = choose_columns(context, kernel);
   return width == kVectorWidth && split == length(kernel.shape) - 1;
+}
+
+void follow_stores(const Plan& plan, Kernel& kernel) {
+  const int rank = length(kernel.shape);
+  const auto is_partial = [&](const Access& load) { return plan.buffers[load.buffer].partial; };
+  if (!std::holds_alternative<std::monostate>(kernel.core) || std::ranges::any_of(kernel.program.loads, is_partial)) return;
+  if (!kernel.reductions.empty() && kernel.reduced != AxisRange{0, rank - 1}) return;
+  const auto strided = std::ranges::find_if(kernel.stores, [](const Store& store) { return !store.strides.empty(); });
+  if (strided == kernel.stores.end()) return;
+  const int axis = static_cast<int>(std::ranges::find(strided->strides, 1) - strided->strides.begin());
+  if (axis >= rank - 2) return;
+
+  const auto move = [&](std::vector<int64_t>& values) { std::rotate(values.begin() + axis, values.begin() + axis + 1, values.end() - 1); };
+  for (Store& store : kernel.stores) {
+    store.strides = destination(kernel, store).strides;
+    move(store.strides);
+  }
+  for (Access& load : kernel.program.loads) {
+    move(load.strides);
+    for (Guard& guard : load.guards) move(guard.coordinate.steps);
+  }
+  for (int& index : kernel.program.indices) index = index == axis ? rank - 2 : index > axis && index < rank - 1 ? index - 1 : index;
+  move(kernel.shape);
 }
 
 Launch launch_streaming(Context& context, const Step& step) {

@@ -7,6 +7,9 @@ namespace spotweld::cuda {
 /// Whether a thread has eight neighbouring channels, and so one byte of a packed mask.
 bool streams_channel_bytes(const Context& context, const Kernel& kernel);
 
+/// Reorders a kernel's axes so that its rows run along a transposed output, which a warp then writes in whole sectors.
+void follow_stores(const Plan& plan, Kernel& kernel);
+
 /// Takes any step.
 Launch launch_streaming(Context& context, const Step& step);
 

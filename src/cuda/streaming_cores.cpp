@@ -27,9 +27,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const Pooling& pooli
   const auto inner = std::make_shared<Kernel>(
       Kernel{.shape = pooling.input, .real = kernel.real, .program = pooling.prologue, .stores = {{pooling.value}}});
   const Matrix matrix{pooling.input, 3};
-  Routes routes{.stores = {Route::kElement}};
-  for (const Access& load : pooling.prologue.loads) routes.loads.push_back(route_of(context, load, matrix, width));
-  const ProgramCode prologue(context, *inner, matrix, routes);
+  const ProgramCode prologue(context, *inner, matrix, routes_of(context, *inner, matrix, width));
   return {.name = pooling.maximum ? "max_pool" : "sum_pool",
           .header = "pooling.cuh",
           .definitions = prologue.definition("Prologue"),
@@ -41,9 +39,15 @@ CoreCode code(const Context& context, const Kernel& kernel, const Pooling& pooli
           }};
 }
 
+std::array<int64_t, 2> pooling_patch(const Kernel& kernel) {
+  const auto& [h, w] = std::get<PoolingGradient>(kernel.core).window;
+  const bool fits = h.stride * w.stride <= 4 && h.span() * w.span() <= 9 && kernel.real == DType::Float32;
+  return fits ? std::array{h.stride, w.stride} : std::array<int64_t, 2>{1, 1};
+}
+
 CoreCode code(const Context& context, const Kernel& kernel, const PoolingGradient& gradient, int /*width*/) {
   const Plan& plan = context.plan;
-  const auto [height, width] = patch_of(kernel).value_or(std::array<int64_t, 2>{});
+  const auto [height, width] = pooling_patch(kernel);
   const bool by_patch = height == gradient.window[0].stride && width == gradient.window[1].stride;
   const PixelGrid patches = make_grid(ceil_div(kernel.shape[1], height), ceil_div(kernel.shape[2], width));
   return {.name = gradient.argmax ? "max_pool_grad" : "sum_pool_grad",
@@ -62,21 +66,24 @@ CoreCode code(const Context& context, const Kernel& kernel, const PoolingGradien
 
 CoreCode code(const Context& context, const Kernel& kernel, const Convolution& convolution, int /*width*/) {
   const Plan& plan = context.plan;
+  const Product& first = convolution.products[0];
   std::vector<std::string> filters;
   for (const Product& product : convolution.products) filters.push_back(to_source(make_filter(product)));
   return {.name = "portable_conv",
           .header = "portable.cuh",
-          .type = fmt::format("PortableConv<{}, {}>", type_of(plan, convolution.products[0].x), fmt::join(filters, ", ")),
+          .type = fmt::format("PortableConv<{}, {}, {}, {}>", type_of(plan, first.x), type_of(plan, first.w), first.groups > 1, fmt::join(filters, ", ")),
           .pack = [&](Arguments& arguments) {
             arguments.add(grid_of(kernel.shape));
-            arguments.add(to_index(rows(kernel.shape)));
-            arguments.add(to_index(channels(kernel.shape)));
+            arguments.add(make_divisor(ceil_div(rows(kernel.shape) / first.batches, kPortableTile)));
+            arguments.add(to_index(rows(kernel.shape) / first.batches));
+            arguments.add(make_divisor(channels(kernel.shape) / first.groups));
             for (const Product& product : convolution.products) {
               to_index(taps(product.window) * channels(product.x.shape));
               arguments.add(make_image(product.x));
               add_pointer(arguments, plan, product.x);
               add_pointer(arguments, plan, product.w);
-              arguments.add(make_divisor(channels(product.x.shape)));
+              arguments.add(make_divisor(channels(product.x.shape) / product.groups));
+              arguments.align(8);
             }
           }};
 }
@@ -85,12 +92,13 @@ CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient
   const Plan& plan = context.plan;
   return {.name = "portable_wgrad",
           .header = "portable.cuh",
-          .type = fmt::format("PortableWgrad<{}, {}>", type_of(plan, gradient.x), to_source(make_filter({gradient.window}))),
+          .type = fmt::format("PortableWgrad<{}, {}, {}>", type_of(plan, gradient.x), gradient.groups > 1, to_source(make_filter({gradient.window}))),
           .pack = [&](Arguments& arguments) {
             arguments.add(make_image(gradient.x));
             add_pointer(arguments, plan, gradient.x);
             add_pointer(arguments, plan, gradient.dy);
-            arguments.add(make_divisor(channels(gradient.x.shape)));
+            arguments.add(make_divisor(channels(gradient.x.shape) / gradient.groups));
+            arguments.add(make_divisor(kernel.shape[0] / gradient.groups));
             arguments.add(grid_of(gradient.dy.shape));
             arguments.add(to_index(rows(gradient.dy.shape)));
             arguments.add(to_index(pixels_per_group(context, kernel)));
@@ -104,17 +112,20 @@ CoreCode core_code(const Context& context, const Kernel& kernel, int width) {
   return std::visit([&](const auto& core) { return code(context, kernel, core, width); }, kernel.core);
 }
 
-std::optional<std::array<int64_t, 2>> patch_of(const Kernel& kernel) {
-  const auto* gradient = std::get_if<PoolingGradient>(&kernel.core);
-  if (gradient == nullptr) return {};
-  const auto& [h, w] = gradient->window;
-  const bool fits = h.stride * w.stride <= 4 && h.span() * w.span() <= 9 && kernel.real == DType::Float32;
-  return fits ? std::array{h.stride, w.stride} : std::array<int64_t, 2>{1, 1};
+std::optional<Patches> patches_of(const Kernel& kernel) {
+  const Shape& shape = kernel.shape;
+  if (const auto* convolution = std::get_if<Convolution>(&kernel.core)) {
+    const int64_t batches = convolution->products[0].batches;
+    return Patches{batches * round_up(rows(shape) / batches, kPortableTile) / kPortableRows, kPortableRows};
+  }
+  if (!std::holds_alternative<PoolingGradient>(kernel.core)) return {};
+  const auto [height, width] = pooling_patch(kernel);
+  return Patches{shape[0] * ceil_div(shape[1], height) * ceil_div(shape[2], width), to_index(height * width)};
 }
 
 int64_t pixels_per_group(const Context& context, const Kernel& kernel) {
   const int64_t tiles = ceil_div(kernel.shape[0], kPortableTile) * ceil_div(elements(kernel.shape) / kernel.shape[0], kPortableTile);
-  const int64_t groups = std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / tiles);
+  const int64_t groups = std::clamp<int64_t>(int64_t{2} * context.hardware.multiprocessors / tiles, 1, context.max_parts);
   return round_up(ceil_div(rows(std::get<WeightGradient>(kernel.core).dy.shape), groups), kPortableDepth);
 }
 

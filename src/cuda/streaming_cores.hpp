@@ -17,8 +17,12 @@ struct CoreCode {
 
 CoreCode core_code(const Context& context, const Kernel& kernel, int width);
 
-/// The height and width of the patch of pixels that a thread takes at once, if the core has such patches.
-std::optional<std::array<int64_t, 2>> patch_of(const Kernel& kernel);
+/// What a thread takes at once, if the core chooses its rows.
+struct Patches {
+  int64_t count = 0;
+  int rows_each = 0;
+};
+std::optional<Patches> patches_of(const Kernel& kernel);
 
 /// The pixels that one group of a portable weight gradient sums.
 int64_t pixels_per_group(const Context& context, const Kernel& kernel);

@@ -5,8 +5,6 @@
 namespace spotweld::cuda {
 namespace {
 
-constexpr std::uint32_t kBoxChannels = 64;
-
 /// From the tensor's first byte to its last.
 std::uint64_t extent_bytes(const TensorMapLayout& layout) {
   std::uint64_t bytes = layout.sizes[0] * size_of(layout.dtype);
@@ -25,10 +23,10 @@ std::string describe(const TensorMapLayout& layout) {
 }  // namespace
 
 void encode(TensorMap& map, const TensorMapLayout& layout, void* address) {
-  if (!is_half(layout.dtype) || layout.rank < 1 || layout.rank > 4)
+  if (size_of(layout.dtype) > 2 || layout.rank < 1 || layout.rank > 4)
     fail("cuda: no tensor map for {}", describe(layout));
   const Driver& api = driver();
-  const MapType type = layout.dtype == DType::Float16 ? MapType::Float16 : MapType::BFloat16;
+  const MapType type = size_of(layout.dtype) == 1 ? MapType::UInt8 : MapType::UInt16;
   const auto call = [&](auto* encoder, auto... box) {
     return encoder(&map, type, layout.rank, address, layout.sizes.data(), layout.byte_strides.data(), box...,
                    layout.steps.data(), MapInterleave::None, MapSwizzle::Bytes128, MapPromotion::Bytes128,
@@ -36,7 +34,7 @@ void encode(TensorMap& map, const TensorMapLayout& layout, void* address) {
   };
   const Status status = layout.pixels == 0 ? call(api.cuTensorMapEncodeTiled, layout.box.data())
                                            : call(api.cuTensorMapEncodeIm2col, layout.lower.data(), layout.upper.data(),
-                                                  kBoxChannels, layout.pixels);
+                                                  box_columns(layout.dtype), layout.pixels);
   if (status != Status::Success) api.require(status, "encode a tensor map at {} ({})", address, describe(layout));
 
   // Drivers up to CUDA 13.1 set a bit that is only valid for tensors of 128 KiB or more. CUTLASS clears it too.

@@ -159,7 +159,8 @@ struct Kernel {
   std::string label;
 };
 
-/// Kernels that do not depend on each other. Only small kernels without a core share a step.
+/// One launch. The planner gives several kernels a step only if they are small, independent and without a core.
+/// An engine may also chain a kernel behind the one that feeds it.
 using Step = std::vector<Kernel>;
 
 struct Segment {

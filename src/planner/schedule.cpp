@@ -12,6 +12,15 @@ bool is_small(const Kernel& kernel) {
   return std::holds_alternative<std::monostate>(kernel.core) && elements(kernel.shape) <= int64_t{1} << 22;
 }
 
+/// More than the 8-byte words that a kernel adds to a launch's arguments.
+int argument_words(const Kernel& kernel) {
+  const Program& program = kernel.program;
+  const int rank = length(kernel.shape);
+  int words = 16 + 3 * rank + length(program.scalars) + length(program.constants);
+  for (const Access& load : program.loads) words += 2 + rank + 2 * length(load.guards);
+  return words + (1 + rank) * (length(writes(kernel)) + length(program.indices));
+}
+
 /// A small kernel joins the first shared step at which its inputs are ready. Failing that, it waits until some large
 /// kernel needs a waiting one, so that as many as possible go together.
 class Batcher {
@@ -23,7 +32,7 @@ class Batcher {
       while (ready_at(kernel) == kWaiting) flush();
       steps_.emplace_back();
       append(std::move(kernel), length(steps_) - 1);
-    } else if (const auto step = open_.lower_bound(ready_at(kernel)); step != open_.end()) {
+    } else if (const auto step = open_.lower_bound(ready_at(kernel)); step != open_.end() && has_room(*step, kernel)) {
       append(std::move(kernel), *step);
     } else {
       for (const BufferId buffer : writes(kernel)) written_at_[buffer] = kWaiting - 1;
@@ -39,8 +48,8 @@ class Batcher {
 
  private:
   static constexpr int kWaiting = std::numeric_limits<int>::max();
-  /// Bounds the size of a launch's arguments.
-  static constexpr int kMaxAccesses = 400;
+  /// A launch's arguments must stay below 32 KB.
+  static constexpr int kMaxWords = 4000;
   /// Keeps the time linear: each flush looks at all that wait.
   static constexpr int kMaxWaiting = 512;
 
@@ -53,10 +62,15 @@ class Batcher {
     return step;
   }
 
+  /// Closes the step if it has not.
+  bool has_room(int step, const Kernel& kernel) {
+    if (words_[step] > 0 && words_[step] + argument_words(kernel) > kMaxWords) open_.erase(step);
+    return open_.contains(step);
+  }
+
   void append(Kernel kernel, int step) {
     for (const BufferId buffer : writes(kernel)) written_at_[buffer] = step;
-    accesses_[step] += length(kernel.program.loads) + length(writes(kernel));
-    if (accesses_[step] > kMaxAccesses) open_.erase(step);
+    words_[step] += argument_words(kernel);
     steps_[step].push_back(std::move(kernel));
   }
 
@@ -66,7 +80,7 @@ class Batcher {
     open_.insert(step);
     std::vector<Kernel> later;
     for (Kernel& kernel : waiting_) {
-      if (open_.contains(step) && ready_at(kernel) <= step) {
+      if (ready_at(kernel) <= step && has_room(step, kernel)) {
         append(std::move(kernel), step);
       } else {
         later.push_back(std::move(kernel));
@@ -82,7 +96,7 @@ class Batcher {
   std::vector<Step> steps_;
   std::vector<int> written_at_;  ///< For each buffer, its step.
   std::set<int> open_;           ///< The shared steps that have room.
-  std::map<int, int> accesses_;
+  std::map<int, int> words_;
   std::vector<Kernel> waiting_;
 };
 

@@ -44,7 +44,8 @@ class Epilogue {
   }
 
   /// Runs the program on this thread's 32 values of a chunk, and leaves the outputs in its slot.
-  __forceinline__ void compute(const float* d, const ChunkRows& chunk) {
+  template <class Value>
+  __forceinline__ void compute(const Value* d, const ChunkRows& chunk) {
     u32 bits_in[at_least_one(Loads::kSize)];
     u32 bits_out[at_least_one(Stores::kSize)] = {};
     const u32 present = kReductions > 0 ? present_pixels(chunk) : 0;
@@ -180,7 +181,7 @@ class Epilogue {
     if constexpr (kIsTile<Store>) {
       u32 pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = Store::Type::pack(out[2 * i][I], out[2 * i + 1][I]);
+      for (int i = 0; i < 4; ++i) pairs[i] = pack_halves<typename Store::Type>(out[2 * i][I], out[2 * i + 1][I]);
       store_transposed(matrix_row(slots_.template tile<Out, I>(use_), quarter), pairs);
     } else {
 #pragma unroll
@@ -189,7 +190,7 @@ class Epilogue {
         if constexpr (Store::kIsBit) {
           if (out[i][I] != 0) bits |= at.bit();
         } else if (const int row = at.row(chunk); row >= 0 && own_channel(at.h) < program_.columns) {
-          store_pointer<I>(program_)[i64(row) * program_.columns + own_channel(at.h)] = narrow<typename Store::Type>(out[i][I]);
+          *store_address<I>(program_, row, own_channel(at.h)) = narrow<typename Store::Type>(out[i][I]);
         }
       }
     }

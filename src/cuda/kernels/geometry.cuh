@@ -75,7 +75,7 @@ struct Taps {
 struct Filter {
   Taps h;
   Taps w;
-  bool transposed;
+  bool transposed;  ///< The output's channels are the weights' last axis.
   bool is_matrix;  ///< Its input is a plain matrix, row for row.
 };
 
@@ -88,6 +88,8 @@ enum class Route : unsigned char {
   kColumnVector,  ///< Likewise, neighbouring columns together.
   kSplitSum,      ///< The sum of a weight gradient's parts, which are whole tensors one after another.
   kSum,           ///< The rest merge a reduction's parts.
+  kMax,
+  kMin,
   kMean,
   kVariance,
   kVarianceOfLast,  ///< Of the same parts as the load before it.
@@ -157,6 +159,7 @@ constexpr int kStreamingThreads = 256;
 constexpr int kSplitBatch = 17;
 /// The portable contraction's tile: rows and columns, depth, and pitch in shared memory.
 constexpr int kPortableTile = 32;
+constexpr int kPortableRows = kPortableTile * kPortableTile / kStreamingThreads;  // Of one thread.
 constexpr int kPortableDepth = 64;
 constexpr int kPortablePitch = kPortableTile + 4;
 

@@ -1,7 +1,7 @@
 // Named wrappers over Hopper's asynchronous machinery: barriers, rings, TMA and swizzled tiles.
 #pragma once
 
-#include "common.cuh"
+#include "numbers.cuh"
 
 namespace spotweld::cuda {
 

@@ -1,10 +1,14 @@
 // Contractions of any type, window and strides, by gathered tiles and FMA, as cores of the streaming skeleton.
 // A block takes a 32 x 32 tile, and four teams split its depth: a small tile with a long depth still fills the chip.
+// A grouped convolution has little to share within a tile, so there each thread sums its own elements.
 #pragma once
 
 #include "streaming.cuh"
 
 namespace spotweld::cuda {
+
+/// The rows of a tile that end up in a thread. Its column is its lane.
+inline int own_row(int u) { return u * 8 + threadIdx.x / 32; }
 
 template <class Real>
 class TileProduct {
@@ -43,8 +47,8 @@ class TileProduct {
   }
 
   /// Adds the teams' sums up, and hands each thread its column's rows.
-  template <int kCount>
-  void finish(Real (&in)[4][1][kCount]) const {
+  template <class Result, int kCount>
+  void finish(Result (&in)[kPortableRows][1][kCount]) const {
     auto& totals = shared_as<Real[kTeams][kPortableTile][kPortablePitch]>();
     __syncthreads();
 #pragma unroll
@@ -52,9 +56,10 @@ class TileProduct {
     __syncthreads();
 #pragma unroll
     for (int u = 0; u < 4; ++u) {
-      in[u][0][0] = 0;
+      Real total = 0;
 #pragma unroll
-      for (int t = 0; t < kTeams; ++t) in[u][0][0] += totals[t][u * 8 + threadIdx.x / 32][threadIdx.x % 32];
+      for (int t = 0; t < kTeams; ++t) total += totals[t][own_row(u)][threadIdx.x % 32];
+      in[u][0][0] = total;
     }
   }
 
@@ -102,61 +107,109 @@ Real tap_input(const T* x, const Image& image, const PixelGrid& output, int row,
   return widen<Real>(x[source.n * image.strides[0] + source.h * image.strides[1] + source.w * image.strides[2] + channel]);
 }
 
-template <class T, Filter... kFilters>
+/// Sums of int8 are exact.
+template <class T, class Real>
+using SumOf = typename List<Real, int>::template At<kSame<T, i8>>;
+
+/// Each batch's rows start on a new tile.
+template <class X, class W, bool kIsGrouped, Filter... kFilters>
 struct PortableConv {
   struct Product {
     Image image;
-    const T* x;
-    const T* w;
-    Divisor depth;  // The input's channels.
+    const X* x;
+    const W* w;
+    Divisor depth;  // The input's channels, of one group.
   };
 
   PixelGrid output;
+  Divisor tiles;  // Of one batch.
   int rows;
-  int channels;
+  Divisor channels;  // Of one group.
   Product products[sizeof...(kFilters)];
+
+  /// A patch is a warp's rows of a tile.
+  [[nodiscard]] int patch_row(int patch, int u) const {
+    const auto [batch, tile] = tiles.divide(patch / 8);
+    const int row = tile * kPortableTile + own_row(u);
+    return row < rows ? batch * rows + row : -1;
+  }
 
   template <int kWidth>
   struct Thread {
-    Thread(const PortableConv& core, const Sweep&, int /*column*/) : core(core) {}
+    Thread(const PortableConv& core, const Sweep&, int column) : core(core), column(column) {}
 
     template <class Real, int kCount>
-    void compute(const Cursor<4>& cursor, Real (&in)[4][1][kCount]) const {
-      TileProduct<Real> tile;
+    void compute(const Cursor<kPortableRows>& cursor, Real (&in)[kPortableRows][1][kCount]) const {
       const Product* product = core.products;
-      (add<kFilters>(tile, *product++, cursor), ...);
-      tile.finish(in);
+      if constexpr (kIsGrouped) {
+        sum_group<kFilters..., SumOf<X, Real>>(*product, cursor, in);
+      } else {
+        TileProduct<SumOf<X, Real>> tile;
+        (add<kFilters>(tile, *product++, cursor), ...);
+        tile.finish(in);
+      }
     }
 
-    template <Filter kFilter, class Real>
-    void add(TileProduct<Real>& tile, const Product& product, const Cursor<4>& cursor) const {
+    /// Of one batch's or group's filter.
+    template <Filter kFilter, class Sum>
+    Sum weight(const Product& product, int filter, int out, int tap, int in) const {
       constexpr int kTaps = kFilter.h.size * kFilter.w.size;
+      const int outs = core.channels.value;
+      const int ins = product.depth.value;
+      return widen<Sum>(product.w[kFilter.transposed ? ((i64(filter) * ins + in) * kTaps + tap) * outs + out
+                                                     : ((i64(filter) * outs + out) * kTaps + tap) * ins + in]);
+    }
+
+    template <Filter kFilter, class Sum>
+    void add(TileProduct<Sum>& tile, const Product& product, const Cursor<kPortableRows>& cursor) const {
+      constexpr int kTaps = kFilter.h.size * kFilter.w.size;
+      const QuotientAndRest place = core.tiles.divide(cursor.first_row / 8);
       const auto split = [&](int k) { return kTaps == 1 ? QuotientAndRest{0, k} : product.depth.divide(k); };
       const auto input = [&](int i, int k) {
         const auto [tap, channel] = split(k);
-        const int row = min(cursor.first_row + i, core.rows - 1);
-        return tap_input<kFilter, Real>(product.x, product.image, core.output, row, tap, channel);
+        const int row = place.quotient * core.rows + min(place.rest * kPortableTile + i, core.rows - 1);
+        return tap_input<kFilter, Sum>(product.x, product.image, core.output, row, tap, channel);
       };
-      const auto weight = [&](int j, int k) {
+      const auto filter = [&](int j, int k) {
         const auto [tap, channel] = split(k);
-        const i64 column = min(cursor.first_column + j, core.channels - 1);
-        return widen<Real>(product.w[kFilter.transposed ? (i64(channel) * kTaps + tap) * core.channels + column
-                                                        : column * kTaps * product.depth.value + k]);
+        return weight<kFilter, Sum>(product, place.quotient, min(cursor.first_column + j, core.channels.value - 1), tap, channel);
       };
-      tile.template add<true, !kFilter.transposed>(0, kTaps * product.depth.value, input, weight);
+      tile.template add<true, !kFilter.transposed>(0, kTaps * product.depth.value, input, filter);
+    }
+
+    template <Filter kFilter, class Sum, class Inputs>
+    void sum_group(const Product& product, const Cursor<kPortableRows>& cursor, Inputs& in) const {
+      const auto [group, out] = core.channels.divide(column);
+      Sum sums[kPortableRows] = {};
+#pragma unroll 1
+      for (int tap = 0; tap < kFilter.h.size * kFilter.w.size; ++tap) {
+#pragma unroll 2
+        for (int channel = 0; channel < product.depth.value; ++channel) {
+          const Sum w = weight<kFilter, Sum>(product, group, out, tap, channel);
+#pragma unroll
+          for (int u = 0; u < kPortableRows; ++u) {
+            sums[u] += w * tap_input<kFilter, Sum>(product.x, product.image, core.output, cursor.rows[u], tap,
+                                                   group * product.depth.value + channel);
+          }
+        }
+      }
+#pragma unroll
+      for (int u = 0; u < kPortableRows; ++u) in[u][0][0] = sums[u];
     }
 
     const PortableConv& core;
+    int column;
   };
 };
 
-/// Its rows are the filters, its columns the taps' channels, and each group sums one range of pixels.
-template <class T, Filter kFilter>
+/// Its rows are the filters, its columns the taps' channels, and each of the sweep's groups sums one range of pixels.
+template <class T, bool kIsGrouped, Filter kFilter>
 struct PortableWgrad {
   Image image;
   const T* x;
   const T* dy;
-  Divisor channels;
+  Divisor channels;  // Of one group of the convolution.
+  Divisor group_filters;
   PixelGrid output;
   int pixels;
   int pixels_per_group;
@@ -167,19 +220,30 @@ struct PortableWgrad {
     Thread(const PortableWgrad& core, const Sweep&, int /*column*/) : core(core) {}
 
     template <class Real, int kCount>
-    void compute(const Cursor<4>& cursor, Real (&in)[4][1][kCount]) const {
-      const auto gradient = [&](int i, int pixel) {
-        return widen<Real>(core.dy[i64(pixel) * core.filters + min(cursor.first_row + i, core.filters - 1)]);
-      };
-      const auto input = [&](int j, int pixel) {
+    void compute(const Cursor<kPortableRows>& cursor, Real (&in)[kPortableRows][1][kCount]) const {
+      const auto filter = [&](int i) { return min(cursor.first_row + i, core.filters - 1); };
+      const auto gradient = [&](int i, int pixel) { return widen<Real>(core.dy[i64(pixel) * core.filters + filter(i)]); };
+      const auto input = [&](int j, int pixel, int group = 0) {
         const int columns = kFilter.h.size * kFilter.w.size * core.channels.value;
         const auto [tap, channel] = core.channels.divide(min(cursor.first_column + j, columns - 1));
-        return tap_input<kFilter, Real>(core.x, core.image, core.output, pixel, tap, channel);
+        return tap_input<kFilter, Real>(core.x, core.image, core.output, pixel, tap, group * core.channels.value + channel);
       };
       const int begin = cursor.group * core.pixels_per_group;
-      TileProduct<Real> tile;
-      tile.template add<false, false>(begin, begin + min(core.pixels_per_group, core.pixels - begin), gradient, input);
-      tile.finish(in);
+      const int end = begin + min(core.pixels_per_group, core.pixels - begin);
+      if constexpr (kIsGrouped) {
+#pragma unroll
+        for (int u = 0; u < kPortableRows; ++u) {
+          const int group = core.group_filters.divide(filter(own_row(u))).quotient;
+          Real sum = 0;
+#pragma unroll 4
+          for (int pixel = begin; pixel < end; ++pixel) sum += gradient(own_row(u), pixel) * input(threadIdx.x % 32, pixel, group);
+          in[u][0][0] = sum;
+        }
+      } else {
+        TileProduct<Real> tile;
+        tile.template add<false, false>(begin, end, gradient, input);
+        tile.finish(in);
+      }
     }
 
     const PortableWgrad& core;

@@ -2,7 +2,7 @@
 // In memory they are [element][field][part], so that the lanes which merge an element read neighbouring words.
 #pragma once
 
-#include "common.cuh"
+#include "numbers.cuh"
 
 namespace spotweld::cuda {
 
@@ -24,6 +24,37 @@ struct Sum {
   [[nodiscard]] Sum result() const { return *this; }
   void merge(const Sum& other) { fields[0] += other.fields[0]; }
 };
+
+/// NaN wins.
+template <class Real, int kSign>
+struct Extreme {
+  using Running = Extreme;
+  static constexpr int kFields = 1;
+  Real fields[kFields] = {-kSign * __int_as_float(0x7f800000)};
+
+  template <int N>
+  void add(const Real (&values)[N], const bool (&valid)[N], int /*count*/) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (valid[i]) fields[0] = pick(fields[0], values[i]);
+    }
+  }
+  [[nodiscard]] Extreme result() const { return *this; }
+  void merge(const Extreme& other) { fields[0] = pick(fields[0], other.fields[0]); }
+
+ private:
+  static float pick(float a, float b) {
+    if constexpr (kSign > 0) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    if constexpr (kSign < 0) asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+  static double pick(double a, double b) { return kSign * a > kSign * b || a != a ? a : b; }
+};
+
+template <class Real>
+using Max = Extreme<Real, 1>;
+template <class Real>
+using Min = Extreme<Real, -1>;
 
 /// Count, mean and the sum of squared distances from the mean. Unlike a sum of squares, it survives a large mean.
 template <class Real>
@@ -87,11 +118,13 @@ void merge_lanes(Reduction& mine, int lanes_log2) {
   }
 }
 
-template <template <class> class Reduction, class Real>
-void store_part(const Reduction<Real>& result, void* partials, i64 element, int part, int parts) {
-  constexpr int kFields = Reduction<Real>::kFields;
+template <class Reduction>
+void store_part(const Reduction& result, void* partials, i64 element, int part, int parts) {
+  using Real = decltype(+result.fields[0]);
 #pragma unroll
-  for (int f = 0; f < kFields; ++f) static_cast<Real*>(partials)[(element * kFields + f) * parts + part] = result.fields[f];
+  for (int f = 0; f < Reduction::kFields; ++f) {
+    static_cast<Real*>(partials)[(element * Reduction::kFields + f) * parts + part] = result.fields[f];
+  }
 }
 
 /// Merges an element's parts. Neighbouring lanes share them, a batch at a time so that the loads overlap.

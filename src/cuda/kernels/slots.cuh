@@ -182,7 +182,6 @@ class Mover {
   template <int I>
   __forceinline__ void scatter(const SwizzledTile<kBox>& tile, const ChunkRows& chunk) const {
     const int piece = lane_index() % 8;
-    auto* const column = store_pointer<I>(program_) + slots_.channel + piece * 8;
 #pragma unroll 1
     for (int first = 0; first < 8; first += 2) {
       Vector<u32, 4> pieces[4];
@@ -193,9 +192,17 @@ class Mover {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int row = chunk.of(4 * (first + i / 2) + lane_index() / 8, i % 2);
-        if (row >= 0 && has_piece()) *reinterpret_cast<Vector<u32, 4>*>(column + i64(row) * program_.columns) = pieces[i];
+        if (row >= 0 && has_piece()) store_piece(store_address<I>(program_, row, slots_.channel + piece * 8), pieces[i]);
       }
     }
+  }
+
+  /// A value of one byte was staged in two.
+  template <class T>
+  static void store_piece(T* to, const Vector<u32, 4>& piece) {
+    const auto& [a, b, c, d] = piece.values;
+    if constexpr (sizeof(T) == 2) *reinterpret_cast<Vector<u32, 4>*>(to) = piece;
+    if constexpr (sizeof(T) == 1) *reinterpret_cast<Vector<u32, 2>*>(to) = {{__byte_perm(a, b, 0x6420), __byte_perm(c, d, 0x6420)}};
   }
 
   const Slots& slots_;

@@ -81,6 +81,8 @@ class Reader {
       add_splits(load_pointer<I>(program_) + element, values);
     } else if constexpr (Load::kRoute == Route::kSum) {
       values[0] = merge<Sum<Real>>(load_pointer<I>(program_), element).fields[0];
+    } else if constexpr (Load::kRoute == Route::kMax || Load::kRoute == Route::kMin) {
+      values[0] = merge<Extreme<Real, Load::kRoute == Route::kMax ? 1 : -1>>(load_pointer<I>(program_), element).fields[0];
     } else if constexpr (Load::kRoute == Route::kVector || Load::kRoute == Route::kColumnVector) {
       const Location at = program_.template locate<I>(row, column_);
       load_vector(load_pointer<I>(program_) + (at.hit ? at.offset : 0), values);
@@ -215,9 +217,14 @@ struct Job {
       for (int i = 0; i < kWidth; ++i) mine[i] = get<I>(results)[i].result();
       merge_down(mine, down);
       if (!is_active || down != 0) return;
+      using Final = typename Program::Finals::template At<Program::Finals::kSize == 0 ? 0 : I>;
+      if constexpr (kSame<Final, void>) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        store_part(mine[i], partials_pointer<I>(program), i64(group) * program.columns + column + i, row_block, sweep.row_blocks.value);
+        for (int i = 0; i < kWidth; ++i) {
+          store_part(mine[i], partials_pointer<I>(program), i64(group) * program.columns + column + i, row_block, sweep.row_blocks.value);
+        }
+      } else {
+        *static_cast<Final*>(partials_pointer<I>(program)) = narrow<Final>(mine[0].fields[0]);
       }
     });
   }
@@ -225,16 +232,22 @@ struct Job {
  private:
   template <int I>
   void store(const Real (&out)[kWidth][kOutputs<Program>], int row, int column, bool valid) const {
-    if constexpr (Program::Stores::template At<I>::kIsBit) {
+    using Store = typename Program::Stores::template At<I>;
+    if constexpr (Store::kIsBit) {
       u32 bits = 0;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) bits |= out[i][I] != 0 ? 1 << i : 0;
       if (valid) store_pointer<I>(program)[Bit::byte_offset(row, column, program.rows)].eight = bits;
-    } else {
+    } else if constexpr (Store::kRoute == Route::kVector) {
       Real values[kWidth];
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) values[i] = out[i][I];
-      if (valid) store_vector(store_pointer<I>(program) + i64(row) * program.columns + column, values);
+      if (valid) store_vector(store_address<I>(program, row, column), values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        if (valid) *store_address<I>(program, row, column + i) = narrow<typename Store::Type>(out[i][I]);
+      }
     }
   }
 

@@ -1,0 +1,90 @@
+#include "cuda/driver.hpp"
+#include "cuda/engine.hpp"
+#include "cuda/lower.hpp"
+#include "cuda/replay.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+/// Filled with a byte that makes an ordinary number of every type: zeros would run faster than real data.
+Owned allocate_block(int64_t bytes) {
+  const Driver& api = driver();
+  void* address = nullptr;
+  api.require(api.cuMemAlloc_v2(&address, bytes + 1), "allocate {} bytes for tuning", bytes);
+  Owned block(address, api.cuMemFree_v2);
+  api.require(api.cuMemsetD8_v2(address, 0x35, bytes), "fill memory for tuning");
+  return block;
+}
+
+Owned record_event() {
+  const Driver& api = driver();
+  void* event = nullptr;
+  api.require(api.cuEventCreate(&event, 0), "create an event");
+  Owned owned(event, api.cuEventDestroy_v2);
+  api.require(api.cuEventRecord(event, nullptr), "record an event");
+  return owned;
+}
+
+/// The best of a few replays, so that neither the host nor a cold start counts.
+float milliseconds(const std::function<void(void*)>& enqueue) {
+  const Driver& api = driver();
+  const auto graph = record([&](void* stream) {
+    for (int i = 0; i < 8; ++i) enqueue(stream);
+  });
+  check(graph != nullptr, "autotune: there is no memory for a CUDA graph");
+  std::vector<Owned> events;
+  for (int i = 0; i < 5; ++i) {
+    api.require(api.cuGraphLaunch(graph.get(), nullptr), "replay a graph");
+    events.push_back(record_event());
+  }
+  api.require(api.cuEventSynchronize(events.back().get()), "wait for a kernel");
+  std::vector<float> times(events.size() - 1);
+  for (int i = 0; i < length(times); ++i) {
+    api.require(api.cuEventElapsedTime(&times[i], events[i].get(), events[i + 1].get()), "time a kernel");
+  }
+  return std::ranges::min(times);
+}
+
+int64_t extent_bytes(const Buffer& buffer) {
+  int64_t last = 0;
+  for (int axis = 0; axis < length(buffer.strides); ++axis) last += (buffer.shape[axis] - 1) * buffer.strides[axis];
+  return std::max(buffer.bytes, (last + 1) * size_of(buffer.dtype));
+}
+
+}  // namespace
+
+std::vector<int> autotune(const Plan& plan, Device& device) {
+  constexpr int kCandidates = 8;
+  constexpr float kWorthwhile = 0.98F;  // Within the noise, the cost model's choice stands.
+  const Device::Scope scope(device);
+  std::vector<Owned> blocks;
+  std::vector<void*> externals(plan.externals);
+  for (BufferId id = 0; id < plan.externals; ++id) externals[id] = blocks.emplace_back(allocate_block(extent_bytes(plan.buffers[id]))).get();
+  const std::vector<double> scalars(plan.scalars.size(), 1);
+
+  const int steps = length(lower(plan, device.hardware(), nullptr, {}).launches);
+  std::vector<int> ranks(steps);
+  std::vector<float> best(steps);
+  for (int rank = 0; rank < kCandidates; ++rank) {
+    Lowered lowered = lower(plan, device.hardware(), &device, {.ranks = std::vector(steps, rank)});
+    const auto& segments = lowered.plan.segments;
+    const Owned saved = allocate_block(lowered.plan.saved_bytes);
+    const Owned workspace = allocate_block(std::ranges::max_element(segments, {}, &Segment::workspace_bytes)->workspace_bytes);
+    const Memory memory{externals, saved.get(), workspace.get(), scalars};
+    for (int step = 0; step < steps; ++step) {
+      if (lowered.launches[step].candidates <= std::max(rank, 1)) continue;
+      // A tile also decides how many parts the next step has to merge.
+      const bool with_next = step + 1 < steps && lowered.launches[step + 1].candidates == 1;
+      const float time = milliseconds([&](void* stream) {
+        lowered.enqueue(step, memory, stream, device.hardware());
+        if (with_next) lowered.enqueue(step + 1, memory, stream, device.hardware());
+      });
+      if (rank > 0 && time > kWorthwhile * best[step]) continue;
+      best[step] = time;
+      ranks[step] = rank;
+    }
+  }
+  return ranks;
+}
+
+}  // namespace spotweld::cuda

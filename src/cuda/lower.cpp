@@ -1,0 +1,103 @@
+#include "cuda/lower.hpp"
+
+#include <cstdlib>
+
+#include "base/check.hpp"
+#include "cuda/hopper.hpp"
+#include "cuda/stages.hpp"
+#include "cuda/streaming.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+/// Packs a condition into bits if every kernel that has it walks it in order, eight channels or more at a time.
+void pack_masks(Context& context) {
+  Plan& plan = context.plan;
+  for (BufferId id = plan.externals; id < length(plan.buffers); ++id) {
+    context.layouts[id].is_bits = plan.buffers[id].dtype == DType::Bool;
+  }
+  for (const Segment& segment : plan.segments) {
+    for (const Step& step : segment.steps) {
+      for (const Kernel& kernel : step) {
+        const bool can_pack = is_hopper_conv(context, {&kernel, 1}) || streams_channel_bytes(context, kernel);
+        const auto require = [&](BufferId id, bool in_order) {
+          const Shape& shape = plan.buffers[id].shape;
+          context.layouts[id].is_bits &= can_pack && in_order && rows(shape) == rows(kernel.shape) &&
+                                         channels(shape) == channels(kernel.shape);
+        };
+        for_each_access(kernel, [&](const Access& access) { require(access.buffer, is_dense(access, kernel.shape)); });
+        for (const Store& store : kernel.stores) require(store.buffer, store.strides.empty());
+      }
+    }
+  }
+  for (BufferId id = plan.externals; id < length(plan.buffers); ++id) {
+    Buffer& buffer = plan.buffers[id];
+    if (context.layouts[id].is_bits) buffer.bytes = rows(buffer.shape) * ceil_div(channels(buffer.shape), 64) * 8;
+  }
+}
+
+Launch make_launch(Context& context, const Step& step) {
+  int64_t bytes = 0;
+  for (const BufferId id : touches(step)) bytes += context.plan.buffers[id].partial ? 0 : context.plan.buffers[id].bytes;
+  if (bytes > 8 << 20) context.reversed = !context.reversed;
+
+  if (is_hopper_conv(context, step)) return launch_hopper_conv(context, step);
+  if (is_hopper_wgrad(context, step[0])) return launch_hopper_wgrad(context, step[0]);
+  return launch_streaming(context, step);
+}
+
+/// The rank of steps that have not been tuned: SPOTWELD_TILE_RANK, for fitting the cost models and for tests.
+int default_rank() {
+  const char* text = std::getenv("SPOTWELD_TILE_RANK");  // NOLINT(concurrency-mt-unsafe)
+  return text == nullptr ? 0 : static_cast<int>(std::strtoul(text, nullptr, 10) % 1000);
+}
+
+Lowered lay_out(const Plan& plan, const Hardware& hardware, const Tuning& tuning, int64_t max_parts) {
+  Lowered lowered{plan};
+  Context context{.plan = lowered.plan, .hardware = hardware, .layouts = std::vector<Layout>(plan.buffers.size()), .max_parts = max_parts};
+  for (Segment& segment : lowered.plan.segments) {
+    for (Step& step : segment.steps) {
+      for (Kernel& kernel : step) follow_stores(lowered.plan, kernel);
+    }
+  }
+  pack_masks(context);
+  chain_stages(context);
+  for (const Segment& segment : lowered.plan.segments) {
+    for (const Step& step : segment.steps) {
+      const size_t index = lowered.launches.size();
+      context.rank = index < tuning.ranks.size() ? std::max(0, tuning.ranks[index]) : default_rank();
+      lowered.launches.push_back(make_launch(context, step));
+    }
+  }
+  allocate(lowered.plan);
+  return lowered;
+}
+
+/// Trades parts, and with them parallelism, for workspace.
+Lowered lay_out_within_limit(const Plan& plan, const Hardware& hardware, const Tuning& tuning) {
+  for (int64_t max_parts = 1024;; max_parts /= 2) {
+    Lowered lowered = lay_out(plan, hardware, tuning, max_parts);
+    const int64_t bytes = std::ranges::max_element(lowered.plan.segments, {}, &Segment::workspace_bytes)->workspace_bytes;
+    if (tuning.workspace_limit < 0 || bytes <= tuning.workspace_limit) return lowered;
+    check(max_parts > 1, "compile: the plan needs a workspace of {} bytes, above the limit of {}", bytes, tuning.workspace_limit);
+  }
+}
+
+}  // namespace
+
+Lowered lower(const Plan& plan, const Hardware& hardware, Device* device, const Tuning& tuning) {
+  Lowered lowered = lay_out_within_limit(plan, hardware, tuning);
+  std::vector<Source> sources;
+  sources.reserve(lowered.launches.size());
+  for (const Launch& launch : lowered.launches) sources.push_back(launch.source);
+  lowered.binaries = compile(sources, hardware.architecture());
+  if (device == nullptr) return lowered;
+
+  const Device::Scope scope(*device);
+  for (int i = 0; i < length(sources); ++i) {
+    lowered.functions.push_back(device->load(lowered.binaries[i], sources[i].name, lowered.launches[i].shape.shared_bytes));
+  }
+  return lowered;
+}
+
+}  // namespace spotweld::cuda

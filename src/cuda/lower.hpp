@@ -1,0 +1,25 @@
+#pragma once
+
+#include "cuda/engine.hpp"
+#include "cuda/launch.hpp"
+
+namespace spotweld::cuda {
+
+/// A plan with its buffers placed, and a launch for each of its steps, in order over the segments.
+struct Lowered {
+  Plan plan;
+  std::vector<Launch> launches;
+  std::vector<std::shared_ptr<const Binary>> binaries;
+  std::vector<Function> functions;  ///< Empty without a device.
+
+  /// Needs a `Device::Scope`.
+  void enqueue(int index, const Memory& memory, void* stream, const Hardware& hardware) {
+    Launch& launch = launches[index];
+    Device::launch(functions[index], launch.shape, launch.arguments.bind(plan, memory), stream, hardware.capability >= 90);
+  }
+};
+
+/// Chooses each step's skeleton and tile, compiles the kernels and loads them.
+Lowered lower(const Plan& plan, const Hardware& hardware, Device* device, const Tuning& tuning);
+
+}  // namespace spotweld::cuda
