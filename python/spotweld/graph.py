@@ -426,7 +426,7 @@ class Graph:
         return self._add("gradient", [y, x, dy])
 
     def compile(self, device: object, *, workspace_limit: int | None = None) -> Plan:
-        """For "cpu", "cuda" or "cuda:N". An architecture such as "sm_90" needs no GPU; its plan saves but does not run."""
+        """For "cpu", "cuda" or "cuda:N". An architecture such as "sm_90" needs no GPU; its plan only saves."""
         if workspace_limit is not None and workspace_limit < 0:
             raise Error(f"compile: the workspace limit must not be negative, got {workspace_limit}")
         return Plan(self._recording.compile(str(device), -1 if workspace_limit is None else workspace_limit))

@@ -90,6 +90,14 @@ Value lower_constant(const Call& call) {
 Value lower_output(const Call& call) {
   const Value& x = call.x[0];
   const TensorInfo info = describe(call.record, x.shape, call.record.integers("strides"));
+  // The core checks this too, but would speak of its own order of axes.
+  Order axes = row_major(x.rank());
+  std::ranges::sort(axes, {}, [&](int axis) { return info.strides[axis]; });
+  for (int64_t span = 1; const int axis : axes) {
+    check(x.shape[axis] == 1 || info.strides[axis] >= span,
+          "output {}: strides {} make the elements of shape {} overlap", info.name, info.strides, x.shape);
+    span += (x.shape[axis] - 1) * info.strides[axis];
+  }
   call.lowered.graph.output(info.name, retype(x.tensor, parse_dtype(info.dtype)), 0, permute(info.strides, x.order));
   call.lowered.outputs.push_back(info);
   return {};

@@ -67,13 +67,16 @@ Broadcast broadcast(std::string_view op, std::span<const Value> operands) {
     best = std::max(best, claim);
   }
 
-  const Order& order = all.result.order;
+  Order& order = all.result.order;
+  int rank = 0;
   for (const Value& operand : operands) {
     const Value x = with_rank(operand, length(shape));
     const bool is_suffix =
         x.order.size() <= order.size() && std::equal(x.order.rbegin(), x.order.rend(), order.rbegin());
     all.tensors.push_back(is_suffix ? x.tensor : arrange(x, order));
+    rank = std::max(rank, all.tensors.back().rank());
   }
+  order.erase(order.begin(), order.end() - rank);  // Leading axes of size 1 that no operand has.
   return all;
 }
 

@@ -130,7 +130,7 @@ def test_there_are_23():
 @pytest.mark.parametrize(("name", "options"), CASES)
 def test_example(name, options, device, tmp_path):
     plan = run_and_check(name, options, device, tmp_path)
-    if device == "cuda":
+    if options.get("count_padding", True):  # Otherwise dy is first divided by each window's size.
         assert_fused(name, plan)
 
 

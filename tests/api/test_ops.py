@@ -89,6 +89,11 @@ NETWORKS = {
         lambda x, w, b: F.avg_pool2d(x, 2).flatten(1) @ w + b - x.abs().max(),
         [(3, 5, 4, 6), (30, 7), (7,)],
     ),
+    "outer": (
+        lambda g, a, b: g.reshape(a, (1, 4, 1, 1)) * g.transpose(b, (2, 0, 1)),
+        lambda a, b: a.view(1, 4, 1, 1) * b.permute(2, 0, 1),
+        [(4,), (3, 5, 1)],
+    ),
     "rows": (
         lambda g, x, v: g.mean(x * v, (1, 3)) + g.max(x, (1, 3)) * g.min(x),
         lambda x, v: (x * v).mean((1, 3), True) + x.amax((1, 3), True) * x.min(),
@@ -157,7 +162,7 @@ REFUSALS = [
     (lambda g, x: g.input("a", (2**40, 2**40), "float32"), "has too many elements"),
     (lambda g, x: g.input("a", (2,), "float32", (2**62,)), "are too large"),
     (lambda g, x: g.input("a", (2,), "half"), "dtype: expected one of"),
-    (lambda g, x: g.output("z", x, strides=(1, 1, 1, 1)), "output z: "),
+    (lambda g, x: g.output("z", x, strides=(240, 30, 5, 1)), "output z: strides [240, 30, 5, 1] make the elements"),
     (lambda g, x: x + spotweld.Graph().scalar("s"), "add: an operand belongs to another graph"),
     (lambda g, x: x + torch.ones(1), "add: expected a tensor of the graph or a number, got Tensor"),
     (lambda g, x: 0 < x < 1, "bool: a tensor has no value"),
