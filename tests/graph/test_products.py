@@ -100,3 +100,11 @@ def test_long_int8_sums_are_exact_and_saturate(depth: int) -> None:
     tensor = direct.input(x)
     (y,) = direct.run(_core.conv(tensor, tensor))
     assert torch.equal(y, (x.long() @ x.long().T).clamp(max=2**31 - 1).int())
+
+
+@with_and_without_rewrites
+def test_an_epilogue_sees_sums_beyond_the_range_of_their_type(rewrites: dict[str, bool]) -> None:
+    direct = Direct()
+    x = direct.input(torch.full((3, 8), 256, dtype=torch.float16))
+    (y,) = direct.run(_core.pointwise("sqrt", [_core.conv(x, x)]), rewrites=rewrites)
+    assert torch.equal(y, torch.full((3, 3), 256 * 8**0.5, dtype=torch.float16))

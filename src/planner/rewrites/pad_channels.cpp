@@ -30,6 +30,13 @@ Tensor pad_filter(Tensor w, int64_t batches, int64_t multiple) {
 }  // namespace
 
 Graph pad_channels(const Graph& source, Scope scope) {
+  std::set<const Node*> before_pointwise;
+  for (NodeId id = 0; id < source.size(); ++id) {
+    for (const NodeId arg : source[id].args) {
+      if (is_pointwise(source[id].op) && source[arg].op == Op::Conv) before_pointwise.insert(&source[arg]);
+    }
+  }
+
   return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
     if ((node.op != Op::Conv && node.op != Op::Wgrad) || !scope.covers(graph[node.args[0]].dtype)) return {};
     const Term& term = node.op == Op::Wgrad ? node.as<Term>() : node.as<std::vector<Term>>()[0];
@@ -42,7 +49,11 @@ Graph pad_channels(const Graph& source, Scope scope) {
                                : resize(graph(id), padded_image(graph[id].shape, multiple)));
     }
     const Shape shape = node.op == Op::Wgrad ? padded_filter(node.shape, multiple) : padded_image(node.shape, multiple);
-    return resize(args[0].graph->add(node.op, args, shape, node.dtype, node.attribute), node.shape);
+    // Cutting the padding off stores the sums. An epilogue must still see them unrounded, as it does elsewhere.
+    const bool widens = shape != node.shape && is_half(node.dtype) && before_pointwise.contains(&node);
+    const Tensor padded =
+        args[0].graph->add(node.op, args, shape, widens ? DType::Float32 : node.dtype, node.attribute);
+    return retype(resize(padded, node.shape), node.dtype);
   });
 }
 
