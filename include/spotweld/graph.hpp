@@ -34,7 +34,7 @@ class Operand {
   template <class T>
   requires std::is_arithmetic_v<T> Operand(T number)  // NOLINT(google-explicit-constructor)
       : number_(static_cast<double>(number)),
-        dtype_(std::same_as<T, bool> ? "bool" : (std::integral<T> ? "int32" : "float32")) {}
+        dtype_(std::same_as<T, bool> ? "bool" : (std::integral<T> ? "int64" : "float32")) {}
 
  private:
   friend struct Recorder;

@@ -32,7 +32,7 @@ struct TensorInfo {
 };
 
 /// By name: a pointer for each input and output, and a number for each scalar.
-using Arguments = std::map<std::string, std::variant<const void*, double, int>, std::less<>>;
+using Arguments = std::map<std::string, std::variant<const void*, double, std::int64_t>, std::less<>>;
 
 /// Copies are cheap. Any number of threads may run a plan at once, each with a workspace of its own.
 class Plan {

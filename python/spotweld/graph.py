@@ -454,5 +454,5 @@ class Graph:
             return x._id
         if not isinstance(x, numbers.Real):
             raise Error(f"{op}: expected a tensor of the graph or a number, got {type(x).__name__}")
-        dtype = "bool" if isinstance(x, bool) else "int32" if isinstance(x, numbers.Integral) else "float32"
+        dtype = "bool" if isinstance(x, bool) else "int64" if isinstance(x, numbers.Integral) else "float32"
         return self._recording.add("constant", [], {"value": float(x), "dtype": dtype})

@@ -22,13 +22,17 @@ core::Plan plan_for(const Replay& replay, const Target& target) {
 std::unique_ptr<Executable> build(const core::Plan& plan, const Target& target, int64_t limit,
                                   std::vector<int>& ranks) {
   if (!target.hardware) return cpu::make_executable(plan);
-  const int64_t room = limit < 0 ? limit : std::max<int64_t>(limit - kAlignment, 0);
-  try {
-    if (!ranks.empty()) return cuda::make_executable(plan, *target.hardware, target.gpu, {ranks, room});
-  } catch (const Error&) {
-    ranks.clear();  // Tuning knows no limit, and must never be why a graph fails.
+  int64_t room = limit < 0 ? limit : std::max<int64_t>(limit - kAlignment, 0);
+  while (!ranks.empty() || room >= 0) {
+    try {
+      return cuda::make_executable(plan, *target.hardware, target.gpu, {ranks, room});
+    } catch (const Error&) {
+      // Tuning knows no limit, so it goes first. Then the limit does, to learn how much the plan needs.
+      if (ranks.empty()) room = -1;
+      ranks.clear();
+    }
   }
-  return cuda::make_executable(plan, *target.hardware, target.gpu, {{}, room});
+  return cuda::make_executable(plan, *target.hardware, target.gpu);
 }
 
 }  // namespace

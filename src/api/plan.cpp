@@ -51,8 +51,8 @@ void Plan::run(const Arguments& arguments, void* workspace, std::size_t workspac
       tensors.push_back(&info);
       addresses.push_back(const_cast<void*>(*address));
     } else {
-      const int* whole = std::get_if<int>(&found->second);
-      scalars.push_back(whole != nullptr ? *whole : std::get<double>(found->second));
+      const auto* whole = std::get_if<int64_t>(&found->second);
+      scalars.push_back(whole != nullptr ? static_cast<double>(*whole) : std::get<double>(found->second));
     }
   };
   std::ranges::for_each(inputs(), take);

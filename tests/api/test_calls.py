@@ -186,7 +186,7 @@ def test_the_workspace_limit(device):
     g.output("y", g.matmul(g.exp(x), g.input("w", (512, 8), "float32")) / g.sum(x))
     needed = g.compile(device).workspace_bytes
     assert 0 < g.compile(device, workspace_limit=needed).workspace_bytes <= needed
-    with pytest.raises(spotweld.Error, match="workspace"):
+    with pytest.raises(spotweld.Error, match=f"needs a workspace of {needed} bytes, above the limit of 0"):
         g.compile(device, workspace_limit=0)
 
 

@@ -52,7 +52,7 @@ def test_pointwise_ops(device):
 
 def test_operators():
     def both(a, b):
-        numbers = [1 + a, a - 2, 3 - a, np.float32(2) * a, a / 3, 0.1 / a, -a, a * b, a / b]
+        numbers = [1 + a, a - 2, 3 - a, np.float32(2) * a, a / 3, 0.1 / a, a * 2**40, -a, a * b, a / b]
         return [*numbers, a == b, a != b, (a < b) & (a >= 0), (a <= 1) | ~(a > b), 2 > a, True & (a > 0)]  # noqa: SIM300
 
     a, b = random(7, 5).round(), random(5).round()
