@@ -4,6 +4,8 @@
 
 #include "base/check.hpp"
 #include "cuda/hopper.hpp"
+#include "cuda/replay.hpp"
+#include "cuda/stages.hpp"
 #include "cuda/streaming.hpp"
 
 namespace spotweld::cuda {
@@ -18,7 +20,7 @@ void pack_masks(Context& context) {
   for (const Segment& segment : plan.segments) {
     for (const Step& step : segment.steps) {
       for (const Kernel& kernel : step) {
-        const bool can_pack = is_hopper_conv(context, kernel) || streams_channel_bytes(context, kernel);
+        const bool can_pack = is_hopper_conv(context, {&kernel, 1}) || streams_channel_bytes(context, kernel);
         const auto require = [&](BufferId id, bool in_order) {
           const Shape& shape = plan.buffers[id].shape;
           context.layouts[id].is_bits &= can_pack && in_order && rows(shape) == rows(kernel.shape) &&
@@ -38,9 +40,9 @@ void pack_masks(Context& context) {
 Launch make_launch(Context& context, const Step& step) {
   int64_t bytes = 0;
   for (const BufferId id : touches(step)) bytes += context.plan.buffers[id].partial ? 0 : context.plan.buffers[id].bytes;
-  if (step.size() == 1 && bytes > 8 << 20) context.reversed = !context.reversed;
+  if (bytes > 8 << 20) context.reversed = !context.reversed;
 
-  if (is_hopper_conv(context, step[0])) return launch_hopper_conv(context, step[0]);
+  if (is_hopper_conv(context, step)) return launch_hopper_conv(context, step);
   if (is_hopper_wgrad(context, step[0])) return launch_hopper_wgrad(context, step[0]);
   return launch_streaming(context, step);
 }
@@ -51,6 +53,7 @@ class CudaExecutable final : public Executable {
       : Executable(std::move(plan)), device_(device), overlaps_launches_(hardware.capability >= 90) {
     Context context{plan_, hardware, std::vector<Layout>(plan_.buffers.size())};
     pack_masks(context);
+    chain_stages(context);
     std::vector<Source> sources;
     for (const Segment& segment : plan_.segments) {
       auto& kernels = segments_.emplace_back();
@@ -103,9 +106,14 @@ class CudaExecutable final : public Executable {
     check(device_ != nullptr, "run: this plan was compiled for an architecture, not for a device");
     const Device::Scope scope(*device_);
     const std::scoped_lock lock(mutex_);  // The arguments are filled in place; a launch copies them.
-    for (auto& [launch, function, local_bytes] : segments_[segment]) {
-      Device::launch(function, launch.shape, launch.arguments.bind(plan_, memory), stream, overlaps_launches_);
-    }
+    const auto enqueue = [&](void* target) {
+      for (auto& [launch, function, local_bytes] : segments_[segment]) {
+        Device::launch(function, launch.shape, launch.arguments.bind(plan_, memory), target, overlaps_launches_);
+      }
+    };
+    constexpr int kWorthReplaying = 8;
+    if (length(segments_[segment]) < kWorthReplaying) return enqueue(stream);
+    replays_.at(segment).run(memory, stream, enqueue);
   }
 
   Device* device_;
@@ -113,6 +121,7 @@ class CudaExecutable final : public Executable {
   std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels_;
   mutable std::mutex mutex_;
   mutable std::vector<std::vector<Loaded>> segments_;
+  mutable std::array<Replays, 2> replays_;
 };
 
 }  // namespace

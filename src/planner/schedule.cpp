@@ -40,7 +40,7 @@ class Batcher {
  private:
   static constexpr int kWaiting = std::numeric_limits<int>::max();
   /// Bounds the size of a launch's arguments.
-  static constexpr int kMaxAccesses = 160;
+  static constexpr int kMaxAccesses = 400;
   /// Keeps the time linear: each flush looks at all that wait.
   static constexpr int kMaxWaiting = 512;
 

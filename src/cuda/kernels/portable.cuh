@@ -74,7 +74,7 @@ class TileProduct {
   }
 
   void multiply(const Real (&tiles)[2][kPortableDepth][kPortablePitch]) {
-#pragma unroll 4
+#pragma unroll 2
     for (int step = 0; step < kPortableDepth / kTeams; ++step) {
       Real a[4];
       Real b[4];

@@ -15,10 +15,11 @@ struct Cursor {
   int first_row;     // The block's, within the group.
   int first_column;  // The block's.
   int rows[kUnroll];
+  int patch;  // For a core with a `patch_row`, whose threads take patches of its choosing instead of rows.
 };
 
-/// Reads a program's loads for one thread.
-template <class Program, int kWidth>
+/// Reads a program's loads for one thread, which has `kUnroll` rows in flight.
+template <class Program, int kWidth, int kUnroll = 1>
 class Reader {
  public:
   using Real = typename Program::Real;
@@ -31,12 +32,39 @@ class Reader {
   }
 
   void read(int row, Real (&in)[kWidth][kInputs<Program>]) const {
+    Moments<Real> moments;
     unrolled<Loads::kSize>([&]<int I>() {
       constexpr bool kIsColumn = Loads::template At<I>::kIsColumn;
       Real values[kWidth];
-      if constexpr (!kIsColumn) load<I>(row, values);
+      if constexpr (Loads::template At<I>::kRoute >= Route::kMean) {
+        if constexpr (Loads::template At<I>::kRoute != Route::kVarianceOfLast) {
+          moments = merge<Moments<Real>>(load_pointer<I>(program_), i64(row) * program_.columns + column_);
+        }
+        values[0] = Loads::template At<I>::kRoute == Route::kMean ? moments.mean() : moments.variance();
+      } else if constexpr (!kIsColumn) {
+        load<I>(row, values);
+      }
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) in[i][Program::kCoreResults + I] = kIsColumn ? columns_[I][i] : values[i];
+    });
+  }
+
+  /// Nobody reads a weight gradient's parts twice, so the cache need not write them back.
+  void discard(const int (&rows)[kUnroll]) const {
+    unrolled<Loads::kSize>([&]<int I>() {
+      if constexpr (Loads::template At<I>::kRoute == Route::kSplitSum) {
+        if (!sweep_.discards) return;
+        __syncthreads();
+        const int lanes = 1 << sweep_.lanes_log2;
+#pragma unroll
+        for (const int row : rows) {
+          const auto* line = load_pointer<I>(program_) + i64(row) * program_.columns + column_;
+          if (reinterpret_cast<u64>(line) % 128 != 0) continue;
+          for (int part = threadIdx.x & (lanes - 1); part < sweep_.parts; part += lanes) {
+            asm volatile("discard.global.L2 [%0], 128;" ::"l"(line + part * part_size()) : "memory");
+          }
+        }
+      }
     });
   }
 
@@ -53,13 +81,9 @@ class Reader {
       add_splits(load_pointer<I>(program_) + element, values);
     } else if constexpr (Load::kRoute == Route::kSum) {
       values[0] = merge<Sum<Real>>(load_pointer<I>(program_), element).fields[0];
-    } else if constexpr (Load::kRoute == Route::kMean) {
-      values[0] = merge<Moments<Real>>(load_pointer<I>(program_), element).mean();
-    } else if constexpr (Load::kRoute == Route::kVariance) {
-      values[0] = merge<Moments<Real>>(load_pointer<I>(program_), element).variance();
     } else if constexpr (Load::kRoute == Route::kVector || Load::kRoute == Route::kColumnVector) {
       const Location at = program_.template locate<I>(row, column_);
-      load_vector(load_pointer<I>(program_) + at.offset, values);
+      load_vector(load_pointer<I>(program_) + (at.hit ? at.offset : 0), values);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) values[i] = at.hit ? values[i] : 0;
     } else {
@@ -74,28 +98,32 @@ class Reader {
     return merge_parts<Reduction>(partials, element, sweep_.parts, sweep_.lanes_log2);
   }
 
+  /// With several rows in flight there are few parts: all are one batch, so that no loop comes between the rows.
   template <class T>
   void add_splits(const T* partials, Real (&values)[kWidth]) const {
-    constexpr int kBatch = 6;
+    constexpr int kBatch = kUnroll > 1 ? kSplitBatch / kUnroll : sizeof(Real) == 4 ? kSplitBatch : kSplitBatch / 2;
     const int lanes = 1 << sweep_.lanes_log2;
-    const i64 size = i64(program_.rows) * program_.columns;
     Sum<Real> totals[kWidth];
+    int first = threadIdx.x & (lanes - 1);
 #pragma unroll 1
-    for (int first = threadIdx.x & (lanes - 1); first < sweep_.parts; first += kBatch * lanes) {
+    do {
       Real batch[kBatch][kWidth] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i * lanes < sweep_.parts) load_vector(partials + (first + i * lanes) * size, batch[i]);
+        if (first + i * lanes < sweep_.parts) load_vector(partials + (first + i * lanes) * part_size(), batch[i]);
       }
 #pragma unroll
       for (int i = 0; i < kBatch * kWidth; ++i) totals[i % kWidth].fields[0] += batch[i / kWidth][i % kWidth];
-    }
+      first += kBatch * lanes;
+    } while (kUnroll == 1 && first < sweep_.parts);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      merge_lanes(totals[i], sweep_.lanes_log2);
+      if constexpr (kUnroll == 1) merge_lanes(totals[i], sweep_.lanes_log2);
       values[i] = totals[i].fields[0];
     }
   }
+
+  [[nodiscard]] i64 part_size() const { return i64(program_.rows) * program_.columns; }
 
   const Program& program_;
   const Sweep& sweep_;
@@ -120,6 +148,7 @@ struct Job {
   using Real = typename Program::Real;
   static constexpr int kStores = Program::Stores::kSize;
   static constexpr int kReductions = Program::Reductions::kSize;
+  static constexpr bool kByPatch = requires(const Core& core) { core.patch_row(0, 0); };
 
   Sweep sweep;
   Core core;
@@ -135,23 +164,28 @@ struct Job {
                            (threadIdx.x & ((1 << sweep.lanes_log2) - 1)) == 0;
 
     await_previous_kernel();
-    const Reader<Program, kWidth> reader(program, sweep, column);
+    const Reader<Program, kWidth, kUnroll> reader(program, sweep, column);
     const typename Core::template Thread<kWidth> core_thread(core, sweep, column);
     Results<typename Program::Reductions, kWidth> results;
 
 #pragma unroll 1
     for (int turn = row_block; turn < sweep.chunks; turn += sweep.row_blocks.value) {
       const int chunk = sweep.reversed ? sweep.chunks - 1 - turn : turn;
-      Cursor<kUnroll> cursor{group, chunk * kUnroll * sweep.threads_down, first_column};
+      Cursor<kUnroll> cursor{group, chunk * (kByPatch ? 1 : kUnroll) * sweep.threads_down, first_column};
       Real in[kUnroll][kWidth][kInputs<Program>];
       bool valid[kUnroll];
       int count = 0;
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u) {
-        const int row = cursor.first_row + u * sweep.threads_down + down;
+        const int row = cursor.first_row + (kByPatch ? 0 : u * sweep.threads_down) + down;
         valid[u] = is_active && row < sweep.rows;
+        cursor.rows[u] = cursor.patch = group * sweep.rows + min(row, sweep.rows - 1);
+        if constexpr (kByPatch) {
+          const int pixel = core.patch_row(cursor.patch, u);
+          valid[u] &= pixel >= 0;
+          cursor.rows[u] = max(pixel, 0);
+        }
         count += valid[u];
-        cursor.rows[u] = group * sweep.rows + min(row, sweep.rows - 1);
         reader.read(cursor.rows[u], in[u]);
       }
       core_thread.compute(cursor, in);
@@ -163,6 +197,7 @@ struct Job {
         for (int i = 0; i < kWidth; ++i) program.run(in[u][i], out[u][i]);
         unrolled<kStores>([&]<int I>() { store<I>(out[u], cursor.rows[u], column, valid[u]); });
       }
+      reader.discard(cursor.rows);
       unrolled<kReductions>([&]<int I>() {
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
