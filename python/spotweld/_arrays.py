@@ -140,10 +140,9 @@ def _library(name: str) -> Library:
     return _LIBRARIES[name][0](name)
 
 
-@functools.cache
-def library_of(kind: type) -> Library | None:
+def library_of(x: object) -> Library | None:
     for name, (_, array) in _LIBRARIES.items():
-        if issubclass(kind, getattr(sys.modules.get(name), array, ())):
+        if isinstance(x, getattr(sys.modules.get(name), array, ())):
             return _library(name)
     return None
 

@@ -56,7 +56,7 @@ class Plan:
         if arguments.keys() != self._names:
             raise Error(f"run: expected the inputs {sorted(self._names)}, got {sorted(arguments)}")
         first = arguments[self._tensors[0].name] if self._tensors else None
-        own = library_of(type(first))
+        own = library_of(first)
         home = own or _arrays.carrier(self._device, {info.dtype for info in self._inputs + self._outputs})
 
         # The lists hold on to copies and to the workspace until the kernels are queued.
@@ -91,7 +91,7 @@ class Plan:
         return _unpickle, (self._compiled.to_json(), self.device)
 
     def _view(self, info: TensorInfo, x: Any, home: Library) -> tuple[Any, int, Any]:
-        library = library_of(type(x))
+        library = library_of(x)
         if library is None and not hasattr(x, "__dlpack_device__"):
             raise Error(f"run: {info.name} must be an array with DLPack, got {type(x).__name__}")
         device = library.device(x) if library else _arrays.dlpack_device(x)

@@ -66,6 +66,12 @@ def test_a_second_call_leaves_the_first_result_alone(device):
         assert_right(*call)
 
 
+def test_a_scalar_may_change_while_the_addresses_repeat(device):
+    plan, (x, w) = make_graph().compile(device), data(device)
+    for b in (1, 1, 1, 1, 2, 3, 1):
+        assert_right(plan(x=x, w=w, b=b), x, w, b)
+
+
 def test_threads_share_a_plan(device):
     plan = make_graph().compile(device)
 
