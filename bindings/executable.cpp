@@ -38,7 +38,8 @@ std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
   const auto capability = number_after("sm_", device);
   check(ordinal || capability, R"(device: expected "cpu", "cuda:N" or "sm_NN", got "{}")", device);
   cuda::Device* gpu = ordinal ? &cuda::Device::get(*ordinal) : nullptr;
-  const cuda::Hardware hardware = gpu != nullptr ? gpu->hardware() : cuda::Hardware{.capability = capability.value_or(0)};
+  const cuda::Hardware hardware =
+      gpu != nullptr ? gpu->hardware() : cuda::Hardware{.capability = capability.value_or(0)};
   Plan plan = make_plan(graph, {.tensor_cores = hardware.capability == 90, .rewrites = rewrites});
   return cuda::make_executable(plan, hardware, gpu);
 }

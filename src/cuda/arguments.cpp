@@ -21,7 +21,8 @@ void* Arguments::bind(const Plan& plan, const Memory& memory) {
   }
   for (const auto& [position, index, is_double] : scalars_) {
     const auto single = static_cast<float>(memory.scalars[index]);
-    std::memcpy(data() + position, is_double ? static_cast<const void*>(&memory.scalars[index]) : &single, is_double ? 8 : 4);
+    std::memcpy(data() + position, is_double ? static_cast<const void*>(&memory.scalars[index]) : &single,
+                is_double ? 8 : 4);
   }
   for (MapHole& map : maps_) {
     void* address = memory.address(plan, map.buffer) + map.offset;

@@ -59,7 +59,8 @@ std::vector<int> autotune(const Plan& plan, Device& device) {
   const Device::Scope scope(device);
   std::vector<Owned> blocks;
   std::vector<void*> externals(plan.externals);
-  for (BufferId id = 0; id < plan.externals; ++id) externals[id] = blocks.emplace_back(allocate_block(extent_bytes(plan.buffers[id]))).get();
+  for (BufferId id = 0; id < plan.externals; ++id)
+    externals[id] = blocks.emplace_back(allocate_block(extent_bytes(plan.buffers[id]))).get();
   const std::vector<double> scalars(plan.scalars.size(), 1);
 
   const int steps = length(lower(plan, device.hardware(), nullptr, {}).launches);
@@ -69,7 +70,8 @@ std::vector<int> autotune(const Plan& plan, Device& device) {
     Lowered lowered = lower(plan, device.hardware(), &device, {.ranks = std::vector(steps, rank)});
     const auto& segments = lowered.plan.segments;
     const Owned saved = allocate_block(lowered.plan.saved_bytes);
-    const Owned workspace = allocate_block(std::ranges::max_element(segments, {}, &Segment::workspace_bytes)->workspace_bytes);
+    const Owned workspace =
+        allocate_block(std::ranges::max_element(segments, {}, &Segment::workspace_bytes)->workspace_bytes);
     const Memory memory{externals, saved.get(), workspace.get(), scalars};
     for (int step = 0; step < steps; ++step) {
       if (lowered.launches[step].candidates <= std::max(rank, 1)) continue;

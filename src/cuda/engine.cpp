@@ -11,7 +11,8 @@ namespace {
 
 class CudaExecutable final : public Executable {
  public:
-  CudaExecutable(Lowered lowered, Device* device) : Executable(lowered.plan), device_(device), lowered_(std::move(lowered)) {
+  CudaExecutable(Lowered lowered, Device* device)
+      : Executable(lowered.plan), device_(device), lowered_(std::move(lowered)) {
     lowered_.plan.segments = {};  // Launching needs only the buffers.
   }
 
@@ -41,7 +42,8 @@ class CudaExecutable final : public Executable {
     const std::scoped_lock lock(mutex_);  // The arguments are filled in place; a launch copies them.
     const int steps = length(plan_.segments[segment].steps);
     const auto enqueue = [&](void* target) {
-      for (int step = 0; step < steps; ++step) lowered_.enqueue(first_launch(segment) + step, memory, target, device_->hardware());
+      for (int step = 0; step < steps; ++step)
+        lowered_.enqueue(first_launch(segment) + step, memory, target, device_->hardware());
     };
     constexpr int kWorthReplaying = 8;
     if (steps < kWorthReplaying) return enqueue(stream);
@@ -56,7 +58,8 @@ class CudaExecutable final : public Executable {
 
 }  // namespace
 
-std::unique_ptr<Executable> make_executable(const Plan& plan, const Hardware& hardware, Device* device, const Tuning& tuning) {
+std::unique_ptr<Executable> make_executable(const Plan& plan, const Hardware& hardware, Device* device,
+                                            const Tuning& tuning) {
   return std::make_unique<CudaExecutable>(lower(plan, hardware, device, tuning), device);
 }
 

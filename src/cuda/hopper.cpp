@@ -44,7 +44,8 @@ bool fits_im2col(const Operand& x, const Filter& filter, int64_t height, int64_t
 
 std::optional<int64_t> halo_width(const Operand& x, const Filter& filter, int64_t height, int64_t width) {
   const Taps& taps = filter.w;
-  if (taps.size == 1 || taps.stride * taps.divisor * filter.h.divisor > 1 || reach(taps) > kHalo || taps.lower() > 0) return {};
+  if (taps.size == 1 || taps.stride * taps.divisor * filter.h.divisor > 1 || reach(taps) > kHalo || taps.lower() > 0)
+    return {};
   // A tap that runs off the end of a row wraps into the next row's left padding, so one margin serves both sides.
   const int64_t left = -taps.lower();
   const int64_t padded = std::max({x.shape[2] + left, width + reach(taps) - left, width});

@@ -43,7 +43,8 @@ struct Staged {
 /// In units of a simple op. A long formula stands for a transcendental function.
 double arithmetic(const Program& program) {
   double work = 0;
-  for (const Instruction& instruction : program.code) work += std::max(1.0, static_cast<double>(formula(instruction.op).size()) / 16);
+  for (const Instruction& instruction : program.code)
+    work += std::max(1.0, static_cast<double>(formula(instruction.op).size()) / 16);
   return work;
 }
 
@@ -62,7 +63,9 @@ class Planner {
         first_(make_filter(products_[0])),
         phases_(first_.h.divisor * first_.w.divisor),
         batches_(products_[0].batches),
-        output_(kernel_.shape.size() == 4 && batches_ == 1 ? kernel_.shape : Shape{batches_, 1, rows(kernel_.shape) / batches_, channels(kernel_.shape)}),
+        output_(kernel_.shape.size() == 4 && batches_ == 1
+                    ? kernel_.shape
+                    : Shape{batches_, 1, rows(kernel_.shape) / batches_, channels(kernel_.shape)}),
         height_(ceil_div(output_[1], first_.h.divisor)),
         width_(ceil_div(output_[2], first_.w.divisor)) {
     for (const Product& product : products_) {
@@ -75,7 +78,8 @@ class Planner {
       const Operand& narrow = is_dy ? gradient.x : gradient.dy;
       const int count = to_index(channels(narrow.shape));
       for (int first = 0; first < count; first += kBox) {
-        crosses_.push_back({{first, count, is_dy ? count : 1, is_dy ? 1 : to_index(output_[3])}, &narrow, gradient.result});
+        crosses_.push_back(
+            {{first, count, is_dy ? count : 1, is_dy ? 1 : to_index(output_[3])}, &narrow, gradient.result});
       }
     }
     choose_routes();
@@ -85,13 +89,13 @@ class Planner {
   [[nodiscard]] bool is_legal() const {
     const auto suits = [&](const Product& product) {
       const Filter filter = make_filter(product);
-      return product.groups == 1 && suits_hopper(context_, product.x) && fits_im2col(product.x, filter, height_, width_) &&
-             (!filter.transposed || is_half(type_of(product.w)));
+      return product.groups == 1 && suits_hopper(context_, product.x) &&
+             fits_im2col(product.x, filter, height_, width_) && (!filter.transposed || is_half(type_of(product.w)));
     };
     const int ports = length(routes_.loads) + length(kernel_.stores) + 4 * length(kernel_.reductions);
     if (!crosses_.empty() && (routes_.stores[0] != Route::kVector || !kernel_.stores[0].strides.empty())) return false;
-    return kernel_.real == DType::Float32 && output_[3] % 8 == 0 && ports <= kMaxPorts && std::ranges::all_of(products_, suits) &&
-           !candidates().empty();
+    return kernel_.real == DType::Float32 && output_[3] % 8 == 0 && ports <= kMaxPorts &&
+           std::ranges::all_of(products_, suits) && !candidates().empty();
   }
 
   Launch launch(Context& context) {
@@ -113,19 +117,25 @@ class Planner {
         "{}\nusing Kernel = HopperConv<{}, {}, ConvTile{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}, Program, {}>;\n"
         "using Arguments = Kernel::Arguments;\n"
         "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
-        program.definition("Program"), type_name(type_of(products_[0].x)), type_name(type_of(products_[0].w)), tile.channels,
-        tile.pixels, tile.halo, tile.resident, batches_ > 1, quarters_, tile.pixel_stages, tile.weight_stages, tile.slots, crosses_.size(), tile.cross_stages, fmt::join(filters, ", "),
+        program.definition("Program"), type_name(type_of(products_[0].x)), type_name(type_of(products_[0].w)),
+        tile.channels, tile.pixels, tile.halo, tile.resident, batches_ > 1, quarters_, tile.pixel_stages,
+        tile.weight_stages, tile.slots, crosses_.size(), tile.cross_stages, fmt::join(filters, ", "),
         launch.arguments.size(), launch.shape.shared_bytes);
-    const std::string name = fmt::format("{}_{}x{}{}{}{}", products_[0].transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
-                                         tile.halo ? "_halo" : "", tile.resident ? "_resident" : "", crosses_.empty() ? "" : "_wgrad");
+    const std::string name =
+        fmt::format("{}_{}x{}{}{}{}", products_[0].transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
+                    tile.halo ? "_halo" : "", tile.resident ? "_resident" : "", crosses_.empty() ? "" : "_wgrad");
     launch.source = make_source(name, "hopper_conv.cuh", definitions, "384, 1", "Kernel(args).run()");
     return launch;
   }
 
  private:
   [[nodiscard]] Matrix matrix() const { return {kernel_.shape, length(kernel_.shape) - 1}; }
-  [[nodiscard]] DType type_of(const Operand& operand) const { return context_.plan.buffers[operand.access.buffer].dtype; }
-  [[nodiscard]] int64_t row_bytes(const Operand& operand) const { return channels(operand.shape) * size_of(type_of(operand)); }
+  [[nodiscard]] DType type_of(const Operand& operand) const {
+    return context_.plan.buffers[operand.access.buffer].dtype;
+  }
+  [[nodiscard]] int64_t row_bytes(const Operand& operand) const {
+    return channels(operand.shape) * size_of(type_of(operand));
+  }
   [[nodiscard]] int64_t chunks(const Product& product) const { return ceil_div(row_bytes(product.x), 128); }
   /// Whether pixels are computed in the order of memory.
   [[nodiscard]] bool is_dense(const Tile& tile) const { return !tile.halo && phases_ == 1 && batches_ == 1; }
@@ -158,19 +168,23 @@ class Planner {
 
   void use_tma() {
     const auto upgrade = [&](Route& route, const Access& access) {
-      const bool is_tile = is_half(context_.plan.buffers[access.buffer].dtype) && spotweld::is_dense(access, kernel_.shape);
+      const bool is_tile =
+          is_half(context_.plan.buffers[access.buffer].dtype) && spotweld::is_dense(access, kernel_.shape);
       if (route == Route::kVector && is_tile) route = Route::kTile;
     };
     for (int i = 0; i < length(kernel_.program.loads); ++i) upgrade(routes_.loads[i], kernel_.program.loads[i]);
-    for (int i = 0; i < length(kernel_.stores); ++i) upgrade(routes_.stores[i], destination(kernel_, kernel_.stores[i]));
+    for (int i = 0; i < length(kernel_.stores); ++i)
+      upgrade(routes_.stores[i], destination(kernel_, kernel_.stores[i]));
   }
 
   [[nodiscard]] int shared_bytes(const Tile& tile) const {
     const int barriers = 16 * (tile.pixel_stages + tile.weight_stages + 2 * tile.slots + tile.cross_stages);
-    const int tiles = std::max(1, 2 * tile.slots * std::max(in_.tiles, out_.tiles) + tile.cross_stages * length(crosses_));
+    const int tiles =
+        std::max(1, 2 * tile.slots * std::max(in_.tiles, out_.tiles) + tile.cross_stages * length(crosses_));
     const int masks = 2 * std::max(1, tile.slots * std::max(in_.masks, out_.masks));
     return static_cast<int>(round_up(tile.pixel_stages * tile.pixel_bytes() + tile.weight_stages * tile.weight_bytes() +
-                                         tiles * kBoxBytes + masks * kBox * 8 + barriers, 1024));
+                                         tiles * kBoxBytes + masks * kBox * 8 + barriers,
+                                     1024));
   }
 
   [[nodiscard]] double pixel_loads(const Tile& tile) const {
@@ -195,7 +209,8 @@ class Planner {
     if (!fits()) return false;
     while (!rings.empty()) {
       constexpr int kMaxDepth = 8;
-      const auto ring = std::ranges::min_element(rings, {}, [](const Ring& r) { return (*r.depth - 1) / r.uses_per_tile; });
+      const auto ring =
+          std::ranges::min_element(rings, {}, [](const Ring& r) { return (*r.depth - 1) / r.uses_per_tile; });
       ++*ring->depth;
       if (fits() && *ring->depth <= kMaxDepth) continue;
       --*ring->depth;
@@ -210,14 +225,17 @@ class Planner {
     const double steps = static_cast<double>(steps_) / phases_;
     const double outputs = tile.channels * tile.pixels;
     const double chunks = tile.pixels / static_cast<double>(kBox);
-    const double multiply = steps * outputs * 16 * static_cast<double>(quarters_) / kMacsPerCycle * (0.833 + 13.6 / tile.pixels) * (tile.halo && channel_tiles(tile) > 2 ? 1.1 : 1);
-    const double work = arithmetic(kernel_.program) + in_.tiles + 2 * (in_.masks + out_.masks + length(kernel_.reductions));
+    const double multiply = steps * outputs * 16 * static_cast<double>(quarters_) / kMacsPerCycle *
+                            (0.833 + 13.6 / tile.pixels) * (tile.halo && channel_tiles(tile) > 2 ? 1.1 : 1);
+    const double work =
+        arithmetic(kernel_.program) + in_.tiles + 2 * (in_.masks + out_.masks + length(kernel_.reductions));
     const double epilogue = chunks * (713 + 136 * work + (is_dense(tile) ? 0 : 144) + 568 * length(crosses_));
     const double compute = takes_turns ? soft_max({multiply, (multiply + epilogue) / 2}) : multiply + 0.918 * epilogue;
 
     const double weight_loads = tile.resident ? 0 : steps;
     const double staged = 2 * (in_.tiles + out_.tiles) * outputs + length(crosses_) * chunks * kBoxBytes;
-    const double transfer = (pixel_loads(tile) * tile.pixel_bytes() + weight_loads * tile.weight_bytes() + staged) / 56.3;
+    const double transfer =
+        (pixel_loads(tile) * tile.pixel_bytes() + weight_loads * tile.weight_bytes() + staged) / 56.3;
     // A ring turns over once in the memory's latency, at best.
     const double per_tile = soft_max({compute, transfer, pixel_loads(tile) * 1890 / (tile.pixel_stages - 1),
                                       weight_loads * 1660 / std::max(1, tile.weight_stages - 1),
@@ -242,11 +260,20 @@ class Planner {
       for (const int channels : {128, 64}) {
         for (int pixels = widest; pixels > 0; pixels -= kBox) {
           if ((halo && !padded) || (channels > kBox && output_[3] <= kBox)) continue;
-          if (!crosses_.empty() && (halo || channels == kBox || length(crosses_) > 2 || pixels + kBox * length(crosses_) > 256)) continue;
-          Tile tile{.channels = channels, .pixels = pixels, .halo = halo, .width = halo ? padded.value_or(0) : batches_ > 1 ? round_up(width_, pixels) : width_};
+          if (!crosses_.empty() &&
+              (halo || channels == kBox || length(crosses_) > 2 || pixels + kBox * length(crosses_) > 256))
+            continue;
+          Tile tile{.channels = channels,
+                    .pixels = pixels,
+                    .halo = halo,
+                    .width = halo           ? padded.value_or(0)
+                             : batches_ > 1 ? round_up(width_, pixels)
+                                            : width_};
           tile.row_tiles = ceil_div(output_[0] * height_ * tile.width, pixels);
-          tile.row_blocks = std::clamp<int64_t>(context_.hardware.multiprocessors / channel_tiles(tile), 1, tile.row_tiles);
-          if (!kernel_.reductions.empty() || !crosses_.empty()) tile.row_blocks = std::min(tile.row_blocks, context_.max_parts);
+          tile.row_blocks =
+              std::clamp<int64_t>(context_.hardware.multiprocessors / channel_tiles(tile), 1, tile.row_tiles);
+          if (!kernel_.reductions.empty() || !crosses_.empty())
+            tile.row_blocks = std::min(tile.row_blocks, context_.max_parts);
           add_best_variant(tile, tiles);
         }
       }
@@ -274,7 +301,8 @@ class Planner {
       if (const Filter filter = make_filter(product); filter.is_matrix) {
         add_matrix_map(arguments, plan, product.x.access, product.x.shape, tile.pixels);
       } else {
-        add_im2col_map(arguments, plan, product.x, filter, height_, tile.width, tile.halo ? (tile.pixels + kHalo) / 2 : tile.pixels);
+        add_im2col_map(arguments, plan, product.x, filter, height_, tile.width,
+                       tile.halo ? (tile.pixels + kHalo) / 2 : tile.pixels);
       }
     }
     for (const Product& product : products_) {
@@ -302,7 +330,8 @@ class Planner {
     program.pack(arguments);
     arguments.align(alignof(TensorMap));
 
-    for (const Cross& cross : crosses_) add_matrix_map(arguments, plan, cross.operand->access, cross.operand->shape, kBox);
+    for (const Cross& cross : crosses_)
+      add_matrix_map(arguments, plan, cross.operand->access, cross.operand->shape, kBox);
     for (const Cross& cross : crosses_) arguments.add(cross.box);
     for (const Cross& cross : crosses_) arguments.add_pointer(cross.result);
     if (crosses_.empty()) arguments.add(TensorMap{});

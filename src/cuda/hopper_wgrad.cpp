@@ -37,17 +37,21 @@ Tile cover(Tile tile, const Context& context, const WeightGradient& gradient, in
   const int64_t tiles = tile.row_tiles * tile.column_tiles;
   const double outputs = static_cast<double>(tile.groups()) * tile.boxes * kBox * kBox;
   // The constants are fitted to an H100's times, like those of the convolution.
-  const double multiply = outputs * kBox / kMacsPerCycle * (0.666 + 0.932 / tile.boxes) * (tile.groups() == 1 ? 1.034 : 1);
+  const double multiply =
+      outputs * kBox / kMacsPerCycle * (0.666 + 0.932 / tile.boxes) * (tile.groups() == 1 ? 1.034 : 1);
   const int x_loads = tile.column_groups * (tile.halo ? 1 : tile.boxes);
   const double issue = 101 + 120 * tile.row_groups + (gradient.window == Window{} ? 120 : 146) * x_loads;
   const double compute = soft_max({multiply, tile.stage_bytes() / 103.0, issue});
   const double memory = static_cast<double>(bytes) / (kMemoryBytesPerCycle * hardware.multiprocessors);
 
   tile.cycles = INFINITY;
-  for (int64_t splits = 1; splits <= std::min({tile.steps, context.max_parts, ceil_div(int64_t{2} * hardware.multiprocessors, tiles)}); ++splits) {
+  for (int64_t splits = 1;
+       splits <= std::min({tile.steps, context.max_parts, ceil_div(int64_t{2} * hardware.multiprocessors, tiles)});
+       ++splits) {
     const auto waves = static_cast<double>(ceil_div(tiles * splits, hardware.multiprocessors));
     const double block = static_cast<double>(ceil_div(tile.steps, splits)) * compute + 0.363 * outputs + 449;
-    const double parts = 4.0 * static_cast<double>(splits * dy[3] * boxes * kBox) / (kMemoryBytesPerCycle * hardware.multiprocessors);
+    const double parts =
+        4.0 * static_cast<double>(splits * dy[3] * boxes * kBox) / (kMemoryBytesPerCycle * hardware.multiprocessors);
     const double cycles = soft_max({waves * block, memory}) + 0.8 * parts;
     if (cycles >= tile.cycles) continue;
     tile.cycles = cycles;
@@ -56,7 +60,8 @@ Tile cover(Tile tile, const Context& context, const WeightGradient& gradient, in
   return tile;
 }
 
-std::vector<Tile> candidates(const Context& context, const WeightGradient& gradient, const Filter& filter, int64_t bytes) {
+std::vector<Tile> candidates(const Context& context, const WeightGradient& gradient, const Filter& filter,
+                             int64_t bytes) {
   const Shape& dy = gradient.dy.shape;
   const auto padded = halo_width(gradient.x, filter, dy[1], dy[2]);
   const int64_t all_boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
@@ -66,7 +71,8 @@ std::vector<Tile> candidates(const Context& context, const WeightGradient& gradi
     for (int boxes = down * across == 3 ? 3 : 4; boxes > 0; --boxes) {
       if (down > ceil_div(dy[3], kBox) || int64_t{across} * boxes > all_boxes) continue;
       tiles.push_back(cover({down, across, boxes, false, dy[2]}, context, gradient, bytes));
-      if (padded && boxes == filter.w.size) tiles.push_back(cover({down, across, boxes, true, *padded}, context, gradient, bytes));
+      if (padded && boxes == filter.w.size)
+        tiles.push_back(cover({down, across, boxes, true, *padded}, context, gradient, bytes));
     }
   }
   return tiles;
@@ -76,7 +82,8 @@ std::vector<Tile> candidates(const Context& context, const WeightGradient& gradi
 
 bool is_hopper_wgrad(const Context& context, const Kernel& kernel) {
   const auto* gradient = std::get_if<WeightGradient>(&kernel.core);
-  return gradient != nullptr && gradient->groups == 1 && suits_hopper(context, gradient->x) && suits_hopper(context, gradient->dy) &&
+  return gradient != nullptr && gradient->groups == 1 && suits_hopper(context, gradient->x) &&
+         suits_hopper(context, gradient->dy) &&
          fits_im2col(gradient->x, make_filter({gradient->window}), gradient->dy.shape[1], gradient->dy.shape[2]);
 }
 
@@ -85,12 +92,14 @@ Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
   const auto& [x, dy, window, groups, result] = gradient;
   const Filter filter = make_filter({window});
   Launch launch;
-  const Tile tile = choose_tile(candidates(context, gradient, filter, summarize(context.plan, {kernel}).bytes), context, launch);
+  const Tile tile =
+      choose_tile(candidates(context, gradient, filter, summarize(context.plan, {kernel}).bytes), context, launch);
   constexpr int kBarrierBytes = 1024;
   const int stages = std::min(12, (context.hardware.shared_bytes - kBarrierBytes) / tile.stage_bytes());
   context.set_parts(result, tile.splits, Route::kSplitSum);
 
-  launch.shape = {to_index(tile.row_tiles * tile.column_tiles * tile.splits), 128 * tile.groups() + 32, stages * tile.stage_bytes() + kBarrierBytes};
+  launch.shape = {to_index(tile.row_tiles * tile.column_tiles * tile.splits), 128 * tile.groups() + 32,
+                  stages * tile.stage_bytes() + kBarrierBytes};
   Arguments& arguments = launch.arguments;
   const Plan& plan = context.plan;
   if (filter.is_matrix) {
@@ -105,19 +114,22 @@ Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
   }
   arguments.add_pointer(result);
   to_index(tile.steps * kBox);
-  arguments.add(WgradTiling{make_grid(dy.shape[1], tile.width), make_divisor(tile.column_tiles), make_divisor(tile.row_tiles),
-                            make_divisor(ceil_div(x.shape[3], kBox)), to_index(dy.shape[3]), to_index(x.shape[3]),
-                            to_index(tile.steps), to_index(tile.splits), context.reversed ? 1 : 0});
+  arguments.add(WgradTiling{make_grid(dy.shape[1], tile.width), make_divisor(tile.column_tiles),
+                            make_divisor(tile.row_tiles), make_divisor(ceil_div(x.shape[3], kBox)),
+                            to_index(dy.shape[3]), to_index(x.shape[3]), to_index(tile.steps), to_index(tile.splits),
+                            context.reversed ? 1 : 0});
   arguments.align(alignof(TensorMap));
 
   const std::string definitions = fmt::format(
       "using Kernel = HopperWgrad<{}, WgradTile{{{}, {}, {}, {}, {}}}, {}>;\n"
       "using Arguments = Kernel::Arguments;\n"
       "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
-      type_name(plan.buffers[x.access.buffer].dtype), tile.row_groups, tile.column_groups, tile.boxes, tile.halo, stages,
-      to_source(filter), arguments.size(), launch.shape.shared_bytes);
-  const std::string name = fmt::format("wgrad_{}x{}x{}{}", tile.row_groups * kBox, tile.column_groups, tile.boxes * kBox, tile.halo ? "_halo" : "");
-  launch.source = make_source(name, "hopper_wgrad.cuh", definitions, fmt::format("{}, 1", launch.shape.threads), "Kernel(args).run()");
+      type_name(plan.buffers[x.access.buffer].dtype), tile.row_groups, tile.column_groups, tile.boxes, tile.halo,
+      stages, to_source(filter), arguments.size(), launch.shape.shared_bytes);
+  const std::string name = fmt::format("wgrad_{}x{}x{}{}", tile.row_groups * kBox, tile.column_groups,
+                                       tile.boxes * kBox, tile.halo ? "_halo" : "");
+  launch.source = make_source(name, "hopper_wgrad.cuh", definitions, fmt::format("{}, 1", launch.shape.threads),
+                              "Kernel(args).run()");
   return launch;
 }
 

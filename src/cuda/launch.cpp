@@ -18,7 +18,11 @@ void Context::set_parts(const Kernel& kernel, int64_t parts) {
   for (const Reduction& reduction : kernel.reductions) {
     if (kernel.direct) continue;
     const Op op = reduction.op;
-    set_parts(reduction.buffer, parts, op == Op::Sum ? Route::kSum : op == Op::Max ? Route::kMax : op == Op::Min ? Route::kMin : Route::kMean);
+    set_parts(reduction.buffer, parts,
+              op == Op::Sum   ? Route::kSum
+              : op == Op::Max ? Route::kMax
+              : op == Op::Min ? Route::kMin
+                              : Route::kMean);
   }
 }
 

@@ -20,7 +20,7 @@ struct Launch {
 /// How the engine lays an internal buffer out, where that is not dense.
 struct Layout {
   bool is_bits = false;
-  int parts = 0;  ///< Of a partial buffer.
+  int parts = 0;              ///< Of a partial buffer.
   Route merge = Route::kSum;  ///< How they merge; `kMean` stands for the variance too.
 };
 
@@ -30,7 +30,7 @@ struct Context {
   std::vector<Layout> layouts;
   /// Kernels walk their rows in alternating directions, so that each starts on what the last left in the L2 cache.
   bool reversed = false;
-  int rank = 0;  ///< Which of the cost model's candidates the current step takes.
+  int rank = 0;           ///< Which of the cost model's candidates the current step takes.
   int64_t max_parts = 1;  ///< Of any partial buffer. Fewer need less workspace.
 
   /// Sizes a partial buffer.

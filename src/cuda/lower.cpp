@@ -22,8 +22,8 @@ void pack_masks(Context& context) {
         const bool can_pack = is_hopper_conv(context, {&kernel, 1}) || streams_channel_bytes(context, kernel);
         const auto require = [&](BufferId id, bool in_order) {
           const Shape& shape = plan.buffers[id].shape;
-          context.layouts[id].is_bits &= can_pack && in_order && rows(shape) == rows(kernel.shape) &&
-                                         channels(shape) == channels(kernel.shape);
+          context.layouts[id].is_bits &=
+              can_pack && in_order && rows(shape) == rows(kernel.shape) && channels(shape) == channels(kernel.shape);
         };
         for_each_access(kernel, [&](const Access& access) { require(access.buffer, is_dense(access, kernel.shape)); });
         for (const Store& store : kernel.stores) require(store.buffer, store.strides.empty());
@@ -38,7 +38,8 @@ void pack_masks(Context& context) {
 
 Launch make_launch(Context& context, const Step& step) {
   int64_t bytes = 0;
-  for (const BufferId id : touches(step)) bytes += context.plan.buffers[id].partial ? 0 : context.plan.buffers[id].bytes;
+  for (const BufferId id : touches(step))
+    bytes += context.plan.buffers[id].partial ? 0 : context.plan.buffers[id].bytes;
   if (bytes > 8 << 20) context.reversed = !context.reversed;
 
   if (is_hopper_conv(context, step)) return launch_hopper_conv(context, step);
@@ -54,7 +55,10 @@ int default_rank() {
 
 Lowered lay_out(const Plan& plan, const Hardware& hardware, const Tuning& tuning, int64_t max_parts) {
   Lowered lowered{plan};
-  Context context{.plan = lowered.plan, .hardware = hardware, .layouts = std::vector<Layout>(plan.buffers.size()), .max_parts = max_parts};
+  Context context{.plan = lowered.plan,
+                  .hardware = hardware,
+                  .layouts = std::vector<Layout>(plan.buffers.size()),
+                  .max_parts = max_parts};
   for (Segment& segment : lowered.plan.segments) {
     for (Step& step : segment.steps) {
       for (Kernel& kernel : step) follow_stores(lowered.plan, kernel);
@@ -77,9 +81,11 @@ Lowered lay_out(const Plan& plan, const Hardware& hardware, const Tuning& tuning
 Lowered lay_out_within_limit(const Plan& plan, const Hardware& hardware, const Tuning& tuning) {
   for (int64_t max_parts = 1024;; max_parts /= 2) {
     Lowered lowered = lay_out(plan, hardware, tuning, max_parts);
-    const int64_t bytes = std::ranges::max_element(lowered.plan.segments, {}, &Segment::workspace_bytes)->workspace_bytes;
+    const int64_t bytes =
+        std::ranges::max_element(lowered.plan.segments, {}, &Segment::workspace_bytes)->workspace_bytes;
     if (tuning.workspace_limit < 0 || bytes <= tuning.workspace_limit) return lowered;
-    check(max_parts > 1, "compile: the plan needs a workspace of {} bytes, above the limit of {}", bytes, tuning.workspace_limit);
+    check(max_parts > 1, "compile: the plan needs a workspace of {} bytes, above the limit of {}", bytes,
+          tuning.workspace_limit);
   }
 }
 
@@ -95,7 +101,8 @@ Lowered lower(const Plan& plan, const Hardware& hardware, Device* device, const 
 
   const Device::Scope scope(*device);
   for (int i = 0; i < length(sources); ++i) {
-    lowered.functions.push_back(device->load(lowered.binaries[i], sources[i].name, lowered.launches[i].shape.shared_bytes));
+    lowered.functions.push_back(
+        device->load(lowered.binaries[i], sources[i].name, lowered.launches[i].shape.shared_bytes));
   }
   return lowered;
 }

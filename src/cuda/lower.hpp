@@ -15,7 +15,8 @@ struct Lowered {
   /// Needs a `Device::Scope`.
   void enqueue(int index, const Memory& memory, void* stream, const Hardware& hardware) {
     Launch& launch = launches[index];
-    Device::launch(functions[index], launch.shape, launch.arguments.bind(plan, memory), stream, hardware.capability >= 90);
+    Device::launch(functions[index], launch.shape, launch.arguments.bind(plan, memory), stream,
+                   hardware.capability >= 90);
   }
 };
 

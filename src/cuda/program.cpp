@@ -23,7 +23,9 @@ std::vector<AxisRange> runs(const Access& access, const Shape& shape, AxisRange 
   std::vector<AxisRange> result;
   for (int axis = axes.begin; axis < axes.end; ++axis) {
     if (shape[axis] == 1) continue;
-    const auto continues = [&](const auto* steps) { return (*steps)[result.back().end - 1] == (*steps)[axis] * shape[axis]; };
+    const auto continues = [&](const auto* steps) {
+      return (*steps)[result.back().end - 1] == (*steps)[axis] * shape[axis];
+    };
     if (!result.empty() && std::ranges::all_of(coefficients(access), continues)) {
       result.back().end = axis + 1;
     } else {
@@ -46,7 +48,9 @@ bool is_vector(const Buffer& buffer, const Access& access, const Matrix& matrix,
   if (width == 1 || column_runs.empty() || !buffer.aligned || access.offset % width != 0) return false;
   const auto [begin, end] = column_runs.back();
   const auto keeps_alignment = [&](int64_t stride) { return stride % width == 0; };
-  const auto spares = [&](const Guard& guard) { return guard.coordinate.steps[end - 1] == 0 && keeps_alignment(guard.stride); };
+  const auto spares = [&](const Guard& guard) {
+    return guard.coordinate.steps[end - 1] == 0 && keeps_alignment(guard.stride);
+  };
   return access.strides[end - 1] == 1 && product(matrix.shape, begin, end) % width == 0 &&
          std::all_of(access.strides.begin(), access.strides.begin() + begin, keeps_alignment) &&
          std::ranges::all_of(access.guards, spares);
@@ -63,8 +67,8 @@ std::string port(const Context& context, BufferId buffer, Route route, std::stri
 }
 
 bool moves_as_vector(const Context& context, const Access& access, const Matrix& matrix, int width) {
-  return access.buffer >= 0 &&
-         (context.layouts[access.buffer].is_bits || is_vector(context.plan.buffers[access.buffer], access, matrix, width));
+  return access.buffer >= 0 && (context.layouts[access.buffer].is_bits ||
+                                is_vector(context.plan.buffers[access.buffer], access, matrix, width));
 }
 
 Route load_route(const Context& context, const Access& access, const Matrix& matrix, int width) {
@@ -101,7 +105,8 @@ Routes routes_of(const Context& context, const Kernel& kernel, const Matrix& mat
     last = source.buffer;
   }
   for (const Store& store : kernel.stores) {
-    routes.stores.push_back(moves_as_vector(context, destination(kernel, store), matrix, width) ? Route::kVector : Route::kElement);
+    routes.stores.push_back(moves_as_vector(context, destination(kernel, store), matrix, width) ? Route::kVector
+                                                                                                : Route::kElement);
   }
   return routes;
 }
@@ -114,17 +119,23 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
   std::vector<std::string> reductions;
   std::vector<std::string_view> finals;
   std::string locations;
-  const auto add_port = [&](std::vector<std::string>& ports, const Access& access, Route route, std::string_view otherwise) {
+  const auto add_port = [&](std::vector<std::string>& ports, const Access& access, Route route,
+                            std::string_view otherwise) {
     const bool is_bits = access.buffer >= 0 && context.layouts[access.buffer].is_bits;
     if (route != Route::kTile && route < Route::kSplitSum && !is_bits) {
-      locations += fmt::format("    if constexpr (I == {}) {{\n{}    }}\n", loads.size() + stores.size(), locate(access));
+      locations +=
+          fmt::format("    if constexpr (I == {}) {{\n{}    }}\n", loads.size() + stores.size(), locate(access));
     }
     ports.push_back(port(context, access.buffer, route, otherwise));
   };
   for (const Access& source : sources(kernel)) add_port(loads, source, routes.loads[loads.size()], "Index");
-  for (const Store& store : kernel.stores) add_port(stores, destination(kernel, store), routes.stores[stores.size()], "Real");
+  for (const Store& store : kernel.stores)
+    add_port(stores, destination(kernel, store), routes.stores[stores.size()], "Real");
   for (const auto& [op, value, buffer] : kernel.reductions) {
-    reductions.emplace_back(op == Op::Sum ? "Sum<Real>" : op == Op::Max ? "Max<Real>" : op == Op::Min ? "Min<Real>" : "Moments<Real>");
+    reductions.emplace_back(op == Op::Sum   ? "Sum<Real>"
+                            : op == Op::Max ? "Max<Real>"
+                            : op == Op::Min ? "Min<Real>"
+                                            : "Moments<Real>");
     if (kernel.direct) finals.push_back(type_name(plan_.buffers[buffer].dtype));
   }
 
@@ -140,7 +151,8 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
   add_field("Real", "constants", program.scalars.size() + program.constants.size());
   add_field("Divisor", "divisors", divisors_.size());
 
-  body_ = fmt::format(R"(  using Real = {};
+  body_ =
+      fmt::format(R"(  using Real = {};
   using Loads = List<{}>;
   using Stores = List<{}>;
   using Reductions = List<{}>;
@@ -155,8 +167,8 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
   __forceinline__ void run(const Real* in, Real* out) const {{
 {}  }}
 )",
-                      type_name(kernel.real), fmt::join(loads, ", "), fmt::join(stores, ", "),
-                      fmt::join(reductions, ", "), fmt::join(finals, ", "), program.core_results, fields, locations, run());
+                  type_name(kernel.real), fmt::join(loads, ", "), fmt::join(stores, ", "), fmt::join(reductions, ", "),
+                  fmt::join(finals, ", "), program.core_results, fields, locations, run());
 }
 
 std::string ProgramCode::definition(std::string_view name) const {
@@ -189,7 +201,8 @@ void ProgramCode::pack(Arguments& arguments) const {
     }
   }
   std::vector<Divisor> divisors(divisors_.size());
-  for (const auto& [axes, position] : divisors_) divisors[position] = make_divisor(product(matrix_.shape, axes.first, axes.second));
+  for (const auto& [axes, position] : divisors_)
+    divisors[position] = make_divisor(product(matrix_.shape, axes.first, axes.second));
   for (const Divisor& divisor : divisors) arguments.add(divisor);
   arguments.align(8);
 }
@@ -198,7 +211,8 @@ std::string ProgramCode::locate(const Access& access) {
   std::string text;
   std::vector<int> axes;  // The last axis of each run that matters, whose coordinate is `i<axis>`.
   const int rank = length(matrix_.shape);
-  for (const auto& [index, range] : {std::pair("row", AxisRange{0, matrix_.split}), {"column", {matrix_.split, rank}}}) {
+  for (const auto& [index, range] :
+       {std::pair("row", AxisRange{0, matrix_.split}), {"column", {matrix_.split, rank}}}) {
     const auto all = runs(access, matrix_.shape, range);
     for (const AxisRange& run : all) {
       if (!depends_on(access, run.end - 1)) continue;
@@ -209,7 +223,8 @@ std::string ProgramCode::locate(const Access& access) {
     }
   }
 
-  const std::string_view type = reach(access, matrix_.shape) <= std::numeric_limits<std::uint32_t>::max() ? "u32" : "i64";
+  const std::string_view type =
+      reach(access, matrix_.shape) <= std::numeric_limits<std::uint32_t>::max() ? "u32" : "i64";
   const auto times = [&](int64_t stride, const std::string& index) {
     return stride == 0 ? "" : stride == 1 ? " + " + index : fmt::format(" + {}({}) * {}", type, number(stride), index);
   };
@@ -260,19 +275,25 @@ std::string ProgramCode::run() const {
   for (const auto& [op, args, dtype] : program.code) {
     std::vector<std::string> operands;
     operands.reserve(arity(op));
-    for (int i = 0; i < arity(op); ++i) operands.push_back(fmt::format("{} = {}", static_cast<char>('a' + i), operand(args[i])));
-    const std::string expression = op == Op::Cast ? fmt::format("round_to<{}>(a)", type_name(dtype)) : std::string(formula(op));
-    text += fmt::format("    [[maybe_unused]] Real {0}; {{ const Real {1}; {0} = {2}; }}\n", value(result++), fmt::join(operands, ", "), expression);
+    for (int i = 0; i < arity(op); ++i)
+      operands.push_back(fmt::format("{} = {}", static_cast<char>('a' + i), operand(args[i])));
+    const std::string expression =
+        op == Op::Cast ? fmt::format("round_to<{}>(a)", type_name(dtype)) : std::string(formula(op));
+    text += fmt::format("    [[maybe_unused]] Real {0}; {{ const Real {1}; {0} = {2}; }}\n", value(result++),
+                        fmt::join(operands, ", "), expression);
   }
 
   int output = 0;
   for (auto [source, buffer, strides] : kernel_.stores) {
     // A store rounds by itself, two values at a time.
-    const Instruction* last = source >= program.first_instruction() ? &program.code[source - program.first_instruction()] : nullptr;
-    if (last != nullptr && last->op == Op::Cast && buffer >= 0 && last->dtype == plan_.buffers[buffer].dtype) source = last->args[0];
+    const Instruction* last =
+        source >= program.first_instruction() ? &program.code[source - program.first_instruction()] : nullptr;
+    if (last != nullptr && last->op == Op::Cast && buffer >= 0 && last->dtype == plan_.buffers[buffer].dtype)
+      source = last->args[0];
     text += fmt::format("    out[{}] = {};\n", output++, operand(source));
   }
-  for (const Reduction& reduction : kernel_.reductions) text += fmt::format("    out[{}] = {};\n", output++, operand(reduction.value));
+  for (const Reduction& reduction : kernel_.reductions)
+    text += fmt::format("    out[{}] = {};\n", output++, operand(reduction.value));
   return text;
 }
 

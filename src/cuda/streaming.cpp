@@ -55,7 +55,8 @@ Columns choose_columns(const Context& context, const Kernel& kernel) {
     const bool is_split = context.layouts[load.buffer].merge == Route::kSplitSum;
     return {split, is_split && fills_vectors(split) && live_values(kernel, split, 4, 1) <= 32 ? 4 : 1};
   }
-  return {split, fills_vectors(split) && live_values(kernel, split, kVectorWidth, 1) <= kRoomForOneBlock ? kVectorWidth : 1};
+  return {split,
+          fills_vectors(split) && live_values(kernel, split, kVectorWidth, 1) <= kRoomForOneBlock ? kVectorWidth : 1};
 }
 
 /// One kernel of a step.
@@ -73,7 +74,8 @@ class Job {
     const auto [split, width] = choose_columns(context, kernel_);
     const Matrix matrix{kernel_.shape, split};
     const Routes routes = routes_of(context, kernel_, matrix, width);
-    for (const Access& load : kernel_.program.loads) sweep_.parts = std::max(sweep_.parts, context.layouts[load.buffer].parts);
+    for (const Access& load : kernel_.program.loads)
+      sweep_.parts = std::max(sweep_.parts, context.layouts[load.buffer].parts);
     const int unroll = choose_unroll(split, width);
     cover(context, matrix, width, unroll);
     context.set_parts(kernel_, sweep_.row_blocks.value);
@@ -110,7 +112,8 @@ class Job {
   [[nodiscard]] int choose_unroll(int split, int width) const {
     if (const auto patches = patches_of(kernel_)) return patches->rows_each;
     if (is_contraction(kernel_)) return kPortableRows;
-    if (width == 4 && kernel_.reductions.empty()) return sweep_.parts <= kSplitBatch / 4 ? 4 : sweep_.parts <= kSplitBatch / 2 ? 2 : 1;
+    if (width == 4 && kernel_.reductions.empty())
+      return sweep_.parts <= kSplitBatch / 4 ? 4 : sweep_.parts <= kSplitBatch / 2 ? 2 : 1;
     if (sweep_.parts > 0 || split == 0 || !std::holds_alternative<std::monostate>(kernel_.core)) return 1;
     // A small tensor needs its rows to fill the chip.
     int unroll = elements(kernel_.shape) < 1 << 20 ? 1 : 4;
@@ -139,7 +142,10 @@ class Job {
     const int64_t lanes = unroll > 1 ? 1 : merging_lanes(matrix, width);
     const int64_t threads = kStreamingThreads / lanes;
     // A tall block has fewer parts to merge later.
-    const int64_t widest = std::min<int64_t>(threads, is_contraction(kernel_) ? kPortableTile : transposes(matrix.split) ? std::max(2, 16 / width) : reduces ? 32 : threads);
+    const int64_t widest = std::min<int64_t>(threads, is_contraction(kernel_)    ? kPortableTile
+                                                      : transposes(matrix.split) ? std::max(2, 16 / width)
+                                                      : reduces                  ? 32
+                                                                                 : threads);
     const int64_t vectors = matrix.columns() / width;
     const int64_t column_blocks = ceil_div(vectors, widest);
     const int64_t across = is_contraction(kernel_) ? kPortableTile : ceil_div(vectors, column_blocks);
@@ -149,9 +155,13 @@ class Job {
     const int64_t down = is_contraction(kernel_) ? threads / across : std::min(threads / across, rows);
     const int64_t chunks = ceil_div(rows, patch ? down : down * unroll);
     // A reducing block stays for many chunks. A core's blocks stay for a few, which shares out their set-up.
-    const int64_t resident = std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / (groups * column_blocks));
+    const int64_t resident =
+        std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / (groups * column_blocks));
     const bool pools = !is_contraction(kernel_) && !std::holds_alternative<std::monostate>(kernel_.core);
-    const int64_t row_blocks = std::min(chunks, kernel_.direct ? 1 : reduces ? std::min(resident, context.max_parts) : pools ? 12 * resident : chunks);
+    const int64_t row_blocks = std::min(chunks, kernel_.direct ? 1
+                                                : reduces      ? std::min(resident, context.max_parts)
+                                                : pools        ? 12 * resident
+                                                               : chunks);
 
     sweep_.blocks = to_index(groups * row_blocks * column_blocks);
     sweep_.column_blocks = make_divisor(column_blocks);
@@ -182,14 +192,17 @@ bool streams_channel_bytes(const Context& context, const Kernel& kernel) {
 void follow_stores(const Plan& plan, Kernel& kernel) {
   const int rank = length(kernel.shape);
   const auto is_partial = [&](const Access& load) { return plan.buffers[load.buffer].partial; };
-  if (!std::holds_alternative<std::monostate>(kernel.core) || std::ranges::any_of(kernel.program.loads, is_partial)) return;
+  if (!std::holds_alternative<std::monostate>(kernel.core) || std::ranges::any_of(kernel.program.loads, is_partial))
+    return;
   if (!kernel.reductions.empty() && kernel.reduced != AxisRange{0, rank - 1}) return;
   const auto strided = std::ranges::find_if(kernel.stores, [](const Store& store) { return !store.strides.empty(); });
   if (strided == kernel.stores.end()) return;
   const int axis = static_cast<int>(std::ranges::find(strided->strides, 1) - strided->strides.begin());
   if (axis >= rank - 2) return;
 
-  const auto move = [&](std::vector<int64_t>& values) { std::rotate(values.begin() + axis, values.begin() + axis + 1, values.end() - 1); };
+  const auto move = [&](std::vector<int64_t>& values) {
+    std::rotate(values.begin() + axis, values.begin() + axis + 1, values.end() - 1);
+  };
   for (Store& store : kernel.stores) {
     store.strides = destination(kernel, store).strides;
     move(store.strides);
@@ -198,7 +211,8 @@ void follow_stores(const Plan& plan, Kernel& kernel) {
     move(load.strides);
     for (Guard& guard : load.guards) move(guard.coordinate.steps);
   }
-  for (int& index : kernel.program.indices) index = index == axis ? rank - 2 : index > axis && index < rank - 1 ? index - 1 : index;
+  for (int& index : kernel.program.indices)
+    index = index == axis ? rank - 2 : index > axis && index < rank - 1 ? index - 1 : index;
   move(kernel.shape);
 }
 

@@ -21,7 +21,9 @@ std::string_view type_of(const Plan& plan, const Operand& operand) {
   return type_name(plan.buffers[operand.access.buffer].dtype);
 }
 
-CoreCode code(const Context& /*context*/, const Kernel& /*kernel*/, std::monostate /*core*/, int /*width*/) { return {}; }
+CoreCode code(const Context& /*context*/, const Kernel& /*kernel*/, std::monostate /*core*/, int /*width*/) {
+  return {};
+}
 
 CoreCode code(const Context& context, const Kernel& kernel, const Pooling& pooling, int width) {
   const auto inner = std::make_shared<Kernel>(
@@ -71,7 +73,8 @@ CoreCode code(const Context& context, const Kernel& kernel, const Convolution& c
   for (const Product& product : convolution.products) filters.push_back(to_source(make_filter(product)));
   return {.name = "portable_conv",
           .header = "portable.cuh",
-          .type = fmt::format("PortableConv<{}, {}, {}, {}>", type_of(plan, first.x), type_of(plan, first.w), first.groups > 1, fmt::join(filters, ", ")),
+          .type = fmt::format("PortableConv<{}, {}, {}, {}>", type_of(plan, first.x), type_of(plan, first.w),
+                              first.groups > 1, fmt::join(filters, ", ")),
           .pack = [&](Arguments& arguments) {
             arguments.add(grid_of(kernel.shape));
             arguments.add(make_divisor(ceil_div(rows(kernel.shape) / first.batches, kPortableTile)));
@@ -92,7 +95,8 @@ CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient
   const Plan& plan = context.plan;
   return {.name = "portable_wgrad",
           .header = "portable.cuh",
-          .type = fmt::format("PortableWgrad<{}, {}, {}>", type_of(plan, gradient.x), gradient.groups > 1, to_source(make_filter({gradient.window}))),
+          .type = fmt::format("PortableWgrad<{}, {}, {}>", type_of(plan, gradient.x), gradient.groups > 1,
+                              to_source(make_filter({gradient.window}))),
           .pack = [&](Arguments& arguments) {
             arguments.add(make_image(gradient.x));
             add_pointer(arguments, plan, gradient.x);
@@ -124,8 +128,10 @@ std::optional<Patches> patches_of(const Kernel& kernel) {
 }
 
 int64_t pixels_per_group(const Context& context, const Kernel& kernel) {
-  const int64_t tiles = ceil_div(kernel.shape[0], kPortableTile) * ceil_div(elements(kernel.shape) / kernel.shape[0], kPortableTile);
-  const int64_t groups = std::clamp<int64_t>(int64_t{2} * context.hardware.multiprocessors / tiles, 1, context.max_parts);
+  const int64_t tiles =
+      ceil_div(kernel.shape[0], kPortableTile) * ceil_div(elements(kernel.shape) / kernel.shape[0], kPortableTile);
+  const int64_t groups =
+      std::clamp<int64_t>(int64_t{2} * context.hardware.multiprocessors / tiles, 1, context.max_parts);
   return round_up(ceil_div(rows(std::get<WeightGradient>(kernel.core).dy.shape), groups), kPortableDepth);
 }
 

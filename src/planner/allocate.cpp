@@ -76,7 +76,8 @@ int64_t sweep(Plan& plan, const std::vector<std::vector<BufferId>>& timeline, st
     }
     for (const BufferId id : timeline[time]) {
       const Buffer& buffer = plan.buffers[id];
-      if (last[id] == time) (buffer.place == Place::Saved ? saved : workspace).release(buffer.offset, padded_bytes(buffer));
+      if (last[id] == time)
+        (buffer.place == Place::Saved ? saved : workspace).release(buffer.offset, padded_bytes(buffer));
     }
   }
   return workspace.size();

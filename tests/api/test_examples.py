@@ -138,7 +138,8 @@ def test_example(name, options, device, tmp_path):
 @pytest.mark.parametrize(("name", "options"), CASES)
 def test_example_on_the_portable_skeleton(name, options, tmp_path, monkeypatch):
     monkeypatch.setenv("SPOTWELD_PORTABLE", "1")
-    assert "hopper" not in str(run_and_check(name, options, "cuda", tmp_path))
+    steps = run_and_check(name, options, "cuda", tmp_path)._compiled.executable.steps()
+    assert all("portable" in step["name"] for step in steps if step["flops"])
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])

@@ -49,7 +49,8 @@ struct CrossStage {
       const int wide = channel + threadIdx.x / 32 % 4 * 16 + lane_index() / 4 + i / 2 % 2 * 8;
       const int narrow = box.first_channel + i % 32 / 4 * 8 + lane_index() % 4 * 2 + i % 2;
       if (wide >= channels || narrow >= box.channels) continue;
-      args.parts[i / 32][i64(part) * channels * box.channels + wide * box.wide_stride + narrow * box.narrow_stride] = sums.d[i];
+      args.parts[i / 32][i64(part) * channels * box.channels + wide * box.wide_stride + narrow * box.narrow_stride] =
+          sums.d[i];
     }
   }
 };

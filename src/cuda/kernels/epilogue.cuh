@@ -87,7 +87,8 @@ class Epilogue {
       if constexpr (Stores::template At<I>::kIsBit) {
         const u32 by_pixel = transpose_bits(bits_out[I]);
 #pragma unroll
-        for (int e = 0; e < 2; ++e) slots_.template mask<Out, I>(use_)[2 * lane_index() + e][warp()] = u16(by_pixel >> 16 * e);
+        for (int e = 0; e < 2; ++e)
+          slots_.template mask<Out, I>(use_)[2 * lane_index() + e][warp()] = u16(by_pixel >> 16 * e);
       }
     });
   }
@@ -151,7 +152,9 @@ class Epilogue {
 
   /// Bit `4 j + e` says whether this thread's pixel (j, e) exists.
   static u32 present_pixels(const ChunkRows& chunk) {
-    const auto mine = [&](int e) { return __ballot_sync(kAllLanes, chunk.rows[e] >= 0) >> lane_index() % 4 & 0x11111111; };
+    const auto mine = [&](int e) {
+      return __ballot_sync(kAllLanes, chunk.rows[e] >= 0) >> lane_index() % 4 & 0x11111111;
+    };
     return mine(0) | mine(1) << 1;
   }
 
@@ -176,7 +179,8 @@ class Epilogue {
   }
 
   template <int I>
-  __forceinline__ void write(const float (&out)[8][kOutputs<Program>], int quarter, u32& bits, const ChunkRows& chunk) const {
+  __forceinline__ void write(const float (&out)[8][kOutputs<Program>], int quarter, u32& bits,
+                             const ChunkRows& chunk) const {
     using Store = typename Stores::template At<I>;
     if constexpr (kIsTile<Store>) {
       u32 pairs[4];
@@ -202,7 +206,8 @@ class Epilogue {
     const bool valid[] = {(present & 1) != 0, (present & 2) != 0, (present & 16) != 0, (present & 32) != 0};
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const float values[] = {out[2 * h][kOutput], out[2 * h + 1][kOutput], out[2 * h + 4][kOutput], out[2 * h + 5][kOutput]};
+      const float values[] = {out[2 * h][kOutput], out[2 * h + 1][kOutput], out[2 * h + 4][kOutput],
+                              out[2 * h + 5][kOutput]};
       get<I>(results_)[h].add(values, valid, __popc(present & 0x33));
     }
   }

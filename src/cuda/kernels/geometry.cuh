@@ -15,7 +15,8 @@ struct Divisor {
   unsigned shift;
 
   [[nodiscard]] constexpr QuotientAndRest divide(int n) const {
-    const auto quotient = static_cast<int>(static_cast<unsigned long long>(static_cast<unsigned>(n)) * multiplier >> shift);
+    const auto quotient =
+        static_cast<int>(static_cast<unsigned long long>(static_cast<unsigned>(n)) * multiplier >> shift);
     return {quotient, n - quotient * value};
   }
 };
@@ -76,7 +77,7 @@ struct Filter {
   Taps h;
   Taps w;
   bool transposed;  ///< The output's channels are the weights' last axis.
-  bool is_matrix;  ///< Its input is a plain matrix, row for row.
+  bool is_matrix;   ///< Its input is a plain matrix, row for row.
 };
 
 /// How a tensor moves between memory and a program.
@@ -103,11 +104,11 @@ struct Sweep {
   Divisor row_blocks;
   Divisor threads_across;
   int threads_down;
-  int rows;  ///< Of one group.
-  int chunks;  ///< A chunk is the rows that a block takes at once.
-  int parts;  ///< Of the partial results that the program loads.
+  int rows;        ///< Of one group.
+  int chunks;      ///< A chunk is the rows that a block takes at once.
+  int parts;       ///< Of the partial results that the program loads.
   int lanes_log2;  ///< Neighbouring threads that share the merging of those parts.
-  int discards;  ///< Each cache line of those parts is read by one block alone, which may then drop it.
+  int discards;    ///< Each cache line of those parts is read by one block alone, which may then drop it.
   int reversed;
 };
 

@@ -106,10 +106,11 @@ struct alignas(64) TensorMap {
   void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
   void load(u32 to, Barrier& barrier, int column, int row) const {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
-                 :
-                 : "r"(to), "l"(this), "r"(barrier.address()), "r"(column), "r"(row)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
+        :
+        : "r"(to), "l"(this), "r"(barrier.address()), "r"(column), "r"(row)
+        : "memory");
   }
 
   void load(u32 to, Barrier& barrier, int column, int tap, int filter) const {

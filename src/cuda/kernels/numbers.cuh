@@ -65,7 +65,8 @@ struct Float8 {
     // Counts in the spacing of the value's binade. Rounding up to the next binade carries into the exponent.
     const int exponent = max(int(__float_as_uint(size) >> 23) - 127, 1 - kBias);
     const int units = __float2int_rn(size * __uint_as_float((127 + kMantissa - exponent) << 23));
-    return value != value ? 0x7f : (__float_as_uint(value) >> 24 & 0x80) | (((exponent + kBias - 1) << kMantissa) + units);
+    return value != value ? 0x7f
+                          : (__float_as_uint(value) >> 24 & 0x80) | (((exponent + kBias - 1) << kMantissa) + units);
   }
 };
 
@@ -76,7 +77,9 @@ using Float8E5M2 = Float8<2>;
 struct Bit {
   u8 eight;
 
-  static i64 byte_offset(int row, int column, int rows) { return (i64(column / 64) * rows + row) * 8 + column % 64 / 8; }
+  static i64 byte_offset(int row, int column, int rows) {
+    return (i64(column / 64) * rows + row) * 8 + column % 64 / 8;
+  }
 };
 
 template <class T>
@@ -116,7 +119,7 @@ T narrow(Real value) {
     return T(result);
   } else if constexpr (kSame<T, int> && kSame<Real, float>) {
     return __float2int_rn(value);
-  } else if constexpr ((kSame<T, int> || kSame<T, i64>) && !kSame<Real, int>) {
+  } else if constexpr ((kSame<T, int> || kSame<T, i64>)&&!kSame<Real, int>) {
     return value != value ? 0 : kSame<T, int> ? __double2int_rn(value) : __double2ll_rn(value);
   } else {
     return T(value);

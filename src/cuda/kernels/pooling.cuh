@@ -29,14 +29,15 @@ struct Pooling {
       const int top = at.h * kH.stride + kH.offset;
       const int left = at.w * kW.stride + kW.offset;
       // A window of nothing but -inf chooses its first tap that is not padding.
-      const int first = max(0, kH.dilation - 1 - top) / kH.dilation * kW.size + max(0, kW.dilation - 1 - left) / kW.dilation;
+      const int first =
+          max(0, kH.dilation - 1 - top) / kH.dilation * kW.size + max(0, kW.dilation - 1 - left) / kW.dilation;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         in[0][i][0] = kMaximum ? -__int_as_float(0x7f800000) : 0;
         if constexpr (kMaximum) in[0][i][1] = first;
       }
 
-#pragma unroll unroll_factor(kH.size * kW.size)
+#pragma unroll unroll_factor(kH.size* kW.size)
       for (int tap = 0; tap < kH.size * kW.size; ++tap) {
         const Pixel source{at.n, top + tap / kW.size * kH.dilation, left + tap % kW.size * kW.dilation};
         const bool inside = core.input.holds(source);
@@ -116,7 +117,7 @@ struct PoolingGradient {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) in[i][0] = 0;
 
-#pragma unroll unroll_factor(kDown * kAcross)
+#pragma unroll unroll_factor(kDown* kAcross)
       for (int index = 0; index < kDown * kAcross; ++index) {
         const Candidate h(kFilter.h, patch.h, u / kPatchWidth, index / kAcross);
         const Candidate w(kFilter.w, patch.w, u % kPatchWidth, index % kAcross);

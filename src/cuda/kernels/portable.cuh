@@ -104,7 +104,8 @@ Real tap_input(const T* x, const Image& image, const PixelGrid& output, int row,
   const int w = at.w * kW.stride + tap % kW.size * kW.dilation + kW.offset;
   const Pixel source{at.n, h / kH.divisor, w / kW.divisor};
   if (h % kH.divisor != 0 || w % kW.divisor != 0 || !image.extent.holds(source)) return 0;
-  return widen<Real>(x[source.n * image.strides[0] + source.h * image.strides[1] + source.w * image.strides[2] + channel]);
+  return widen<Real>(
+      x[source.n * image.strides[0] + source.h * image.strides[1] + source.w * image.strides[2] + channel]);
 }
 
 /// Sums of int8 are exact.
@@ -172,7 +173,8 @@ struct PortableConv {
       };
       const auto filter = [&](int j, int k) {
         const auto [tap, channel] = split(k);
-        return weight<kFilter, Sum>(product, place.quotient, min(cursor.first_column + j, core.channels.value - 1), tap, channel);
+        return weight<kFilter, Sum>(product, place.quotient, min(cursor.first_column + j, core.channels.value - 1), tap,
+                                    channel);
       };
       tile.template add<true, !kFilter.transposed>(0, kTaps * product.depth.value, input, filter);
     }
@@ -222,11 +224,14 @@ struct PortableWgrad {
     template <class Real, int kCount>
     void compute(const Cursor<kPortableRows>& cursor, Real (&in)[kPortableRows][1][kCount]) const {
       const auto filter = [&](int i) { return min(cursor.first_row + i, core.filters - 1); };
-      const auto gradient = [&](int i, int pixel) { return widen<Real>(core.dy[i64(pixel) * core.filters + filter(i)]); };
+      const auto gradient = [&](int i, int pixel) {
+        return widen<Real>(core.dy[i64(pixel) * core.filters + filter(i)]);
+      };
       const auto input = [&](int j, int pixel, int group = 0) {
         const int columns = kFilter.h.size * kFilter.w.size * core.channels.value;
         const auto [tap, channel] = core.channels.divide(min(cursor.first_column + j, columns - 1));
-        return tap_input<kFilter, Real>(core.x, core.image, core.output, pixel, tap, group * core.channels.value + channel);
+        return tap_input<kFilter, Real>(core.x, core.image, core.output, pixel, tap,
+                                        group * core.channels.value + channel);
       };
       const int begin = cursor.group * core.pixels_per_group;
       const int end = begin + min(core.pixels_per_group, core.pixels - begin);
@@ -236,7 +241,8 @@ struct PortableWgrad {
           const int group = core.group_filters.divide(filter(own_row(u))).quotient;
           Real sum = 0;
 #pragma unroll 4
-          for (int pixel = begin; pixel < end; ++pixel) sum += gradient(own_row(u), pixel) * input(threadIdx.x % 32, pixel, group);
+          for (int pixel = begin; pixel < end; ++pixel)
+            sum += gradient(own_row(u), pixel) * input(threadIdx.x % 32, pixel, group);
           in[u][0][0] = sum;
         }
       } else {

@@ -113,7 +113,8 @@ void merge_lanes(Reduction& mine, int lanes_log2) {
   for (int level = 0; level < lanes_log2; ++level) {
     Reduction other;
 #pragma unroll
-    for (int f = 0; f < Reduction::kFields; ++f) other.fields[f] = __shfl_xor_sync(kAllLanes, mine.fields[f], 1 << level);
+    for (int f = 0; f < Reduction::kFields; ++f)
+      other.fields[f] = __shfl_xor_sync(kAllLanes, mine.fields[f], 1 << level);
     mine.merge(other);
   }
 }

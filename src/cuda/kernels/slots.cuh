@@ -192,7 +192,8 @@ class Mover {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int row = chunk.of(4 * (first + i / 2) + lane_index() / 8, i % 2);
-        if (row >= 0 && has_piece()) store_piece(store_address<I>(program_, row, slots_.channel + piece * 8), pieces[i]);
+        if (row >= 0 && has_piece())
+          store_piece(store_address<I>(program_, row, slots_.channel + piece * 8), pieces[i]);
       }
     }
   }
@@ -202,7 +203,8 @@ class Mover {
   static void store_piece(T* to, const Vector<u32, 4>& piece) {
     const auto& [a, b, c, d] = piece.values;
     if constexpr (sizeof(T) == 2) *reinterpret_cast<Vector<u32, 4>*>(to) = piece;
-    if constexpr (sizeof(T) == 1) *reinterpret_cast<Vector<u32, 2>*>(to) = {{__byte_perm(a, b, 0x6420), __byte_perm(c, d, 0x6420)}};
+    if constexpr (sizeof(T) == 1)
+      *reinterpret_cast<Vector<u32, 2>*>(to) = {{__byte_perm(a, b, 0x6420), __byte_perm(c, d, 0x6420)}};
   }
 
   const Slots& slots_;

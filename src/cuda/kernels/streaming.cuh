@@ -82,7 +82,8 @@ class Reader {
     } else if constexpr (Load::kRoute == Route::kSum) {
       values[0] = merge<Sum<Real>>(load_pointer<I>(program_), element).fields[0];
     } else if constexpr (Load::kRoute == Route::kMax || Load::kRoute == Route::kMin) {
-      values[0] = merge<Extreme<Real, Load::kRoute == Route::kMax ? 1 : -1>>(load_pointer<I>(program_), element).fields[0];
+      values[0] =
+          merge<Extreme<Real, Load::kRoute == Route::kMax ? 1 : -1>>(load_pointer<I>(program_), element).fields[0];
     } else if constexpr (Load::kRoute == Route::kVector || Load::kRoute == Route::kColumnVector) {
       const Location at = program_.template locate<I>(row, column_);
       load_vector(load_pointer<I>(program_) + (at.hit ? at.offset : 0), values);
@@ -221,7 +222,8 @@ struct Job {
       if constexpr (kSame<Final, void>) {
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          store_part(mine[i], partials_pointer<I>(program), i64(group) * program.columns + column + i, row_block, sweep.row_blocks.value);
+          store_part(mine[i], partials_pointer<I>(program), i64(group) * program.columns + column + i, row_block,
+                     sweep.row_blocks.value);
         }
       } else {
         *static_cast<Final*>(partials_pointer<I>(program)) = narrow<Final>(mine[0].fields[0]);
