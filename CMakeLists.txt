@@ -28,8 +28,19 @@ add_custom_command(
   DEPENDS ${kernel_headers} "${embed_script}"
   VERBATIM)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/api/*.cpp src/base/*.cpp src/graph/*.cpp src/planner/*.cpp src/cuda/*.cpp)
-add_library(spotweld STATIC ${sources} kernel_headers.cpp)
+add_library(spotweld STATIC kernel_headers.cpp)
+
+# With CMAKE_UNITY_BUILD each folder is one translation unit, so fmt and the standard library are compiled once for it.
+set_target_properties(spotweld PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(folder api cuda graph planner)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${folder}/*.cpp)
+  target_sources(spotweld PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+# These have private names that clash with their neighbours': `Tile`, `Program` and the enumerators of `Op`.
+set_source_files_properties(src/cuda/hopper_wgrad.cpp src/cuda/nvrtc.cpp src/graph/pointwise_gradient.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 add_library(spotweld::spotweld ALIAS spotweld)
 target_compile_features(spotweld PUBLIC cxx_std_20)
 target_include_directories(spotweld PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE src)
