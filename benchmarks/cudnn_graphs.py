@@ -120,10 +120,6 @@ def fp8_conv_amax(g: Graph, x: Any, w: Any, d1: Any, d2: Any, s: Any) -> Outputs
     return {"y": g.mul(t, s), "amax": g.amax(t)}
 
 
-def fp8_quantize_transpose(g: Graph, x: Any, s: Any) -> Outputs:
-    return {"y": g.mul(x, s), "amax": g.amax(x)}
-
-
 def fp8_dgrad_amax(g: Graph, dy: Any, w: Any, d1: Any, d2: Any, s: Any) -> Outputs:
     t = g.mul(g.mul(g.dgrad(dy, w, 1), d1), d2)
     return {"dx": g.mul(t, s), "amax": g.amax(t)}
@@ -133,6 +129,8 @@ def declare(
     name: str, inputs: Mapping[str, torch.Tensor], outputs: Mapping[str, torch.Tensor], handle: Any, contraction: Any
 ) -> tuple[Any, dict[Any, torch.Tensor]]:
     """A validated graph, and the memory of each of its tensors."""
+    if name == "fp8_quantize_transpose":
+        raise NotImplementedError("its kernel faults in cuDNN 9.19")
     if name not in globals():
         raise NotImplementedError("its Python front end lacks the op")
     g = Graph(handle, contraction)

@@ -118,6 +118,8 @@ def max_pool_with_index(x: Tensor, propagate_nan: bool = True, **_: Any) -> Outp
 
 def avg_pool_backward(dy: Tensor, padding: int = 0, count_padding: bool = True, **_: Any) -> Outputs:
     x = _image(dy, 2 * (dy.shape[2] - padding))
+    if padding:  # On a GPU, PyTorch 2.11's channels-last kernel leaves the padding out.
+        dy, x = dy.contiguous(), x.contiguous()
     return {"dx": torch.ops.aten.avg_pool2d_backward(dy, x, [2, 2], [2, 2], [padding] * 2, False, count_padding, None)}
 
 

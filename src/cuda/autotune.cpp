@@ -63,11 +63,18 @@ std::vector<int> autotune(const Plan& plan, Device& device) {
     externals[id] = blocks.emplace_back(allocate_block(extent_bytes(plan.buffers[id]))).get();
   const std::vector<double> scalars(plan.scalars.size(), 1);
 
-  const int steps = length(lower(plan, device.hardware(), nullptr, {}).launches);
+  const int steps = length(lower(plan, device.hardware(), {}).launches);
+  std::vector<Lowered> variants;
+  variants.reserve(kCandidates);
+  for (int rank = 0; rank < kCandidates; ++rank) {
+    variants.push_back(lower(plan, device.hardware(), {.ranks = std::vector(steps, rank)}));
+  }
+  build(variants, device.hardware(), &device);
+
   std::vector<int> ranks(steps);
   std::vector<float> best(steps);
   for (int rank = 0; rank < kCandidates; ++rank) {
-    Lowered lowered = lower(plan, device.hardware(), &device, {.ranks = std::vector(steps, rank)});
+    Lowered& lowered = variants[rank];
     const auto& segments = lowered.plan.segments;
     const Owned saved = allocate_block(lowered.plan.saved_bytes);
     const Owned workspace =

@@ -60,7 +60,9 @@ class CudaExecutable final : public Executable {
 
 std::unique_ptr<Executable> make_executable(const Plan& plan, const Hardware& hardware, Device* device,
                                             const Tuning& tuning) {
-  return std::make_unique<CudaExecutable>(lower(plan, hardware, device, tuning), device);
+  Lowered lowered = lower(plan, hardware, tuning);
+  build({&lowered, 1}, hardware, device);
+  return std::make_unique<CudaExecutable>(std::move(lowered), device);
 }
 
 std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels(const Executable& executable) {

@@ -243,9 +243,9 @@ class Planner {
 
     const int64_t waves = ceil_div(tile.row_blocks * channel_tiles(tile), context_.hardware.multiprocessors);
     const auto items = static_cast<double>(waves * ceil_div(tile.row_tiles, tile.row_blocks) * phases_);
-    // DRAM prefers long runs, and 64 channels of a wider tensor are 128 bytes.
+    // DRAM prefers long runs, and 64 channels of a wider tensor are 128 bytes. Only a shallow product feels that.
     const double memory = static_cast<double>(bytes_) / context_.hardware.multiprocessors / 14.6 *
-                          (takes_turns && channel_tiles(tile) > 1 ? 1.063 : 1);
+                          (takes_turns && channel_tiles(tile) > 1 && steps <= 2 ? 1.063 : 1);
     return soft_max({items * per_tile, memory}) + 0.242 * epilogue;
   }
 

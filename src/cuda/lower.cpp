@@ -77,8 +77,10 @@ Lowered lay_out(const Plan& plan, const Hardware& hardware, const Tuning& tuning
   return lowered;
 }
 
-/// Trades parts, and with them parallelism, for workspace.
-Lowered lay_out_within_limit(const Plan& plan, const Hardware& hardware, const Tuning& tuning) {
+}  // namespace
+
+Lowered lower(const Plan& plan, const Hardware& hardware, const Tuning& tuning) {
+  // Trades parts, and with them parallelism, for workspace.
   for (int64_t max_parts = 1024;; max_parts /= 2) {
     Lowered lowered = lay_out(plan, hardware, tuning, max_parts);
     const int64_t bytes =
@@ -89,22 +91,22 @@ Lowered lay_out_within_limit(const Plan& plan, const Hardware& hardware, const T
   }
 }
 
-}  // namespace
-
-Lowered lower(const Plan& plan, const Hardware& hardware, Device* device, const Tuning& tuning) {
-  Lowered lowered = lay_out_within_limit(plan, hardware, tuning);
+void build(std::span<Lowered> all, const Hardware& hardware, Device* device) {
   std::vector<Source> sources;
-  sources.reserve(lowered.launches.size());
-  for (const Launch& launch : lowered.launches) sources.push_back(launch.source);
-  lowered.binaries = compile(sources, hardware.architecture());
-  if (device == nullptr) return lowered;
-
-  const Device::Scope scope(*device);
-  for (int i = 0; i < length(sources); ++i) {
-    lowered.functions.push_back(
-        device->load(lowered.binaries[i], sources[i].name, lowered.launches[i].shape.shared_bytes));
+  for (const Lowered& lowered : all) {
+    for (const Launch& launch : lowered.launches) sources.push_back(launch.source);
   }
-  return lowered;
+  const auto binaries = compile(sources, hardware.architecture());
+
+  std::optional<Device::Scope> scope;
+  if (device != nullptr) scope.emplace(*device);
+  auto binary = binaries.begin();
+  for (Lowered& lowered : all) {
+    for (const Launch& launch : lowered.launches) {
+      if (device != nullptr) lowered.functions.push_back(device->load(*binary, launch.source.name, launch.shape.shared_bytes));
+      lowered.binaries.push_back(*binary++);
+    }
+  }
 }
 
 }  // namespace spotweld::cuda

@@ -20,7 +20,10 @@ struct Lowered {
   }
 };
 
-/// Chooses each step's skeleton and tile, compiles the kernels and loads them.
-Lowered lower(const Plan& plan, const Hardware& hardware, Device* device, const Tuning& tuning);
+/// Chooses each step's skeleton and tile.
+Lowered lower(const Plan& plan, const Hardware& hardware, const Tuning& tuning);
+
+/// Compiles the kernels of all, side by side, and loads them if there is a device.
+void build(std::span<Lowered> all, const Hardware& hardware, Device* device);
 
 }  // namespace spotweld::cuda

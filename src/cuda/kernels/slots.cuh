@@ -179,32 +179,41 @@ class Mover {
     }
   }
 
+  /// Beside the tensor cores' traffic, a shuffle or a read of shared memory takes long. So there are no branches, and
+  /// many are in flight.
   template <int I>
   __forceinline__ void scatter(const SwizzledTile<kBox>& tile, const ChunkRows& chunk) const {
     const int piece = lane_index() % 8;
-#pragma unroll 1
-    for (int first = 0; first < 8; first += 2) {
+#pragma unroll
+    for (int first = 0; first < 16; first += 4) {
       Vector<u32, 4> pieces[4];
+      int rows[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        pieces[i] = load_shared(tile.address(lane_index() / 8 * 2 + i % 2, piece) + (first + i / 2) * 1024);
+        const int eighth = (first + i) / 2;
+        pieces[i] = load_shared(tile.address(lane_index() / 8 * 2 + i % 2, piece) + eighth * 1024);
+        rows[i] = chunk.of(4 * eighth + lane_index() / 8, i % 2);
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int row = chunk.of(4 * (first + i / 2) + lane_index() / 8, i % 2);
-        if (row >= 0 && has_piece())
-          store_piece(store_address<I>(program_, row, slots_.channel + piece * 8), pieces[i]);
+        store_piece(store_address<I>(program_, rows[i], slots_.channel + piece * 8), pieces[i], rows[i] >= 0 & has_piece());
       }
     }
   }
 
   /// A value of one byte was staged in two.
   template <class T>
-  static void store_piece(T* to, const Vector<u32, 4>& piece) {
+  static void store_piece(T* to, const Vector<u32, 4>& piece, bool valid) {
     const auto& [a, b, c, d] = piece.values;
-    if constexpr (sizeof(T) == 2) *reinterpret_cast<Vector<u32, 4>*>(to) = piece;
-    if constexpr (sizeof(T) == 1)
-      *reinterpret_cast<Vector<u32, 2>*>(to) = {{__byte_perm(a, b, 0x6420), __byte_perm(c, d, 0x6420)}};
+    if constexpr (sizeof(T) == 2) {
+      asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4};}"
+                   :
+                   : "l"(to), "r"(a), "r"(b), "r"(c), "r"(d), "r"(int(valid)));
+    } else {
+      asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.u32 [%0], {%1, %2};}"
+                   :
+                   : "l"(to), "r"(__byte_perm(a, b, 0x6420)), "r"(__byte_perm(c, d, 0x6420)), "r"(int(valid)));
+    }
   }
 
   const Slots& slots_;
