@@ -103,7 +103,8 @@ void build(std::span<Lowered> all, const Hardware& hardware, Device* device) {
   auto binary = binaries.begin();
   for (Lowered& lowered : all) {
     for (const Launch& launch : lowered.launches) {
-      if (device != nullptr) lowered.functions.push_back(device->load(*binary, launch.source.name, launch.shape.shared_bytes));
+      if (device != nullptr)
+        lowered.functions.push_back(device->load(*binary, launch.source.name, launch.shape.shared_bytes));
       lowered.binaries.push_back(*binary++);
     }
   }

@@ -196,7 +196,8 @@ class Mover {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        store_piece(store_address<I>(program_, rows[i], slots_.channel + piece * 8), pieces[i], rows[i] >= 0 & has_piece());
+        store_piece(store_address<I>(program_, rows[i], slots_.channel + piece * 8), pieces[i],
+                    rows[i] >= 0 & has_piece());
       }
     }
   }
