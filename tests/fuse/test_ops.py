@@ -123,7 +123,7 @@ def test_pooling(pool):
     ("layer", "op"),
     [
         (nn.Conv2d(4, 4, 3, groups=2), "conv2d"),
-        (nn.SiLU(inplace=True), "silu"),
+        (nn.Mish(inplace=True), "mish"),
         (nn.Dropout(0.5), "dropout"),
         (nn.Upsample(scale_factor=2), "interpolate"),
         (nn.ReflectionPad2d(1), "pad"),
@@ -131,7 +131,7 @@ def test_pooling(pool):
         (nn.AdaptiveAvgPool2d(4), "adaptive_avg_pool2d"),
         (nn.AvgPool2d(2, divisor_override=3), "avg_pool2d"),
         (Net(lambda _, x: torch.add(x, x, alpha=2)), "add"),
-        (Net(lambda _, x: x + 1), "add"),
+        (Net(lambda _, x: x + True), "add"),
         (Net(lambda _, x: x[:, :, 1:]), "__getitem__"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

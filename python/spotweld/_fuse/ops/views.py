@@ -1,9 +1,9 @@
-"""Padding and reshaping."""
+"""Padding, and views. `aliases` decides where a plan may take a view."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,15 +12,20 @@ from torch.nn import functional
 
 from spotweld import _core
 from spotweld._fuse import layout
-from spotweld._fuse.builder import Builder, Value
+from spotweld._fuse.builder import FLOATS, Builder, Value
 from spotweld._fuse.ops.common import (
     IMAGE,
+    MASKS,
     VIEWS,
+    Lowering,
     image_format,
+    is_dense,
     lowers,
     require,
     require_float,
+    working_order,
 )
+from spotweld._fuse.program import Refusal, map_leaves
 
 
 @lowers(functional.pad)
@@ -33,31 +38,55 @@ def pad(b: Builder, input: Value, pad: Sequence[int], mode: str = "constant", va
     return b.result(y, IMAGE, image_format(input), input.dtype, input)
 
 
-@lowers(torch.reshape, Tensor.reshape, kind=VIEWS)
-def reshape(b: Builder, input: Value, *shape: Any) -> Value:
-    require_float(input)
-    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-    require(sizes and all(type(size) is int and (size > 0 or size == -1) for size in sizes), "it is not given sizes")
-    count = math.prod(input.shape)
-    sizes = [count // -math.prod(sizes) if size == -1 else size for size in sizes]
-    require(min(sizes) > 0 and math.prod(sizes) == count)
-    # PyTorch gives a view with other strides where it can. These are the cases in which its result is row-major.
-    contiguous = layout.same_memory(input.shape, input.memory_order, layout.row_major(input.rank))
-    require(contiguous or sizes == [input.shape[0], count // input.shape[0]], "PyTorch may give a strided view")
-    require(contiguous or input.memory_order == IMAGE, "PyTorch may give a strided view")
-    order = layout.row_major(len(sizes))
-    return b.result(_core.reshape(b.read(input), sizes), order, order, input.dtype, input)
+def _preview(function: Callable[..., Tensor], x: Value, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """The view of a tensor without memory, for which PyTorch itself checks the arguments and works out the strides."""
+    require(x.dtype in (*FLOATS, *MASKS), "an operand is neither a floating-point tensor nor a mask")
+    options = [*args, *kwargs.values()]
+    map_leaves(lambda leaf: require(not isinstance(leaf, (Value, torch.dtype)), "it is not given sizes"), options)
+    try:
+        view = function(torch.empty_strided(x.shape, x.strides, device="meta"), *args, **kwargs)
+    except (IndexError, RuntimeError):
+        raise Refusal("PyTorch rejects its operands") from None
+    require(view.dim(), "its result has no axes")
+    return view
 
 
-@lowers(Tensor.view, kind=VIEWS)
-def view(b: Builder, input: Value, *shape: Any) -> Value:
-    require(layout.same_memory(input.shape, input.memory_order, layout.row_major(input.rank)), "it is not contiguous")
-    return reshape(b, input, *shape)
+def _reshaping(function: Callable[..., Tensor]) -> Lowering:
+    """For a function that keeps all elements, in their row-major order."""
+
+    def lowering(b: Builder, input: Value, *args: Any, **kwargs: Any) -> Value:
+        view = _preview(function, input, args, kwargs)
+        require(view.numel() == math.prod(input.shape), "it is a slice")
+        shape, strides = tuple(view.shape), view.stride()
+        old, new = layout.row_major(input.rank), layout.row_major(len(shape))
+        if not layout.same_memory(shape, layout.order_of(shape, strides), new) and is_dense(input, input.memory_order):
+            old, new = input.memory_order, layout.order_of(shape, strides)  # Both walk the same memory.
+        y = _core.reshape(b.read(input, old), layout.permute(shape, new))
+        return Value(shape, strides, input.dtype, input.leaves, None, y, new)
+
+    return lowering
 
 
-@lowers(torch.flatten, Tensor.flatten, kind=VIEWS)
-def flatten(b: Builder, input: Value, start_dim: int = 0, end_dim: int = -1) -> Value:
-    require(all(-input.rank <= dim < input.rank for dim in (start_dim, end_dim)))
-    start, end = start_dim % input.rank, end_dim % input.rank
-    require(start <= end)
-    return reshape(b, input, *input.shape[:start], -1, *input.shape[end + 1 :])
+for _function in (
+    *(torch.flatten, torch.reshape, torch.squeeze, torch.unsqueeze),
+    *(Tensor.flatten, Tensor.reshape, Tensor.squeeze, Tensor.unsqueeze, Tensor.view),
+):
+    lowers(_function, kind=VIEWS)(_reshaping(_function))
+
+
+@lowers(Tensor.__getitem__, kind=VIEWS)
+def add_axes(b: Builder, input: Value, index: Any) -> Value:
+    items = index if type(index) is tuple else (index,)
+    require(all(item in (None, ..., slice(None)) for item in items), "it does not only add axes")
+    return _reshaping(Tensor.__getitem__)(b, input, index)
+
+
+@lowers(torch.permute, Tensor.permute, kind=VIEWS)
+def permute(b: Builder, input: Value, *axes: Any, dims: Sequence[int] | None = None) -> Value:
+    given = dims or (axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes)
+    view = _preview(torch.permute, input, [given], {})
+    sources = [axis % input.rank for axis in given]
+    # Only the axes' names change, so the core has nothing to do.
+    order = working_order(input)
+    renamed = tuple(map(sources.index, order))
+    return Value(tuple(view.shape), view.stride(), input.dtype, input.leaves, None, b.read(input, order), renamed)

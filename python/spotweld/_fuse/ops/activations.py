@@ -1,0 +1,87 @@
+"""Activations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from spotweld import _core
+from spotweld._fuse.builder import Builder, Value
+from spotweld._fuse.ops.common import elementwise_result, lowers, require, require_float, require_number, working_order
+
+# Takes the operand as the core has it, then the call's options.
+Formula = Callable[..., _core.Tensor]
+
+
+def _activation(*functions: Callable[..., Any]) -> Callable[[Formula], Formula]:
+    def register(formula: Formula) -> Formula:
+        for function in functions:
+            lowers(function)(_lowering(formula, function.__name__.endswith("_")))
+        return formula
+
+    return register
+
+
+def _lowering(formula: Formula, overwrites: bool) -> Callable[..., Value]:
+    def lowering(b: Builder, input: Value, *args: Any, inplace: bool = False, **kwargs: Any) -> Value:
+        require_float(input)
+        order = working_order(input)
+        y = formula(b.graph, b.read(input, order), *args, **kwargs)
+        return elementwise_result(b, y, order, input.dtype, [input], in_place=overwrites or inplace)
+
+    return lowering
+
+
+def _table_op(name: str) -> Formula:
+    return lambda _, x: _core.pointwise(name, [x])
+
+
+_activation(functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)(_table_op("relu"))
+_activation(torch.sigmoid, torch.sigmoid_, Tensor.sigmoid, Tensor.sigmoid_)(_table_op("sigmoid"))
+_activation(torch.tanh, torch.tanh_, Tensor.tanh, Tensor.tanh_)(_table_op("tanh"))
+_activation(functional.silu)(_table_op("silu"))
+_activation(functional.hardswish)(_table_op("hardswish"))
+
+
+@_activation(functional.gelu)
+def gelu(_: _core.Graph, x: _core.Tensor, *, approximate: str = "none") -> _core.Tensor:
+    require(approximate in ("none", "tanh"))
+    return _core.pointwise("gelu_tanh" if approximate == "tanh" else "gelu", [x])
+
+
+@_activation(functional.leaky_relu, functional.leaky_relu_)
+def leaky_relu(graph: _core.Graph, x: _core.Tensor, negative_slope: float = 0.01) -> _core.Tensor:
+    require_number(negative_slope)
+    return _core.pointwise("leaky_relu", [x, graph.constant(negative_slope)])
+
+
+def _flat_beyond(
+    graph: _core.Graph, x: _core.Tensor, y: _core.Tensor, ends: dict[str, tuple[float, float]]
+) -> _core.Tensor:
+    """`ends` maps a comparison to its bound and the result there. A clamp would pass a gradient at the bound itself."""
+    for comparison, (bound, level) in ends.items():
+        beyond = _core.pointwise(comparison, [x, graph.constant(bound)])
+        y = _core.pointwise("select", [beyond, graph.constant(level), y])
+    return y
+
+
+@_activation(functional.hardtanh, functional.hardtanh_)
+def hardtanh(graph: _core.Graph, x: _core.Tensor, min_val: float = -1.0, max_val: float = 1.0) -> _core.Tensor:
+    require_number(min_val, max_val)
+    require(min_val <= max_val)
+    return _flat_beyond(graph, x, x, {"less_equal": (min_val, min_val), "greater_equal": (max_val, max_val)})
+
+
+@_activation(functional.relu6)
+def relu6(graph: _core.Graph, x: _core.Tensor) -> _core.Tensor:
+    return hardtanh(graph, x, 0, 6)
+
+
+@_activation(functional.hardsigmoid)
+def hardsigmoid(graph: _core.Graph, x: _core.Tensor) -> _core.Tensor:
+    ramp = _core.pointwise("fma", [x, graph.constant(1 / 6), graph.constant(0.5)])
+    return _flat_beyond(graph, x, ramp, {"less_equal": (-3, 0), "greater_equal": (3, 1)})
