@@ -29,7 +29,7 @@ def lower(program: Program, start: int, tensors: Sequence[Any], rewrites: Mappin
     """Raises a `Refusal` if the op at `start` stays in PyTorch."""
     device = _device(tensors[program.ops[start].reads[0]])
     builder = Builder(tensors, device)
-    stop, end = start, _end(program, start)
+    stop, end = start, ops.end_without_aliases(program, start, _end(program, start))
     while stop < end:
         try:
             _add(builder, program, stop)
@@ -38,7 +38,7 @@ def lower(program: Program, start: int, tensors: Sequence[Any], rewrites: Mappin
             if stop == start:
                 raise
             # The refused op may have left inputs and updates in the graph, so begin again without it.
-            builder, stop, end = Builder(tensors, device), start, stop
+            builder, stop, end = Builder(tensors, device), start, ops.end_without_aliases(program, start, stop)
 
     stretch = program.ops[start:stop]
     work = [lowering for op in stretch if (lowering := ops.LOWERINGS[op.function]) not in ops.VIEWS]
@@ -91,6 +91,4 @@ def _add(builder: Builder, program: Program, position: int) -> None:
     # Inside a plan no two tensors share memory. Where someone could tell the difference, PyTorch does the op.
     if op.writes == op.reads[0] and operand.is_input and result is not operand:
         raise Refusal("it overwrites a tensor from outside the plan")
-    if lowering in ops.VIEWS and (operand.is_input or program.last_use[op.reads[0]] > position):
-        raise Refusal("it is a view of a tensor that lives on")
     builder.values[op.writes] = result
