@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-NORM_STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
+from spotweld._fuse import norm
+
+NORM_STATE = norm.STATE
 # Questions that a trace answers, and the property of the forward's tensors that decides each answer.
 QUERIES = dict.fromkeys(("dim", "ndim", "ndimension"), "ndim")
 QUERIES |= dict.fromkeys(("__len__", "numel", "shape", "size"), "shape")
@@ -32,7 +34,7 @@ def frozen_norm_layer(module: nn.Module, x: Tensor, *_state: Tensor | None) -> A
 
 
 LAYERS = {batch_norm_layer, frozen_norm_layer}
-KEEP_SHAPE = {*LAYERS, functional.batch_norm, functional.relu}
+KEEP_SHAPE = {*LAYERS, norm.normalize, functional.batch_norm, functional.relu}
 
 
 def norm_layer(module: nn.Module) -> Callable[..., Any] | None:
@@ -68,7 +70,7 @@ def is_in_place(name: str, kwargs: Mapping[str, Any]) -> bool:
 @functools.cache
 def returns_tensor(function: Callable[..., Any]) -> bool:
     """Whether every call gives exactly one tensor."""
-    if function.__name__ in _TENSOR_METHODS:
+    if function in KEEP_SHAPE or function.__name__ in _TENSOR_METHODS:
         return True
     if getattr(function, "__module__", None) == functional.__name__:
         annotated = function.__annotations__.get("return")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 from spotweld import _core
-from spotweld._fuse import calls, layout
+from spotweld._fuse import calls, layout, norm
 from spotweld._fuse.builder import HALVES, Builder, Value, core_type
 from spotweld._fuse.ops.common import (
     HEAVY,
@@ -51,6 +52,52 @@ def count_batch(b: Builder, counter: Value) -> _core.Tensor:
     return count
 
 
+def _momentum(b: Builder, momentum: float | None, batches: Value | None, dtype: str) -> float | _core.Tensor:
+    """Counts the batch. Without a momentum, all batches weigh the same."""
+    count = count_batch(b, batches) if batches else None
+    if momentum is None and count is not None:
+        return _core.pointwise("div", [b.graph.constant(1), _core.cast(count, dtype)], dtype)
+    return momentum or 0.0
+
+
+@lowers(norm.normalize, kind=HEAVY)
+def normalize(
+    b: Builder,
+    input: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    batches: Value | None,
+    *settings: Any,
+) -> Value:
+    options = norm.Options(*settings)
+    require_float(input, 2, 3, 4)
+    _per_channel(input, running_mean, running_var, weight, bias)
+    dtypes = {vector.dtype for vector in (running_mean, running_var, weight, bias) if vector}
+    require(dtypes <= {input.dtype} or (input.dtype in HALVES and dtypes == {torch.float32}), "its types differ")
+    require((running_mean is None) == (running_var is None) and (options.training or running_mean))
+    require(not any(state and state.leaves for state in (running_mean, running_var)))
+    require(is_constant((options.momentum, options.eps)), "its momentum or eps is not a Python number")
+    require(options.eps > 0 or (options.eps == 0 and not options.training), "its eps is not positive")
+    require(options.group is None, "it is over a group of ranks")
+    order = layout.channels_last(input.rank)
+    x = b.read(input, order)
+    gain, shift = (b.read(vector) if vector else None for vector in (weight, bias))
+    if options.training:
+        count = math.prod(input.shape) // input.shape[1]
+        require(count > 1 or options.allow_single, "it has one value per channel")
+        y, mean, variance = _core.batch_norm(x, gain, shift, options.eps)
+        momentum = _momentum(b, options.momentum, batches, mean.dtype)
+        if running_mean and running_var:
+            _track(b, running_mean, mean, 1, momentum)
+            _track(b, running_var, variance, count / max(count - 1, 1), momentum)
+    else:
+        assert running_mean and running_var
+        y = _core.frozen_norm(x, gain, shift, b.read(running_mean), b.read(running_var), options.eps)
+    return b.result(y, order, image_format(input), input.dtype, input, weight, bias)
+
+
 @lowers(functional.batch_norm, kind=HEAVY)
 def batch_norm(
     b: Builder,
@@ -60,47 +107,19 @@ def batch_norm(
     weight: Value | None = None,
     bias: Value | None = None,
     training: bool = False,
-    momentum: float | _core.Tensor = 0.1,
+    momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Value:
-    require_float(input, 2, 3, 4)
-    _per_channel(input, running_mean, running_var, weight, bias)
-    dtypes = {vector.dtype for vector in (running_mean, running_var, weight, bias) if vector}
-    require(dtypes <= {input.dtype} or (input.dtype in HALVES and dtypes == {torch.float32}), "its types differ")
-    require((running_mean is None) == (running_var is None) and (training or running_mean))
-    require(not any(state and state.leaves for state in (running_mean, running_var)))
     require(eps > 0, "its eps is not positive")
-    order = layout.channels_last(input.rank)
-    x = b.read(input, order)
-    gain, shift = (b.read(vector) if vector else None for vector in (weight, bias))
-    if training:
-        count = math.prod(input.shape) // input.shape[1]
-        require(count > 1, "it has one value per channel")
-        y, mean, variance = _core.batch_norm(x, gain, shift, eps)
-        if running_mean and running_var:
-            _track(b, running_mean, mean, 1, momentum)
-            _track(b, running_var, variance, count / (count - 1), momentum)
-    else:
-        assert running_mean and running_var
-        y = _core.frozen_norm(x, gain, shift, b.read(running_mean), b.read(running_var), eps)
-    return b.result(y, order, image_format(input), input.dtype, input, weight, bias)
+    require(momentum is not None)
+    return normalize(b, input, weight, bias, running_mean, running_var, None, training, momentum, eps)
 
 
 @lowers(calls.batch_norm_layer, kind=HEAVY)
 def batch_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Value | None) -> Value:
-    weight, bias, mean, variance, batches = state
     require_float(x, *((4,) if type(module) is nn.BatchNorm2d else (2, 3)))
-    require(is_constant((module.momentum, module.eps)), "its momentum or eps is not a Python number")
-    momentum: float | _core.Tensor = module.momentum or 0.0
-    if module.training and not module.track_running_stats:
-        mean = variance = None
-    elif module.training and batches:
-        count = count_batch(b, batches)
-        if module.momentum is None:
-            wide = core_type(torch.promote_types(x.dtype, torch.float32))
-            momentum = _core.pointwise("div", [b.graph.constant(1), _core.cast(count, wide)], wide)
-    training = module.training or (mean is None and variance is None)
-    return batch_norm(b, x, mean, variance, weight, bias, training, momentum, module.eps)
+    require(not is_constant(module.eps) or module.eps > 0, "its eps is not positive")
+    return normalize(b, x, *norm.operands(module, state))
 
 
 @lowers(calls.frozen_norm_layer, kind=HEAVY)

@@ -1,0 +1,75 @@
+"""Process groups, and the collective that a norm makes over one."""
+
+from __future__ import annotations
+
+import datetime
+import weakref
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed import ProcessGroup, distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+
+# Each group lasts as long as the one that it was made from.
+_aligned: weakref.WeakKeyDictionary[ProcessGroup, dict[int, ProcessGroup]] = weakref.WeakKeyDictionary()
+_twins: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
+
+
+def world() -> ProcessGroup | None:
+    """The default group, if there is one. A traced forward may ask too, since this calls nothing."""
+    return distributed_c10d._world._default_pg
+
+
+def active_ddp() -> DistributedDataParallel | None:
+    """The wrapper whose forward is running."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def aligned_group(size: int) -> ProcessGroup | None:
+    """The group of `size` consecutive ranks that holds this one and starts at a multiple of `size`. None for 1.
+
+    Every rank must make the first call with each size.
+    """
+    if type(size) is not int or size < 1:
+        raise ValueError(f"a group's size must be a positive integer, got {size!r}")
+    if size == 1:
+        return None
+    everyone = world()
+    if everyone is None:
+        raise RuntimeError(f"a group of {size} ranks needs torch.distributed.init_process_group() to be called first")
+    if everyone.size() % size:
+        raise ValueError(f"a group's size must divide the world's {everyone.size()} ranks, got {size}")
+    if size == everyone.size():
+        return everyone
+    groups = _aligned.setdefault(everyone, {})
+    if size not in groups:
+        groups[size] = distributed.new_subgroups(size, timeout=_timeout(everyone))[0]  # type: ignore[no-untyped-call]
+    return groups[size]
+
+
+def apart_from_ddp(group: ProcessGroup) -> ProcessGroup:
+    """`group`, or a twin with the same ranks once DDP has been seen to use it.
+
+    A group runs its collectives in order. In DDP's own, backward would wait at each norm for the buckets in flight, and
+    a rank that runs a stretch in PyTorch would start its buckets between other norms than a rank that runs a plan.
+    """
+    ddp = active_ddp()
+    if ddp is not None and ddp.process_group is group and group not in _twins:
+        _twins[group] = distributed.new_group(
+            distributed.get_process_group_ranks(group),
+            _timeout(group),
+            distributed.get_backend(group),
+            use_local_synchronization=group.size() < distributed.get_world_size(),
+        )
+    return _twins.get(group, group)
+
+
+def all_gather(group: ProcessGroup, message: Tensor, gathered: Tensor) -> None:
+    """Both tensors are flat. NCCL only queues the work, behind that of the current stream."""
+    distributed.all_gather_into_tensor(gathered, message, apart_from_ddp(group))
+
+
+def _timeout(group: ProcessGroup) -> datetime.timedelta | None:
+    """A new group would otherwise get PyTorch's default. Not every backend tells."""
+    options = getattr(group._get_backend(torch.device(group._device_types[0])), "options", None)
+    return getattr(options, "_timeout", None)
