@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from spotweld._fuse import norm
+from spotweld import _ranks
+from spotweld._fuse import norm, overlap
 
 NORM_STATE = norm.STATE
 # Questions that a trace answers, and the property of the forward's tensors that decides each answer.
@@ -33,7 +35,13 @@ def frozen_norm_layer(module: nn.Module, x: Tensor, *_state: Tensor | None) -> A
     return type(module).forward(module, x)
 
 
-LAYERS = {batch_norm_layer, frozen_norm_layer}
+def sync_norm_layer(module: nn.Module, input: Tensor, *_state: Tensor | None) -> Any:
+    """Its own forward would make other collectives than the ranks that run it in a plan."""
+    group = norm.sync_group(module) if module.training else None
+    return type(module).forward(module, input) if group is None else norm.batch_norm(module, input, group)
+
+
+LAYERS = {batch_norm_layer, frozen_norm_layer, sync_norm_layer}
 KEEP_SHAPE = {*LAYERS, norm.normalize, functional.batch_norm, functional.relu}
 
 
@@ -42,16 +50,24 @@ def norm_layer(module: nn.Module) -> Callable[..., Any] | None:
     kind = type(module)
     if kind in (nn.BatchNorm1d, nn.BatchNorm2d) and kind.forward.__module__ == nn.BatchNorm2d.__module__:
         return batch_norm_layer
+    if kind is nn.SyncBatchNorm and kind.forward.__module__ == kind.__module__:
+        return sync_norm_layer
     if kind.__name__ == "FrozenBatchNorm2d" and kind.__module__ == kind.forward.__module__ == "torchvision.ops.misc":
         return frozen_norm_layer
     return None
+
+
+def plain_forward(module: nn.Module) -> Callable[..., Any]:
+    """What a fused module runs where it runs in PyTorch."""
+    return sync_norm_layer if type(module) is nn.SyncBatchNorm else type(module).forward
 
 
 def modes() -> tuple[object, ...]:
     """The settings that change what every call does. A trace belongs to one state of them."""
     cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
     cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    return torch.is_grad_enabled(), cuda, cpu
+    world = _ranks.world()
+    return torch.is_grad_enabled(), cuda, cpu, world and weakref.ref(world), overlap.bucket_bytes()
 
 
 def name(function: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from spotweld import _core
-from spotweld._fuse import ops
+from spotweld._fuse import ops, overlap
 from spotweld._fuse.builder import Builder
 from spotweld._fuse.plan import Plan
 from spotweld._fuse.program import Program, Refusal, fill
@@ -29,7 +29,8 @@ def lower(program: Program, start: int, tensors: Sequence[Any], rewrites: Mappin
     """Raises a `Refusal` if the op at `start` stays in PyTorch."""
     device = _device(tensors[program.ops[start].reads[0]])
     builder = Builder(tensors, device)
-    stop, end = start, ops.end_without_aliases(program, start, _end(program, start))
+    end = min(_end(program, start), overlap.next_cut(program, start, tensors))
+    stop, end = start, ops.end_without_aliases(program, start, end)
     while stop < end:
         try:
             _add(builder, program, stop)

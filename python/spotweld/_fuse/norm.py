@@ -114,7 +114,7 @@ def _apply(*args: Any) -> Any:
 
 
 def _gather(group: ProcessGroup | None, *vectors: Tensor) -> tuple[Tensor, ...]:
-    """Each vector as a matrix with a row for each rank. A plan sends the same message: see `src/graph/norm.cpp`."""
+    """Each vector as a matrix with a row for each rank. A plan sends the same message (`sync_norm.cpp`)."""
     gathered = message = torch.cat(vectors)
     if group is not None and not message.is_meta:
         gathered = message.new_empty(group.size() * len(message))
