@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 _CONSTANTS = (type(None), bool, int, float, str, bytes, range, type(...), enum.Enum)
-_TORCH_CONSTANTS = (torch.Size, torch.dtype, torch.device, torch.memory_format)
+_TORCH_CONSTANTS = (torch.Size, torch.dtype, torch.device, torch.memory_format, torch.distributed.ProcessGroup)
 
 
 class Refusal(BaseException):

@@ -95,7 +95,7 @@ class Region(Forward):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return type(self.module).forward(self.module, *args, **kwargs)
+            return calls.plain_forward(self.module)(self.module, *args, **kwargs)
         observe = observers.get()
         observer = observe(self.module) if observe else None
         outcome, values = self._prepare(args, kwargs)
@@ -103,7 +103,7 @@ class Region(Forward):
             return outcome.run(values, observer)
         if observer:
             observer.refused(None, outcome)
-        return type(self.module).forward(self.module, *args, **kwargs)
+        return calls.plain_forward(self.module)(self.module, *args, **kwargs)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Interpreter | str, list[Any]]:
         """The interpreter for a call and its first registers, or the reason why there is none."""

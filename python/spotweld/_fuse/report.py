@@ -80,7 +80,9 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
     if not isinstance(model, nn.Module):
         raise TypeError(f"explain: expected a torch.nn.Module, got {type(model).__name__}")
     # Pruning and `weight_norm` keep a computed weight in an attribute, which `deepcopy` rejects.
-    attributes = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
+    # It rejects process groups too, which the copy shares.
+    kinds = (Tensor, torch.distributed.ProcessGroup)
+    attributes = [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
     twin = copy.deepcopy(model, {id(value): _copy(value) for value in attributes})
     if not any(isinstance(vars(module).get("forward"), Region) for module in twin.modules()):
         fuse(twin)
