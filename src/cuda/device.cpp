@@ -96,13 +96,16 @@ Function Device::load(const std::shared_ptr<const Binary>& binary, const std::st
 
 void Device::launch(Function function, const LaunchShape& shape, void* arguments, void* stream, bool early) {
   const Driver& api = driver();
-  LaunchAttribute overlap{LaunchAttributeId::ProgrammaticStreamSerialization, {1}};
+  static const bool both = std::getenv("X_BOTH") != nullptr;  // EXPERIMENT
+  std::array attributes{LaunchAttribute{LaunchAttributeId::Cooperative, {shape.cooperative ? 1 : 0}},
+                        LaunchAttribute{LaunchAttributeId::ProgrammaticStreamSerialization, {1}}};
+  if (shape.cooperative && !both) early = false;
   const LaunchConfig config{.grid = {shape.blocks, 1, 1},
                             .block = {shape.threads, 1, 1},
                             .shared_bytes = shape.shared_bytes,
                             .stream = stream,
-                            .attributes = &overlap,
-                            .attribute_count = early ? 1 : 0};
+                            .attributes = attributes.data(),
+                            .attribute_count = early ? 2 : 1};
   api.require(api.cuLaunchKernelEx(&config, function.handle, &arguments, nullptr),
               "launch {} with {} blocks of {} threads and {} bytes of shared memory", function.name, shape.blocks,
               shape.threads, shape.shared_bytes);

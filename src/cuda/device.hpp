@@ -55,6 +55,7 @@ struct LaunchShape {
   int blocks = 1;
   int threads = 1;
   int shared_bytes = 0;
+  bool cooperative = false;  ///< All blocks run at once, so they may wait for each other.
 };
 
 class Device {

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "base/environment.hpp"
+
 namespace spotweld::cuda {
 namespace {
 
@@ -12,11 +14,6 @@ int64_t upper_corner(const Taps& taps, int64_t inputs, int64_t outputs) {
 }
 
 int64_t reach(const Taps& taps) { return int64_t{taps.size - 1} * std::abs(taps.dilation); }
-
-bool has_switch(const char* name) {
-  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
-  return text != nullptr && std::string_view(text) == "1";
-}
 
 }  // namespace
 
@@ -29,7 +26,7 @@ double soft_max(std::initializer_list<double> times) {
 bool suits_hopper(const Context& context, const Operand& operand) {
   const DType dtype = context.plan.buffers[operand.access.buffer].dtype;
   return context.hardware.capability == 90 && (is_half(dtype) || is_quantized(dtype)) &&
-         channels(operand.shape) * size_of(dtype) % 16 == 0 && !has_switch("SPOTWELD_PORTABLE");
+         channels(operand.shape) * size_of(dtype) % 16 == 0 && environment("SPOTWELD_PORTABLE") != "1";
 }
 
 bool fits_im2col(const Operand& x, const Filter& filter, int64_t height, int64_t width) {
@@ -80,6 +77,35 @@ void add_im2col_map(Arguments& arguments, const Plan& plan, const Operand& x, co
     layout.byte_strides[axis] = size_of(layout.dtype) * (stride > 0 ? stride : product(x.shape, 3 - axis, 4));
   }
   arguments.add_map(layout, x.access.buffer, x.access.offset * size_of(layout.dtype));
+}
+
+void add_filter_map(Arguments& arguments, const Plan& plan, const Product& product) {
+  const auto& [shape, access] = product.w;
+  const DType dtype = plan.buffers[access.buffer].dtype;
+  const bool is_batched = product.batches > 1;
+  const auto filters = static_cast<uint64_t>(shape[0] / product.batches);
+  const auto count = static_cast<uint64_t>(taps(product.window) * product.batches);
+  const auto row = static_cast<uint64_t>(shape[3] * size_of(dtype));
+  arguments.add_map({.dtype = dtype,
+                     .rank = 3,
+                     .sizes = {static_cast<uint64_t>(shape[3]), count, filters},
+                     .byte_strides = {is_batched ? row * filters : row, is_batched ? row : row * count},
+                     .box = {box_columns(dtype), 1, kBox}},
+                    access.buffer, access.offset * size_of(dtype));
+}
+
+void add_epilogue(Arguments& arguments, const Plan& plan, const Kernel& kernel, const Routes& routes,
+                  const ProgramCode& program) {
+  const auto add_maps = [&](const std::vector<Route>& side, auto access_of) {
+    for (int i = 0; i < length(side); ++i) {
+      if (side[i] == Route::kTile) add_matrix_map(arguments, plan, access_of(i), kernel.shape, kBox);
+    }
+    if (!contains(side, Route::kTile)) arguments.add(TensorMap{});
+  };
+  add_maps(routes.loads, [&](int i) { return kernel.program.loads[i]; });
+  add_maps(routes.stores, [&](int i) { return Access{.buffer = kernel.stores[i].buffer}; });
+  program.pack(arguments);
+  arguments.align(alignof(TensorMap));
 }
 
 }  // namespace spotweld::cuda

@@ -1,13 +1,9 @@
-// What the two Hopper launchers share: what TMA can load, and how a tile is chosen.
+// The Hopper launchers, and what they share: what TMA can load, and its maps.
 #pragma once
 
-#include "cuda/launch.hpp"
+#include "cuda/program.hpp"
 
 namespace spotweld::cuda {
-
-// An H100's rates, in the cost models' unit: cycles of one multiprocessor.
-constexpr double kMacsPerCycle = 2048;
-constexpr double kMemoryBytesPerCycle = 12.5;
 
 /// The time of things that overlap, though never perfectly.
 double soft_max(std::initializer_list<double> times);
@@ -26,16 +22,17 @@ void add_matrix_map(Arguments& arguments, const Plan& plan, const Access& dense,
 void add_im2col_map(Arguments& arguments, const Plan& plan, const Operand& x, const Filter& filter, int64_t height,
                     int64_t width, int pixels);
 
-template <class Tile>
-Tile choose_tile(std::vector<Tile> tiles, const Context& context, Launch& launch) {
-  std::ranges::stable_sort(tiles, {}, &Tile::cycles);
-  launch.candidates = length(tiles);
-  return tiles[context.rank % length(tiles)];
-}
+void add_filter_map(Arguments& arguments, const Plan& plan, const Product& product);
+/// As `Slots::Arguments`.
+void add_epilogue(Arguments& arguments, const Plan& plan, const Kernel& kernel, const Routes& routes,
+                  const ProgramCode& program);
 
 /// The stages are a convolution, then any weight gradients that read its first store.
 bool is_hopper_conv(const Context& context, std::span<const Kernel> stages);
 Launch launch_hopper_conv(Context& context, const Step& stages);
+/// Each layer is a narrow matrix product of the one before.
+bool is_hopper_chain(const Context& context, std::span<const Kernel> layers);
+Launch launch_hopper_chain(Context& context, const Step& layers);
 bool is_hopper_wgrad(const Context& context, const Kernel& kernel);
 Launch launch_hopper_wgrad(Context& context, const Kernel& kernel);
 

@@ -107,7 +107,7 @@ class Planner {
       if (cross.box.first_channel == 0) context.set_parts(cross.result, tile.row_blocks, Route::kSplitSum);
     }
 
-    const ProgramCode program(context, kernel_, matrix(), routes_);
+    const ProgramCode program(context, kernel_, matrix_of(kernel_), routes_);
     launch.shape = {to_index(tile.row_blocks * channel_tiles(tile)), 3 * 128, shared_bytes(tile)};
     pack(launch.arguments, tile, program);
 
@@ -129,7 +129,6 @@ class Planner {
   }
 
  private:
-  [[nodiscard]] Matrix matrix() const { return {kernel_.shape, length(kernel_.shape) - 1}; }
   [[nodiscard]] DType type_of(const Operand& operand) const {
     return context_.plan.buffers[operand.access.buffer].dtype;
   }
@@ -157,7 +156,7 @@ class Planner {
   }
 
   void choose_routes() {
-    routes_ = routes_of(context_, kernel_, matrix(), 8);
+    routes_ = routes_of(context_, kernel_, matrix_of(kernel_), kVectorWidth);
     for (int i = 0; i < length(kernel_.program.loads); ++i) {
       routes_.loads[i] = stage(routes_.loads[i], kernel_.program.loads[i].buffer, in_, kMaxTileLoads);
     }
@@ -305,30 +304,8 @@ class Planner {
                        tile.halo ? (tile.pixels + kHalo) / 2 : tile.pixels);
       }
     }
-    for (const Product& product : products_) {
-      const auto& [shape, access] = product.w;
-      const DType dtype = type_of(product.w);
-      const auto filters = static_cast<uint64_t>(shape[0] / batches_);
-      const auto count = static_cast<uint64_t>(taps(product.window) * batches_);
-      const auto row = static_cast<uint64_t>(row_bytes(product.w));
-      arguments.add_map({.dtype = dtype,
-                         .rank = 3,
-                         .sizes = {static_cast<uint64_t>(shape[3]), count, filters},
-                         .byte_strides = {batches_ > 1 ? row * filters : row, batches_ > 1 ? row : row * count},
-                         .box = {box_columns(dtype), 1, kBox}},
-                        access.buffer, access.offset * size_of(dtype));
-    }
-
-    const auto add_tile_maps = [&](const std::vector<Route>& routes, auto access_of) {
-      for (int i = 0; i < length(routes); ++i) {
-        if (routes[i] == Route::kTile) add_matrix_map(arguments, plan, access_of(i), output_, kBox);
-      }
-      if (!contains(routes, Route::kTile)) arguments.add(TensorMap{});
-    };
-    add_tile_maps(routes_.loads, [&](int i) { return kernel_.program.loads[i]; });
-    add_tile_maps(routes_.stores, [&](int i) { return Access{.buffer = kernel_.stores[i].buffer}; });
-    program.pack(arguments);
-    arguments.align(alignof(TensorMap));
+    for (const Product& product : products_) add_filter_map(arguments, plan, product);
+    add_epilogue(arguments, plan, kernel_, routes_, program);
 
     for (const Cross& cross : crosses_)
       add_matrix_map(arguments, plan, cross.operand->access, cross.operand->shape, kBox);

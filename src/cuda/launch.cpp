@@ -26,6 +26,11 @@ void Context::set_parts(const Kernel& kernel, int64_t parts) {
   }
 }
 
+int store_of(const Kernel& kernel, BufferId buffer) {
+  const auto store = std::ranges::find(kernel.stores, buffer, &Store::buffer);
+  return store == kernel.stores.end() ? -1 : static_cast<int>(store - kernel.stores.begin());
+}
+
 int to_index(int64_t count) {
   constexpr int64_t kLimit = std::numeric_limits<int>::max() - (1 << 16);
   check(count <= kLimit, "cuda: a tensor has {} rows or channels; the limit is {}", count, kLimit);

@@ -38,6 +38,20 @@ struct Context {
   void set_parts(const Kernel& kernel, int64_t parts);
 };
 
+// An H100's rates, in the cost models' unit: cycles of one multiprocessor.
+constexpr double kMacsPerCycle = 2048;
+constexpr double kMemoryBytesPerCycle = 12.5;
+
+template <class Tile>
+Tile choose_tile(std::vector<Tile> tiles, const Context& context, Launch& launch) {
+  std::ranges::stable_sort(tiles, {}, &Tile::cycles);
+  launch.candidates = length(tiles);
+  return tiles[context.rank % length(tiles)];
+}
+
+/// The store that writes a buffer, or -1.
+int store_of(const Kernel& kernel, BufferId buffer);
+
 /// Narrows a count of rows, columns or blocks, with room for a last ragged tile.
 int to_index(int64_t count);
 Divisor make_divisor(int64_t value);

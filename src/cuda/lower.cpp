@@ -4,6 +4,7 @@
 
 #include "base/check.hpp"
 #include "cuda/hopper.hpp"
+#include "cuda/resident.hpp"
 #include "cuda/stages.hpp"
 #include "cuda/streaming.hpp"
 
@@ -42,6 +43,8 @@ Launch make_launch(Context& context, const Step& step) {
     bytes += context.plan.buffers[id].partial ? 0 : context.plan.buffers[id].bytes;
   if (bytes > 8 << 20) context.reversed = !context.reversed;
 
+  if (is_resident(context, step)) return launch_resident(context, step);
+  if (is_hopper_chain(context, step)) return launch_hopper_chain(context, step);
   if (is_hopper_conv(context, step)) return launch_hopper_conv(context, step);
   if (is_hopper_wgrad(context, step[0])) return launch_hopper_wgrad(context, step[0]);
   return launch_streaming(context, step);

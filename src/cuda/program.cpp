@@ -58,7 +58,7 @@ bool is_vector(const Buffer& buffer, const Access& access, const Matrix& matrix,
 
 /// `otherwise` is the type of a port without a buffer.
 std::string port(const Context& context, BufferId buffer, Route route, std::string_view otherwise) {
-  constexpr std::array kRoutes{"Element", "Vector", "Tile", "Column", "ColumnVector", "SplitSum",
+  constexpr std::array kRoutes{"Element", "Vector", "Tile", "Column", "ColumnVector", "Handed",        "SplitSum",
                                "Sum",     "Max",    "Min",  "Mean",   "Variance",     "VarianceOfLast"};
   const std::string_view type = buffer < 0                        ? otherwise
                                 : context.layouts[buffer].is_bits ? "Bit"
@@ -122,7 +122,7 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
   const auto add_port = [&](std::vector<std::string>& ports, const Access& access, Route route,
                             std::string_view otherwise) {
     const bool is_bits = access.buffer >= 0 && context.layouts[access.buffer].is_bits;
-    if (route != Route::kTile && route < Route::kSplitSum && !is_bits) {
+    if (route != Route::kTile && route < Route::kHanded && !is_bits) {
       locations +=
           fmt::format("    if constexpr (I == {}) {{\n{}    }}\n", loads.size() + stores.size(), locate(access));
     }

@@ -17,6 +17,9 @@ struct Matrix {
   [[nodiscard]] int64_t columns() const { return product(shape, split, length(shape)); }
 };
 
+/// With the channels as its columns.
+inline Matrix matrix_of(const Kernel& kernel) { return {kernel.shape, length(kernel.shape) - 1}; }
+
 struct Routes {
   std::vector<Route> loads;  ///< Of `sources`.
   std::vector<Route> stores;

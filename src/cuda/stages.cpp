@@ -1,6 +1,7 @@
 #include "cuda/stages.hpp"
 
 #include "cuda/hopper.hpp"
+#include "cuda/resident.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -19,28 +20,106 @@ bool append(const Context& context, Step& stages, const Kernel& kernel, const Op
   return false;
 }
 
+/// Moves a weight gradient into the step of the convolution that makes its wide operand.
+std::vector<Step> cross_gradients(const Context& context, std::vector<Step> old) {
+  std::vector<int> written_at(context.plan.buffers.size(), -1);
+  std::vector<Step> steps;
+  for (Step& step : old) {
+    int at = length(steps);
+    const auto* gradient = std::get_if<WeightGradient>(&step[0].core);
+    if (gradient != nullptr && gradient->window == Window{} && is_hopper_wgrad(context, step[0])) {
+      const auto [older, newer] = std::minmax(gradient->x, gradient->dy, [&](const Operand& a, const Operand& b) {
+        return written_at[a.access.buffer] < written_at[b.access.buffer];
+      });
+      const int host = written_at[newer.access.buffer];
+      if (host > written_at[older.access.buffer] && append(context, steps[host], step[0], newer, older)) at = host;
+    }
+    for (const Kernel& kernel : step) {
+      for (const BufferId id : writes(kernel)) written_at[id] = at;
+    }
+    if (at == length(steps)) steps.push_back(std::move(step));
+  }
+  return steps;
+}
+
+bool feeds(const Kernel& from, const Kernel& to) {
+  return std::ranges::any_of(writes(from), [&](BufferId id) { return contains(reads(to), id); });
+}
+
+bool feeds(const Step& from, const Step& to) {
+  return std::ranges::any_of(from, [&](const Kernel& writer) {
+    return std::ranges::any_of(to, [&](const Kernel& reader) { return feeds(writer, reader); });
+  });
+}
+
+bool is_plain(const Step& step) { return !step.empty() && std::holds_alternative<std::monostate>(step[0].core); }
+
+/// A step between two layers that only prepares weights moves in front of their chain.
+std::vector<Step> chain_layers(const Context& context, std::vector<Step> old) {
+  std::vector<Step> steps;
+  for (Step& step : old) {
+    int host = length(steps) - 1;
+    if (host > 0 && is_plain(steps[host]) && !feeds(steps[host - 1], steps[host])) --host;
+    if (host >= 0 && !is_plain(steps[host]) && !is_plain(step)) {
+      Step chain = steps[host];
+      chain.insert(chain.end(), step.begin(), step.end());
+      if (is_hopper_chain(context, chain)) {
+        step = std::move(chain);
+        steps.erase(steps.begin() + host);
+      }
+    }
+    steps.push_back(std::move(step));
+  }
+  return steps;
+}
+
+/// Takes a reduction, its finisher and their user out of three neighbouring steps. Empty if there are none.
+Step take_passes(const Context& context, std::span<Step, 3> steps) {
+  for (auto reduce = steps[0].begin(); reduce != steps[0].end(); ++reduce) {
+    const auto follows = [&](const Kernel& kernel) { return feeds(*reduce, kernel); };
+    if (reduce->reductions.empty() || std::ranges::count_if(steps[1], follows) != 1) continue;
+    const auto finish = std::ranges::find_if(steps[1], follows);
+    const auto apply = std::ranges::find_if(steps[2], [&](const Kernel& kernel) { return feeds(*finish, kernel); });
+    if (apply == steps[2].end()) continue;
+    Step stages{*reduce, *finish, *apply};
+    if (!is_resident(context, stages)) continue;
+    steps[0].erase(reduce);
+    steps[1].erase(finish);
+    steps[2].erase(apply);
+    return stages;
+  }
+  return {};
+}
+
+/// What else the first two steps hold runs before the passes, or beside them if it is a single element.
+std::vector<Step> join_passes(const Context& context, std::vector<Step> steps) {
+  for (int at = 0; at + 2 < length(steps); ++at) {
+    const std::span<Step, 3> three(&steps[at], 3);
+    if (!std::ranges::all_of(three, is_plain)) continue;
+    Step stages = take_passes(context, three);
+    if (stages.empty()) continue;
+    for (Step& step : three.first<2>()) {
+      std::erase_if(step, [&](const Kernel& kernel) {
+        const auto waits = [&](const Kernel& other) { return &other != &kernel && feeds(kernel, other); };
+        if (!is_single(context.plan, kernel) || std::ranges::any_of(stages, waits) ||
+            std::ranges::any_of(three[1], waits))
+          return false;
+        stages.push_back(kernel);
+        return true;
+      });
+    }
+    at += 2;
+    steps.insert(steps.begin() + at, std::move(stages));
+  }
+  std::erase_if(steps, [](const Step& step) { return step.empty(); });
+  return steps;
+}
+
 }  // namespace
 
 void chain_stages(Context& context) {
   for (Segment& segment : context.plan.segments) {
-    std::vector<int> written_at(context.plan.buffers.size(), -1);
-    std::vector<Step> steps;
-    for (Step& step : segment.steps) {
-      int at = length(steps);
-      const auto* gradient = std::get_if<WeightGradient>(&step[0].core);
-      if (gradient != nullptr && gradient->window == Window{} && is_hopper_wgrad(context, step[0])) {
-        const auto [older, newer] = std::minmax(gradient->x, gradient->dy, [&](const Operand& a, const Operand& b) {
-          return written_at[a.access.buffer] < written_at[b.access.buffer];
-        });
-        const int host = written_at[newer.access.buffer];
-        if (host > written_at[older.access.buffer] && append(context, steps[host], step[0], newer, older)) at = host;
-      }
-      for (const Kernel& kernel : step) {
-        for (const BufferId id : writes(kernel)) written_at[id] = at;
-      }
-      if (at == length(steps)) steps.push_back(std::move(step));
-    }
-    segment.steps = std::move(steps);
+    segment.steps = join_passes(context, chain_layers(context, cross_gradients(context, std::move(segment.steps))));
   }
 }
 

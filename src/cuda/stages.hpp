@@ -4,7 +4,7 @@
 
 namespace spotweld::cuda {
 
-/// Moves a weight gradient into the step of the convolution that makes its wide operand, where that fits on chip.
+/// Gathers kernels that feed each other into one step, where a skeleton can keep what passes between them on chip.
 void chain_stages(Context& context);
 
 }  // namespace spotweld::cuda

@@ -9,28 +9,16 @@
 namespace spotweld::cuda {
 namespace {
 
-constexpr int kVectorWidth = 8;
-/// What `live_values` may reach with two blocks on a multiprocessor, and with one.
-constexpr int kRoomForTwoBlocks = 80;
-constexpr int kRoomForOneBlock = 160;
-
 bool is_contraction(const Kernel& kernel) {
   return std::holds_alternative<Convolution>(kernel.core) || std::holds_alternative<WeightGradient>(kernel.core);
 }
 
-/// About how many registers a thread needs for data.
-int live_values(const Kernel& kernel, int split, int width, int unroll) {
-  int count = 0;
-  const auto add_loads = [&](const Program& program, int rows_at_once) {
-    for (const Access& load : program.loads) {
-      const bool by_row = std::any_of(load.strides.begin(), load.strides.begin() + split, std::identity{});
-      count += by_row || !load.guards.empty() ? (rows_at_once + 1) / 2 + 1 : 1;
-    }
-  };
-  add_loads(kernel.program, unroll);
-  if (const auto* pooling = std::get_if<Pooling>(&kernel.core)) add_loads(pooling->prologue, 4);
-  for (const Reduction& reduction : kernel.reductions) count += reduction.op == Op::Moments ? 3 : 1;
-  return (count + kernel.program.core_results) * width * size_of(kernel.real) / 4;
+/// Gathering a window's taps, or summing in fp64, takes more registers than two blocks could have.
+bool has_large_core(const Kernel& kernel) {
+  const auto* convolution = std::get_if<Convolution>(&kernel.core);
+  const auto has_taps = [](const Product& product) { return product.window != Window{}; };
+  return (convolution != nullptr && std::ranges::any_of(convolution->products, has_taps)) ||
+         (is_contraction(kernel) && kernel.real == DType::Float64);
 }
 
 struct Columns {
@@ -84,8 +72,7 @@ class Job {
     program_.emplace(context, kernel_, matrix, routes);
     definitions = fmt::format("{}{}using Type = Job<{}, Program, {}, {}>;\n", core.definitions,
                               program_->definition("Program"), core.type, width, unroll);
-    fits_twice = live_values(kernel_, split, width, unroll) <= kRoomForTwoBlocks &&
-                 !(is_contraction(kernel_) && kernel_.real == DType::Float64);
+    fits_twice = live_values(kernel_, split, width, unroll) <= kRoomForTwoBlocks && !has_large_core(kernel_);
     const int values = std::max(is_contraction(kernel_) ? 2 * kPortableDepth * kPortablePitch : 0,
                                 kernel_.reductions.empty() ? 0 : 3 * width * kStreamingThreads);
     shared_bytes = values * size_of(kernel_.real);
@@ -183,6 +170,20 @@ class Job {
 };
 
 }  // namespace
+
+int live_values(const Kernel& kernel, int split, int width, int unroll) {
+  int count = 0;
+  const auto add_loads = [&](const Program& program, int rows_at_once) {
+    for (const Access& load : program.loads) {
+      const bool by_row = std::any_of(load.strides.begin(), load.strides.begin() + split, std::identity{});
+      count += by_row || !load.guards.empty() ? (rows_at_once + 1) / 2 + 1 : 1;
+    }
+  };
+  add_loads(kernel.program, unroll);
+  if (const auto* pooling = std::get_if<Pooling>(&kernel.core)) add_loads(pooling->prologue, 4);
+  for (const Reduction& reduction : kernel.reductions) count += reduction.op == Op::Moments ? 3 : 1;
+  return (count + kernel.program.core_results) * width * size_of(kernel.real) / 4;
+}
 
 bool streams_channel_bytes(const Context& context, const Kernel& kernel) {
   const auto [split, width] = choose_columns(context, kernel);

@@ -89,7 +89,9 @@ class Partitioner {
 
   void place_segment() {
     std::vector<std::pair<NodeId, Destination>> waiting;
-    for (const NodeId id : needed()) {
+    const std::vector<NodeId> ids = needed();
+    forget_cheap_values(ids);
+    for (const NodeId id : ids) {
       if (!std::exchange(states_[id].visited, true)) visit(id);
       for (const Destination& output : states_[id].outputs) {
         if (output.segment != segment_) continue;
@@ -101,6 +103,30 @@ class Partitioner {
       }
     }
     for (const auto& [id, output] : waiting) write(id, output);
+  }
+
+  /// An earlier segment's value that is one op away from a tensor which this one reads anyway, such as a norm's result,
+  /// is computed again instead of saved. Behind a core a test of it is still saved, as a bit, which is less work there.
+  void forget_cheap_values(const std::vector<NodeId>& ids) {
+    std::map<NodeId, bool> only_tested;  // Of all that this segment reads of the earlier ones.
+    for (const NodeId id : ids) {
+      if (states_[id].visited) continue;
+      for (const NodeId arg : graph_[id].args) {
+        if (states_[arg].visited) only_tested.try_emplace(arg, true).first->second &= graph_[id].dtype == DType::Bool;
+      }
+    }
+    for (const auto& [id, is_only_tested] : only_tested) {
+      const Node& node = graph_[id];
+      if (!is_pointwise(node.op) || states_[id].view || rows(node.shape) == 1) continue;
+      const auto is_at_hand = [&, is_test = is_only_tested](NodeId arg) {
+        const State& state = states_[arg];
+        if (state.is_free || graph_[arg].shape != node.shape) return true;
+        const bool is_behind_core = state.home >= 0 && groups_[state.home].core_node >= 0;
+        static const bool always = std::getenv("X_REDO") != nullptr;  // EXPERIMENT
+        return state.view && only_tested.contains(arg) && (always || !(is_test && is_behind_core));
+      };
+      if (std::ranges::all_of(node.args, is_at_hand)) states_[id].home = -1;
+    }
   }
 
   /// Such an output waits, since the kernel that finishes a reduction may compute it anyway, and would then read it.

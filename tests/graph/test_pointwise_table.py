@@ -64,6 +64,8 @@ def test_values(op: str) -> None:
 def test_gradients(op: str) -> None:
     arity, reference = OPS[op]
     args = operands(GRID, arity)
+    if op == "clamp":  # PyTorch's versions differ at its kinks, which have a test of their own.
+        args = [(x.detach() + i / 16).requires_grad_() for i, x in enumerate(args)]
     result = reference(*args)
     seed = torch.rand_like(result) + 1
     direct = Direct()
@@ -74,3 +76,11 @@ def test_gradients(op: str) -> None:
         defined = theirs.isfinite()
         torch.testing.assert_close(ours[defined], theirs[defined], rtol=1e-10, atol=1e-10)
         assert not ours[~defined].isfinite().any()
+
+
+def test_a_value_on_a_bound_of_clamp_takes_the_gradient() -> None:
+    direct = Direct()
+    inputs = [direct.input(torch.tensor(values)) for values in ([1.0, 2, 1], [1.0, 1, 1], [2.0, 2, 1])]
+    y, g = _core.pointwise("clamp", inputs), direct.input(torch.ones(3))
+    found = direct.run(*(_core.gradient(x, [y], [g]) for x in inputs))
+    assert [x.tolist() for x in found] == [[1, 1, 1], [0, 0, 0], [0, 0, 0]]

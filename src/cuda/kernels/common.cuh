@@ -52,6 +52,16 @@ T& shared_as() {
   return *reinterpret_cast<T*>(shared_memory);
 }
 
+/// Ends a wait that takes too long by writing to address 0, which fails the launch and every CUDA call after it. A
+/// `trap` would do the same, but makes the compiler ignore the roles' register budgets.
+template <class Done>
+void poll(Done done) {
+  constexpr u32 kTries = 1 << 24;
+  for (u32 tries = 0; !done(); ++tries) {
+    if (tries == kTries) asm volatile("st.global.u32 [%0], %1;" ::"l"(0ull), "r"(tries));
+  }
+}
+
 /// Lets the next kernel start its own set-up, then waits for the previous kernel's results. Every thread calls this
 /// before it touches global memory.
 inline void await_previous_kernel() {

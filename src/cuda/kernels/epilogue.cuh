@@ -96,16 +96,18 @@ class Epilogue {
   /// The chunk's first output as an operand of the tensor cores: whole, and zero past the last row.
   const SwizzledTile<kBox>& share_first_store(const ChunkRows& chunk, int barrier_id) const {
     const auto& tile = slots_.template tile<Out, 0>(use_);
-    if (chunk.first + kBox > program_.rows) {
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (chunk.rows[i / 2] < 0) clear_shared(tile.address(2 * lane_index() + i / 2, 2 * warp() + i % 2));
-      }
-    }
+    if (chunk.first + kBox > program_.rows) clear(tile, [&](int e, int /*piece*/) { return chunk.rows[e] < 0; });
     fence_async_proxy();
     sync_named(barrier_id, kWarpgroup);
     return tile;
+  }
+
+  /// Makes an output zero past the last channel, where a product that reads it has no use for an Inf.
+  template <int I>
+  void clear_spare_channels() const {
+    if (slots_.channel + kBox <= program_.columns) return;
+    clear(slots_.template tile<Out, I>(use_),
+          [&](int /*e*/, int piece) { return slots_.channel + 8 * piece >= program_.columns; });
   }
 
   /// Hands the slot back to the mover.
@@ -144,6 +146,17 @@ class Epilogue {
   static int warp() { return threadIdx.x / 32 % 4; }
   int own_channel(int h) const { return slots_.channel + 16 * warp() + 8 * h + lane_index() / 4; }
   int clamped_channel(int h) const { return min(own_channel(h), program_.columns - 1); }
+
+  /// Of the pieces that this warp has written, a lane looks at those of its two pixels.
+  template <class IsSpare>
+  static void clear(const SwizzledTile<kBox>& tile, IsSpare is_spare) {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int piece = 2 * warp() + i % 2;
+      if (is_spare(i / 2, piece)) clear_shared(tile.address(2 * lane_index() + i / 2, piece));
+    }
+  }
 
   static u32 matrix_row(const SwizzledTile<kBox>& tile, int quarter) {
     const int lane = lane_index();

@@ -87,6 +87,7 @@ enum class Route : unsigned char {
   kTile,          ///< By TMA.
   kColumn,        ///< Once, since it is the same in every row.
   kColumnVector,  ///< Likewise, neighbouring columns together.
+  kHanded,        ///< Likewise, from an earlier stage of the same launch.
   kSplitSum,      ///< The sum of a weight gradient's parts, which are whole tensors one after another.
   kSum,           ///< The rest merge a reduction's parts.
   kMax,
@@ -109,6 +110,15 @@ struct Sweep {
   int parts;       ///< Of the partial results that the program loads.
   int lanes_log2;  ///< Neighbouring threads that share the merging of those parts.
   int discards;    ///< Each cache line of those parts is read by one block alone, which may then drop it.
+  int reversed;
+};
+
+/// How the resident skeleton's blocks cover rows x columns. A block takes every `row_blocks`-th chunk, in *turns*.
+struct Residence {
+  Divisor column_blocks;
+  int row_blocks;
+  int chunks;
+  int kept_turns;  ///< So many of the first turns stay in shared memory.
   int reversed;
 };
 
@@ -156,6 +166,11 @@ constexpr int kBoxBytes = kBox * kBox * 2;
 /// The extra pixels of a tile from which every tap of a filter's row reads.
 constexpr int kHalo = 16;
 constexpr int kStreamingThreads = 256;
+constexpr int kResidentThreads = 512;
+/// The columns of a thread, where they move together.
+constexpr int kVectorWidth = 8;
+/// The widest output of a layer in a chain, in boxes.
+constexpr int kChainBoxes = 2;
 /// The parts of a weight gradient that a thread loads at once: an eighth of one for each of 132 multiprocessors.
 constexpr int kSplitBatch = 17;
 /// The portable contraction's tile: rows and columns, depth, and pitch in shared memory.

@@ -39,13 +39,8 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
-  /// A wait that never ends writes to address 0, which fails the launch and every CUDA call after it. A `trap`
-  /// would do the same, but makes the compiler ignore the roles' register budgets.
   void wait(u32 parity) {
-    constexpr u32 kTries = 1 << 24;
-    for (u32 tries = 0; !try_wait(parity); ++tries) {
-      if (tries == kTries) asm volatile("st.global.u32 [%0], %1;" ::"l"(0ull), "r"(tries));
-    }
+    poll([&] { return try_wait(parity); });
   }
 
   [[nodiscard]] u32 address() const { return shared_address(this); }

@@ -18,7 +18,7 @@ struct Port {
   using Type = T;
   static constexpr Route kRoute = R;
   static constexpr bool kIsBit = kSame<T, Bit>;
-  static constexpr bool kIsColumn = R == Route::kColumn || R == Route::kColumnVector;
+  static constexpr bool kIsColumn = R == Route::kColumn || R == Route::kColumnVector || R == Route::kHanded;
 };
 
 /// An element's offset. A miss reads as zero.

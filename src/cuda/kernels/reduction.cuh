@@ -107,16 +107,18 @@ struct Moments {
   static double share(double amount, double count) { return amount / fmax(count, 1.0); }
 };
 
+template <class Reduction>
+void merge_with_lane(Reduction& mine, int distance) {
+  Reduction other;
+#pragma unroll
+  for (int f = 0; f < Reduction::kFields; ++f) other.fields[f] = __shfl_xor_sync(kAllLanes, mine.fields[f], distance);
+  mine.merge(other);
+}
+
 /// Merges the results of 2^lanes_log2 neighbouring lanes. The first of them has the answer.
 template <class Reduction>
 void merge_lanes(Reduction& mine, int lanes_log2) {
-  for (int level = 0; level < lanes_log2; ++level) {
-    Reduction other;
-#pragma unroll
-    for (int f = 0; f < Reduction::kFields; ++f)
-      other.fields[f] = __shfl_xor_sync(kAllLanes, mine.fields[f], 1 << level);
-    mine.merge(other);
-  }
+  for (int level = 0; level < lanes_log2; ++level) merge_with_lane(mine, 1 << level);
 }
 
 template <class Reduction>

@@ -13,6 +13,12 @@ struct ChunkRows {
   int first;  // Of the chunk, in the order of computing.
   int rows[2];
 
+  /// For pixels that are the rows from `first` on, of `end`.
+  static ChunkRows dense(int first, int end) {
+    const int row = first + 2 * lane_index();
+    return {first, {row < end ? row : -1, row + 1 < end ? row + 1 : -1}};
+  }
+
   /// Of pixel `2 * owner + e`.
   [[nodiscard]] int of(int owner, int e) const { return __shfl_sync(kAllLanes, rows[e], owner); }
 };
@@ -197,7 +203,7 @@ class Mover {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         store_piece(store_address<I>(program_, rows[i], slots_.channel + piece * 8), pieces[i],
-                    rows[i] >= 0 & has_piece());
+                    (rows[i] >= 0) & has_piece());
       }
     }
   }

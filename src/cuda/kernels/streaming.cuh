@@ -2,8 +2,7 @@
 // and running reductions stay in its registers. Several small jobs may share a launch.
 #pragma once
 
-#include "program.cuh"
-#include "reduction.cuh"
+#include "rows.cuh"
 
 namespace spotweld::cuda {
 
@@ -16,122 +15,6 @@ struct Cursor {
   int first_column;  // The block's.
   int rows[kUnroll];
   int patch;  // For a core with a `patch_row`, whose threads take patches of its choosing instead of rows.
-};
-
-/// Reads a program's loads for one thread, which has `kUnroll` rows in flight.
-template <class Program, int kWidth, int kUnroll = 1>
-class Reader {
- public:
-  using Real = typename Program::Real;
-  using Loads = typename Program::Loads;
-
-  Reader(const Program& program, const Sweep& sweep, int column) : program_(program), sweep_(sweep), column_(column) {
-    unrolled<Loads::kSize>([&]<int I>() {
-      if constexpr (Loads::template At<I>::kIsColumn) load<I>(0, columns_[I]);
-    });
-  }
-
-  void read(int row, Real (&in)[kWidth][kInputs<Program>]) const {
-    Moments<Real> moments;
-    unrolled<Loads::kSize>([&]<int I>() {
-      constexpr bool kIsColumn = Loads::template At<I>::kIsColumn;
-      Real values[kWidth];
-      if constexpr (Loads::template At<I>::kRoute >= Route::kMean) {
-        if constexpr (Loads::template At<I>::kRoute != Route::kVarianceOfLast) {
-          moments = merge<Moments<Real>>(load_pointer<I>(program_), i64(row) * program_.columns + column_);
-        }
-        values[0] = Loads::template At<I>::kRoute == Route::kMean ? moments.mean() : moments.variance();
-      } else if constexpr (!kIsColumn) {
-        load<I>(row, values);
-      }
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) in[i][Program::kCoreResults + I] = kIsColumn ? columns_[I][i] : values[i];
-    });
-  }
-
-  /// Nobody reads a weight gradient's parts twice, so the cache need not write them back.
-  void discard(const int (&rows)[kUnroll]) const {
-    unrolled<Loads::kSize>([&]<int I>() {
-      if constexpr (Loads::template At<I>::kRoute == Route::kSplitSum) {
-        if (!sweep_.discards) return;
-        __syncthreads();
-        const int lanes = 1 << sweep_.lanes_log2;
-#pragma unroll
-        for (const int row : rows) {
-          const auto* line = load_pointer<I>(program_) + i64(row) * program_.columns + column_;
-          if (reinterpret_cast<u64>(line) % 128 != 0) continue;
-          for (int part = threadIdx.x & (lanes - 1); part < sweep_.parts; part += lanes) {
-            asm volatile("discard.global.L2 [%0], 128;" ::"l"(line + part * part_size()) : "memory");
-          }
-        }
-      }
-    });
-  }
-
- private:
-  template <int I>
-  void load(int row, Real (&values)[kWidth]) const {
-    using Load = typename Loads::template At<I>;
-    const i64 element = i64(row) * program_.columns + column_;
-    if constexpr (Load::kIsBit) {
-      const u32 bits = load_pointer<I>(program_)[Bit::byte_offset(row, column_, program_.rows)].eight;
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] = bits >> i & 1 ? 1 : 0;
-    } else if constexpr (Load::kRoute == Route::kSplitSum) {
-      add_splits(load_pointer<I>(program_) + element, values);
-    } else if constexpr (Load::kRoute == Route::kSum) {
-      values[0] = merge<Sum<Real>>(load_pointer<I>(program_), element).fields[0];
-    } else if constexpr (Load::kRoute == Route::kMax || Load::kRoute == Route::kMin) {
-      values[0] =
-          merge<Extreme<Real, Load::kRoute == Route::kMax ? 1 : -1>>(load_pointer<I>(program_), element).fields[0];
-    } else if constexpr (Load::kRoute == Route::kVector || Load::kRoute == Route::kColumnVector) {
-      const Location at = program_.template locate<I>(row, column_);
-      load_vector(load_pointer<I>(program_) + (at.hit ? at.offset : 0), values);
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] = at.hit ? values[i] : 0;
-    } else {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] = load_element<I>(program_, row, column_ + i);
-    }
-  }
-
-  template <class Reduction, class T>
-  Reduction merge(const T* partials, i64 element) const {
-    static_assert(kWidth == 1);
-    return merge_parts<Reduction>(partials, element, sweep_.parts, sweep_.lanes_log2);
-  }
-
-  /// With several rows in flight there are few parts: all are one batch, so that no loop comes between the rows.
-  template <class T>
-  void add_splits(const T* partials, Real (&values)[kWidth]) const {
-    constexpr int kBatch = kUnroll > 1 ? kSplitBatch / kUnroll : sizeof(Real) == 4 ? kSplitBatch : kSplitBatch / 2;
-    const int lanes = 1 << sweep_.lanes_log2;
-    Sum<Real> totals[kWidth];
-    int first = threadIdx.x & (lanes - 1);
-#pragma unroll 1
-    do {
-      Real batch[kBatch][kWidth] = {};
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * lanes < sweep_.parts) load_vector(partials + (first + i * lanes) * part_size(), batch[i]);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch * kWidth; ++i) totals[i % kWidth].fields[0] += batch[i / kWidth][i % kWidth];
-      first += kBatch * lanes;
-    } while (kUnroll == 1 && first < sweep_.parts);
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      if constexpr (kUnroll == 1) merge_lanes(totals[i], sweep_.lanes_log2);
-      values[i] = totals[i].fields[0];
-    }
-  }
-
-  [[nodiscard]] i64 part_size() const { return i64(program_.rows) * program_.columns; }
-
-  const Program& program_;
-  const Sweep& sweep_;
-  int column_;
-  Real columns_[at_least_one(Loads::kSize)][kWidth];
 };
 
 /// A core has run-time arguments, and a `Thread` that puts its results in front of the program's inputs.
@@ -149,7 +32,6 @@ struct NoCore {
 template <class Core, class Program, int kWidth, int kUnroll>
 struct Job {
   using Real = typename Program::Real;
-  static constexpr int kStores = Program::Stores::kSize;
   static constexpr int kReductions = Program::Reductions::kSize;
   static constexpr bool kByPatch = requires(const Core& core) { core.patch_row(0, 0); };
 
@@ -177,7 +59,6 @@ struct Job {
       Cursor<kUnroll> cursor{group, chunk * (kByPatch ? 1 : kUnroll) * sweep.threads_down, first_column};
       Real in[kUnroll][kWidth][kInputs<Program>];
       bool valid[kUnroll];
-      int count = 0;
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u) {
         const int row = cursor.first_row + (kByPatch ? 0 : u * sweep.threads_down) + down;
@@ -188,28 +69,14 @@ struct Job {
           valid[u] &= pixel >= 0;
           cursor.rows[u] = max(pixel, 0);
         }
-        count += valid[u];
         reader.read(cursor.rows[u], in[u]);
       }
       core_thread.compute(cursor, in);
 
       Real out[kUnroll][kWidth][kOutputs<Program>];
-#pragma unroll
-      for (int u = 0; u < kUnroll; ++u) {
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) program.run(in[u][i], out[u][i]);
-        unrolled<kStores>([&]<int I>() { store<I>(out[u], cursor.rows[u], column, valid[u]); });
-      }
+      run_rows(program, in, out, cursor.rows, valid, column);
       reader.discard(cursor.rows);
-      unrolled<kReductions>([&]<int I>() {
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) {
-          Real values[kUnroll];
-#pragma unroll
-          for (int u = 0; u < kUnroll; ++u) values[u] = out[u][i][kStores + I];
-          get<I>(results)[i].add(values, valid, count);
-        }
-      });
+      reduce_rows(results, out, valid);
     }
 
     unrolled<kReductions>([&]<int I>() {
@@ -232,27 +99,6 @@ struct Job {
   }
 
  private:
-  template <int I>
-  void store(const Real (&out)[kWidth][kOutputs<Program>], int row, int column, bool valid) const {
-    using Store = typename Program::Stores::template At<I>;
-    if constexpr (Store::kIsBit) {
-      u32 bits = 0;
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) bits |= out[i][I] != 0 ? 1 << i : 0;
-      if (valid) store_pointer<I>(program)[Bit::byte_offset(row, column, program.rows)].eight = bits;
-    } else if constexpr (Store::kRoute == Route::kVector) {
-      Real values[kWidth];
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] = out[i][I];
-      if (valid) store_vector(store_address<I>(program, row, column), values);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        if (valid) *store_address<I>(program, row, column + i) = narrow<typename Store::Type>(out[i][I]);
-      }
-    }
-  }
-
   /// Merges the threads that share columns, as a tree. The top one has the answer.
   template <class Reduction>
   void merge_down(Reduction (&mine)[kWidth], int down) const {
