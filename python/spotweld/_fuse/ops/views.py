@@ -12,12 +12,14 @@ from torch.nn import functional
 
 from spotweld import _core
 from spotweld._fuse import layout
-from spotweld._fuse.builder import FLOATS, Builder, Value
+from spotweld._fuse.builder import FLOATS, Builder, Value, core_type
+from spotweld._fuse.layout import Sizes
 from spotweld._fuse.ops.common import (
     IMAGE,
     MASKS,
     VIEWS,
     Lowering,
+    elementwise_order,
     image_format,
     is_dense,
     lowers,
@@ -90,3 +92,39 @@ def permute(b: Builder, input: Value, *axes: Any, dims: Sequence[int] | None = N
     order = working_order(input)
     renamed = tuple(map(sources.index, order))
     return Value(tuple(view.shape), view.stride(), input.dtype, input.leaves, None, b.read(input, order), renamed)
+
+
+# These give their operand itself, or a tensor with its memory, if there is nothing to change.
+
+
+def alias(b: Builder, x: Value, dtype: torch.dtype | None = None, strides: Sizes | None = None) -> Value:
+    """The same elements as a new value, rounded to `dtype`."""
+    order, dtype = working_order(x), dtype or x.dtype
+    y = b.read(x, order)
+    if dtype != x.dtype:
+        require_float(x)
+        require(dtype in FLOATS, "it does not give a floating-point tensor")
+        y = _core.cast(y, core_type(dtype))
+        if not is_dense(x, x.memory_order):
+            strides = layout.dense_strides(x.shape, elementwise_order(x))
+    return Value(x.shape, strides or x.strides, dtype, x.leaves, None, y, order)
+
+
+@lowers(Tensor.contiguous, kind=VIEWS)
+def contiguous(b: Builder, input: Value, *, memory_format: torch.memory_format = torch.contiguous_format) -> Value:
+    copy = _preview(Tensor.contiguous, input, (), {"memory_format": memory_format})
+    return alias(b, input, strides=copy.stride())
+
+
+@lowers(Tensor.type_as, kind=VIEWS)
+def type_as(b: Builder, input: Value, other: Value) -> Value:
+    require_float(input)
+    require_float(other)
+    return alias(b, input, other.dtype)
+
+
+@lowers(Tensor.detach, kind=VIEWS)
+def detach(b: Builder, input: Value) -> Value:
+    require_float(input)
+    require(not input.leaves, "it stops a gradient")
+    return alias(b, input)
