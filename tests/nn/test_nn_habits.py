@@ -1,0 +1,149 @@
+"""What every layer, Apex's included, does as a module."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize, prune
+
+import spotweld
+from spotweld.apex.contrib.bottleneck import Bottleneck as ApexBottleneck
+from spotweld.apex.contrib.cudnn_gbn import GroupBatchNorm2d
+from spotweld.apex.contrib.groupbn import BatchNorm2d_NHWC
+from spotweld.apex.fused_dense import FusedDenseGeluDense
+from spotweld.apex.mlp import MLP as ApexMLP
+from spotweld.nn import MLP, BatchNorm2d, Bottleneck
+from support.modules import disturb, is_fused
+
+# Each keeps the shape (N, 4, 4, 4).
+LAYERS = {
+    "BatchNorm2d": lambda: BatchNorm2d(4, activation="relu"),
+    "MLP": lambda: MLP([4, 6, 4], activation="gelu"),
+    "Bottleneck": lambda: Bottleneck(4, 3, 4),
+    "apex.MLP": lambda: ApexMLP([4, 6, 4], activation="sigmoid"),
+    "apex.FusedDenseGeluDense": lambda: FusedDenseGeluDense(4, 6, 4),
+    "apex.BatchNorm2d_NHWC": lambda: BatchNorm2d_NHWC(4, True),
+    "apex.GroupBatchNorm2d": lambda: GroupBatchNorm2d(4, 1),
+    "apex.Bottleneck": lambda: ApexBottleneck(4, 3, 4, explicit_nhwc=True),
+}
+
+
+@pytest.fixture(params=LAYERS)
+def layer(request):
+    return disturb(LAYERS[request.param]()).double()
+
+
+@pytest.fixture
+def x():
+    return torch.randn(2, 4, 4, 4, dtype=torch.float64, requires_grad=True)
+
+
+def plain(layer, x):
+    """The layer's code, run by PyTorch."""
+    y = type(layer).forward(layer, x)
+    assert not is_fused(y)
+    return y
+
+
+def test_a_copy_is_fused_and_has_its_own_weights(layer, x):
+    before = layer(x)
+    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        torch.testing.assert_close(twin(x), before)
+        for parameter in twin.parameters():
+            parameter.data.add_(torch.rand_like(parameter))
+        y = twin(x)
+        assert is_fused(y) and not torch.allclose(y, before)
+        torch.testing.assert_close(y, plain(twin, x))
+    torch.testing.assert_close(layer(x), before)
+
+
+def test_a_shallow_copy_and_a_replica_run_themselves(x):
+    layer = BatchNorm2d(4).double()
+    twin, replica = copy.copy(layer), layer._replicate_for_data_parallel()
+    twin.activation = replica.activation = "relu"
+    replica.weight, replica.bias = layer.weight * 1, layer.bias * 1
+    assert layer(x).min() < 0 and is_fused(twin(x))
+    torch.testing.assert_close([twin(x), replica(x)], [layer(x).relu()] * 2)
+
+
+def test_conversions_and_assigned_state(layer, x):
+    want, saved = layer(x), io.BytesIO()
+    torch.save(layer.state_dict(), saved)
+    y = layer.float()(x.float())
+    assert is_fused(y)
+    torch.testing.assert_close(y, want.float())
+    layer.to("meta").load_state_dict(torch.load(io.BytesIO(saved.getvalue())), assign=True)
+    torch.testing.assert_close(layer(x), want)
+
+
+def test_two_forwards_then_backward_twice_in_eval_mode(layer, x):
+    leaves = [x, *layer.eval().parameters()]
+    got, want = layer(x) + layer(2 * x), plain(layer, x) + plain(layer, 2 * x)
+    layer.train()
+    expected = torch.autograd.grad(want.sum(), leaves)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(got.sum(), leaves, retain_graph=True), expected)
+
+
+def test_it_joins_the_plan_of_a_fused_model(layer, x):
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), layer, nn.Conv2d(4, 4, 3)).double()
+    want = model[2](plain(layer, model[0](x)))
+    report = spotweld.explain(spotweld.fuse(model), x)
+    assert len(report.plans) == 1 and not report.unfused, report
+    torch.testing.assert_close(model(x), want)
+
+
+def test_new_sizes_stay_fused_and_an_empty_batch_works(layer):
+    for batch in range(1, 12):
+        assert is_fused(layer(torch.randn(batch, 4, 4, 4, dtype=torch.float64)))
+    assert layer(torch.randn(0, 4, 4, 4, dtype=torch.float64)).shape == (0, 4, 4, 4)
+
+
+def test_hooks_pruning_and_parametrizations(x):
+    layer, seen = MLP([4, 6, 4]).double(), []
+    hook = layer[1].register_forward_hook(lambda *_: seen.append(1))
+    torch.testing.assert_close(layer(x), plain(layer, x))
+    hook.remove()
+    assert len(seen) == 2 and is_fused(layer(x))
+    prune.l1_unstructured(layer[0], "weight", 0.5)
+    torch.testing.assert_close(layer(x), plain(layer, x))
+
+    norm = parametrize.register_parametrization(BatchNorm2d(4).double(), "weight", nn.Sigmoid())
+    torch.testing.assert_close(copy.deepcopy(norm)(x), nn.BatchNorm2d(4).double()(x) * torch.ones(()).sigmoid())
+
+
+def test_a_subclass_with_its_own_forward(x):
+    class Residual(MLP):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    layer = Residual([4, 6, 4]).double()
+    assert is_fused(layer(x))
+    torch.testing.assert_close(layer(x), x + layer[:](x))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["BatchNorm2d", "MLP"])
+def test_cuda_graph_replay(name):
+    make = {"BatchNorm2d": lambda: BatchNorm2d(16, activation="relu"), "MLP": lambda: MLP([16, 64, 16])}[name]
+    eager = make().to("cuda", torch.bfloat16)
+    captured, x = copy.deepcopy(eager), torch.randn(4, 16, 8, 16, device="cuda", dtype=torch.bfloat16)
+
+    def run(layer):
+        y = layer(x)
+        assert is_fused(y)
+        return y.detach(), torch.autograd.grad(y.float().square().sum(), list(layer.parameters())), layer.state_dict()
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run(eager), run(captured)
+    with torch.cuda.graph(graph, stream=stream):
+        got = run(captured)
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(got, run(eager), rtol=0, atol=0)
