@@ -7,5 +7,6 @@ NB_MODULE(_core, m) {
   const nanobind::exception<spotweld::Error> error(m, "Error", PyExc_RuntimeError);
   spotweld::bind_graph(m);
   spotweld::bind_executable(m);
+  spotweld::bind_reports(m);
   spotweld::api::bind_interface(m);
 }

@@ -1,11 +1,16 @@
 #include "cuda/cache.hpp"
 
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstring>
 #include <fstream>
 
+#include "base/check.hpp"
 #include "base/environment.hpp"
 #include "base/files.hpp"
 
@@ -59,6 +64,47 @@ std::optional<Binary> unpack(std::string_view key, const std::string& entry) {
   return binary;
 }
 
+std::uintmax_t size_limit() {
+  const std::string text = environment("SPOTWELD_CACHE_MB").value_or("1000");
+  std::uint32_t megabytes = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), megabytes);
+  check(error == std::errc{} && end == text.data() + text.size(),
+        R"(cache: SPOTWELD_CACHE_MB must be a whole number of megabytes, got "{}")", text);
+  return std::uintmax_t{megabytes} * 1'000'000;
+}
+
+struct CachedFile {
+  fs::path path;
+  std::uintmax_t bytes = 0;
+  std::pair<std::time_t, long> last_use;
+};
+
+/// A kernel, a tuning result, or the draft of either that a killed process left behind.
+bool is_entry_name(const fs::path& name) {
+  if (name.extension() == ".draft") return is_entry_name(name.stem().stem());
+  const std::string hash = name.stem();
+  return (name.extension() == ".kernel" || name.extension() == ".tuning") && hash.size() == 16 &&
+         hash.find_first_not_of("0123456789abcdef") == std::string::npos;
+}
+
+std::vector<CachedFile> list_entries(const fs::path& folder) {
+  std::vector<CachedFile> files;
+  std::error_code error;
+  for (fs::directory_iterator item(folder, error), end; item != end; item.increment(error)) {
+    struct stat status {};
+    if (is_entry_name(item->path().filename()) && lstat(item->path().c_str(), &status) == 0 && S_ISREG(status.st_mode))
+      files.push_back(
+          {item->path(), static_cast<std::uintmax_t>(status.st_size), {status.st_atim.tv_sec, status.st_atim.tv_nsec}});
+  }
+  return files;
+}
+
+/// Most file systems would update the time of access once a day, or never.
+void mark_used(const fs::path& path) {
+  const std::array<timespec, 2> accessed_and_modified{{{.tv_nsec = UTIME_NOW}, {.tv_nsec = UTIME_OMIT}}};
+  utimensat(AT_FDCWD, path.c_str(), accessed_and_modified.data(), 0);
+}
+
 }  // namespace
 
 fs::path cache_folder() {
@@ -68,7 +114,7 @@ fs::path cache_folder() {
   return {};
 }
 
-DiskCache::DiskCache() : folder_(cache_folder()) {}
+DiskCache::DiskCache() : folder_(cache_folder()), limit_(size_limit()) {}
 
 fs::path DiskCache::path_of(std::string_view key) const {
   return folder_ / fmt::format("{:016x}.kernel", fingerprint(key));
@@ -82,6 +128,7 @@ std::optional<Binary> DiskCache::find(std::string_view key) const {
   if (error || size > kMaxEntryBytes) return std::nullopt;
   std::string entry(size, '\0');
   std::ifstream(path, std::ios::binary).read(entry.data(), std::ssize(entry));
+  mark_used(path);
   return unpack(key, entry);
 }
 
@@ -90,6 +137,31 @@ void DiskCache::store(std::string_view key, const Binary& binary) const {
   std::error_code error;
   fs::create_directories(folder_, error);
   write_atomically(path_of(key), pack(key, binary));
+}
+
+void DiskCache::trim() const {
+  std::vector<CachedFile> files = list_entries(folder_);
+  std::ranges::sort(files, std::greater{}, &CachedFile::last_use);
+  std::uintmax_t bytes = 0;
+  for (const CachedFile& file : files) {
+    bytes += file.bytes;
+    if (std::error_code ignored; bytes > limit_) fs::remove(file.path, ignored);
+  }
+}
+
+void DiskCache::clear() const {
+  for (const CachedFile& file : list_entries(folder_)) {
+    std::error_code error;
+    fs::remove(file.path, error);
+    check(!error, "cache: cannot delete {}: {}", file.path.string(), error.message());
+  }
+}
+
+CacheUsage DiskCache::usage() const {
+  const std::vector<CachedFile> files = list_entries(folder_);
+  CacheUsage usage{.folder = folder_, .entries = files.size(), .limit = limit_};
+  for (const CachedFile& file : files) usage.bytes += file.bytes;
+  return usage;
 }
 
 }  // namespace spotweld::cuda

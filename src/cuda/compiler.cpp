@@ -10,9 +10,11 @@
 
 #include "base/check.hpp"
 #include "base/environment.hpp"
+#include "base/math.hpp"
 #include "cuda/cache.hpp"
 #include "cuda/headers.hpp"
 #include "cuda/nvrtc.hpp"
+#include "cuda/progress.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -52,23 +54,6 @@ void dump(const std::string& name, std::string_view bytes) {
   check(!(file << bytes).flush().fail(), "cuda: cannot write {} into SPOTWELD_DUMP_DIR ({})", name, *folder);
 }
 
-Binary find_or_compile(const Source& source, std::string_view architecture, const std::string& toolchain) {
-  // The source goes first, as it matters most when it does not compile.
-  const std::string stem = fmt::format("{}.{:016x}.{}", source.name, fingerprint(source.text), architecture);
-  dump(stem + ".cu", source.text);
-
-  const DiskCache disk;
-  const std::string key = toolchain + source.text;
-  std::optional<Binary> binary = disk.find(key);
-  if (!binary) {
-    binary = run_nvrtc(source, architecture);
-    disk.store(key, *binary);
-  }
-  dump(stem + ".log", binary->log);
-  dump(stem + ".cubin", binary->cubin);
-  return *std::move(binary);
-}
-
 /// Calls `work` for each index on all cores, and rethrows a failure.
 template <class Work>
 void on_all_cores(std::size_t count, const Work& work) {
@@ -86,6 +71,42 @@ void on_all_cores(std::size_t count, const Work& work) {
   for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, drain));
   drain();
   for (auto& helper : helpers) helper.get();
+}
+
+/// Gives `keep` each source's binary, from the disk cache or else from NVRTC.
+template <class Keep>
+void find_or_compile(std::span<const Source* const> sources, std::string_view architecture, const Keep& keep) {
+  const DiskCache disk;
+  const std::string toolchain = describe_toolchain(architecture);
+  const auto stem_of = [&](const Source& source) {
+    return fmt::format("{}.{:016x}.{}", source.name, fingerprint(source.text), architecture);
+  };
+  const auto finish = [&](const Source& source, Binary binary) {
+    dump(stem_of(source) + ".log", binary.log);
+    dump(stem_of(source) + ".cubin", binary.cubin);
+    keep(source, std::move(binary));
+  };
+
+  for (const Header& header : kernel_headers()) dump(header.name, header.text);
+  std::vector<const Source*> cold;
+  for (const Source* source : sources) {
+    dump(stem_of(*source) + ".cu", source->text);  // First, as it matters most when it does not compile.
+    if (std::optional<Binary> binary = disk.find(toolchain + source->text)) {
+      finish(*source, *std::move(binary));
+    } else {
+      cold.push_back(source);
+    }
+  }
+  if (cold.empty()) return;
+
+  Progress progress(length(cold));
+  on_all_cores(cold.size(), [&](std::size_t index) {
+    Binary binary = run_nvrtc(*cold[index], architecture);
+    disk.store(toolchain + cold[index]->text, binary);
+    finish(*cold[index], std::move(binary));
+    progress.advance();
+  });
+  disk.trim();
 }
 
 }  // namespace
@@ -116,11 +137,8 @@ std::vector<std::shared_ptr<const Binary>> compile(std::span<const Source> sourc
     }
   }
   if (!missing.empty()) {
-    const std::string toolchain = describe_toolchain(architecture);
-    for (const Header& header : kernel_headers()) dump(header.name, header.text);
-    on_all_cores(missing.size(), [&](std::size_t index) {
-      memory.store(key_of(*missing[index]), find_or_compile(*missing[index], architecture, toolchain));
-    });
+    find_or_compile(missing, architecture,
+                    [&](const Source& source, Binary binary) { memory.store(key_of(source), std::move(binary)); });
   }
 
   std::vector<std::shared_ptr<const Binary>> binaries;

@@ -68,7 +68,7 @@ std::vector<std::string> options_for(std::string_view architecture) {
   std::vector<std::string> options{fmt::format("-arch={}", architecture), "-std=c++20", "-default-device",
                                    "--ptxas-options=-v"};
   // NVRTC's own cache would start the driver, and on a hit there would be no report from ptxas.
-  if (std::pair(nvrtc().major, nvrtc().minor) >= std::pair(12, 9)) options.emplace_back("-no-cache");
+  if (nvrtc_version() >= std::pair(12, 9)) options.emplace_back("-no-cache");
   return options;
 }
 
@@ -132,6 +132,8 @@ void set_nvrtc_folders(std::vector<std::string> folders) {
   const std::scoped_lock lock(folders_mutex);
   nvrtc_folders = std::move(folders);
 }
+
+std::pair<int, int> nvrtc_version() { return {nvrtc().major, nvrtc().minor}; }
 
 std::string describe_toolchain(std::string_view architecture) {
   std::string text = fmt::format("NVRTC {}.{} {}\n", nvrtc().major, nvrtc().minor, options_for(architecture));

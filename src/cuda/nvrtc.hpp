@@ -3,10 +3,14 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "cuda/compiler.hpp"
 
 namespace spotweld::cuda {
+
+/// Major and minor. Throws if there is no NVRTC.
+std::pair<int, int> nvrtc_version();
 
 /// All that decides a binary besides its source: NVRTC's version, the options and the embedded headers.
 std::string describe_toolchain(std::string_view architecture);

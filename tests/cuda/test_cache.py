@@ -1,6 +1,7 @@
 """The disk cache of compiled kernels. Each run is a new process, as a process also remembers what it compiled."""
 
 import os
+import pty
 import subprocess
 import sys
 
@@ -16,17 +17,18 @@ print(_core.Executable(g, "sm_90").local_bytes())
 AS_USER = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
 
 
-def start(cache, dtype="float32", prelude="", prefix=(), **variables):
+def start(cache, dtype="float32", prelude="", prefix=(), stderr=subprocess.PIPE, **variables):
     variables = {"SPOTWELD_CACHE_DIR": cache, "SPOTWELD_DUMP_DIR": ""} | variables
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     command = [*prefix, sys.executable, "-c", prelude + PROGRAM.format(dtype=dtype)]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True)
 
 
 def finish(process):
     out, errors = process.communicate(timeout=120)
     assert process.returncode == 0, errors
     assert "spotweld_" in out
+    assert not errors
 
 
 def run(cache, **options):
@@ -125,3 +127,46 @@ def test_eight_processes_fill_one_cache(entry, tmp_path):
 def test_the_default_folder(tmp_path, xdg, folder):
     run("", HOME=tmp_path, XDG_CACHE_HOME=xdg and tmp_path / xdg)
     assert only_file(tmp_path, "**/*.kernel").parent == tmp_path / folder
+
+
+def filler(folder, name, used):
+    """An entry of 0.4 MB."""
+    path = folder / name
+    path.write_bytes(bytes(400_000))
+    os.utime(path, (used, 0))
+    return path
+
+
+def test_the_entries_used_longest_ago_make_room(entry):
+    os.utime(entry, (0, 0))
+    old, draft, recent = (
+        filler(entry.parent, name, used)
+        for used, name in enumerate([f"{1:016x}.kernel", f"{2:016x}.kernel.7.draft", f"{3:016x}.tuning"], 1)
+    )
+    stranger = filler(entry.parent, "mine.kernel", 0)
+    run(entry.parent, SPOTWELD_CACHE_MB=1)
+    run(entry.parent, dtype="float16", SPOTWELD_CACHE_MB=1)
+    assert [path.exists() for path in (entry, recent, draft, old, stranger)] == [True, True, False, False, True]
+    assert sum(path.stat().st_size for path in entry.parent.iterdir() if path != stranger) <= 1e6
+
+
+def test_a_limit_of_zero(tmp_path):
+    run(tmp_path, SPOTWELD_CACHE_MB=0)
+    assert not list(tmp_path.iterdir())
+
+
+def on_a_terminal(cache):
+    screen, terminal = pty.openpty()
+    run(cache, stderr=terminal, TERM="xterm")
+    os.write(terminal, b"end")
+    shown = b""
+    while not shown.endswith(b"end"):
+        shown += os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+    return shown.removesuffix(b"end")
+
+
+def test_a_terminal_shows_progress_only_while_kernels_compile(tmp_path):
+    assert on_a_terminal(tmp_path) == b"\rspotweld: compiling kernels, 0 of 1 done\x1b[K\r\x1b[K"
+    assert on_a_terminal(tmp_path) == b""

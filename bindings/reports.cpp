@@ -1,0 +1,62 @@
+// What `explain` and the `spotweld` command ask of the core.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.hpp"
+#include "cuda/cache.hpp"
+#include "cuda/device.hpp"
+#include "cuda/driver.hpp"
+#include "cuda/nvrtc.hpp"
+#include "planner/executable.hpp"
+
+namespace spotweld {
+namespace {
+
+std::vector<std::set<int>> step_sources(const Executable& executable) {
+  const Plan& plan = executable.plan();
+  std::vector<int> writers(plan.buffers.size(), -1);
+  std::vector<std::set<int>> sources;
+  for (const Segment& segment : plan.segments) {
+    for (const Step& step : segment.steps) {
+      std::set<int> earlier;
+      for (const Kernel& kernel : step) {
+        for (const BufferId id : reads(kernel)) earlier.insert(writers[id]);
+        for (const BufferId id : writes(kernel)) writers[id] = length(sources);
+      }
+      earlier.erase(-1);
+      earlier.erase(length(sources));
+      sources.push_back(std::move(earlier));
+    }
+  }
+  return sources;
+}
+
+int count_gpus() {
+  int count = 0;
+  cuda::driver().require(cuda::driver().cuDeviceGetCount(&count), "count the GPUs");
+  return count;
+}
+
+}  // namespace
+
+void bind_reports(nanobind::module_& m) {
+  m.def("step_sources", &step_sources);
+  m.def("nvrtc_version", &cuda::nvrtc_version);
+  m.def("driver_version", [] { return std::pair(cuda::driver().version / 1000, cuda::driver().version % 1000 / 10); });
+  m.def("gpu_count", &count_gpus);
+  m.def("gpu_capability", [](int ordinal) { return cuda::Device::get(ordinal).hardware().capability; });
+  m.def("cache_usage", [] {
+    const cuda::CacheUsage usage = cuda::DiskCache().usage();
+    return std::tuple(usage.folder.empty() ? std::nullopt : std::optional(usage.folder), usage.entries, usage.bytes,
+                      usage.limit);
+  });
+  m.def("clear_cache", [] { cuda::DiskCache().clear(); });
+}
+
+}  // namespace spotweld

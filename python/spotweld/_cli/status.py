@@ -1,0 +1,81 @@
+"""`spotweld info` and `spotweld cache`. Both work without PyTorch."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import platform
+from collections.abc import Callable
+
+import spotweld
+from spotweld import _core
+
+
+def info() -> None:
+    rows: dict[str, Callable[[], str]] = {
+        "Spotweld": lambda: spotweld.__version__,
+        "Python": platform.python_version,
+        "PyTorch": _pytorch,
+        "NVRTC": lambda: "{}.{}".format(*_core.nvrtc_version()),
+        "Driver": _driver,
+    }
+    rows |= {f"GPU {ordinal}": functools.partial(_gpu, ordinal) for ordinal in range(_gpu_count())}
+    rows["Cache"] = _cache_size
+    for name, describe in rows.items():
+        try:
+            print(f"{name:10}{describe()}")
+        except _core.Error as error:
+            print(f"{name:10}unusable: {error}")
+    for name, value in sorted(os.environ.items()):
+        if name.startswith("SPOTWELD_"):
+            print(f"{name}={value}")
+
+
+def cache(action: str) -> None:
+    if action == "clear":
+        _core.clear_cache()
+    print(_cache_size())
+
+
+def _pytorch() -> str:
+    if importlib.util.find_spec("torch") is None:
+        raise _core.Error("it is not installed; `fuse` needs it, and `Graph` does not")
+    import torch
+
+    return f"{torch.__version__}, " + (f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA")
+
+
+def _driver() -> str:
+    major, minor = _core.driver_version()
+    if major < _nvrtc_major():
+        raise _core.Error(f"it is for CUDA {major}.{minor}, and cannot load what NVRTC {_nvrtc_major()} compiles")
+    return f"for CUDA {major}.{minor}"
+
+
+def _nvrtc_major() -> int:
+    try:
+        return _core.nvrtc_version()[0]
+    except _core.Error:
+        return 0
+
+
+def _gpu_count() -> int:
+    try:
+        return _core.gpu_count()
+    except _core.Error:  # The driver's row says why.
+        return 0
+
+
+def _gpu(ordinal: int) -> str:
+    capability = _core.gpu_capability(ordinal)
+    return f"sm_{capability}" + (
+        "" if capability == 90 else "; `fuse` leaves convolutions to PyTorch, as they need sm_90"
+    )
+
+
+def _cache_size() -> str:
+    folder, entries, size, limit = _core.cache_usage()
+    if folder is None:
+        raise _core.Error("cache: there is no folder for it; set SPOTWELD_CACHE_DIR")
+    return f"{entries} entries, {size / 1e6:.1f} of {limit / 1e6:.0f} MB, in {folder}"
