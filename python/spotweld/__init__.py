@@ -12,9 +12,21 @@ from spotweld._plan import Plan, TensorInfo, load
 from spotweld.graph import Graph, Tensor
 
 if TYPE_CHECKING:
-    from spotweld._fuse import explain, fuse
+    from spotweld._fuse import explain, fuse, unfuse, verify
 
-__all__ = ["Error", "Graph", "Plan", "Tensor", "TensorInfo", "__version__", "explain", "fuse", "load"]
+__all__ = [
+    "Error",
+    "Graph",
+    "Plan",
+    "Tensor",
+    "TensorInfo",
+    "__version__",
+    "explain",
+    "fuse",
+    "load",
+    "unfuse",
+    "verify",
+]
 __version__ = "0.1.0"
 
 _core.set_nvrtc_folders(
@@ -28,8 +40,8 @@ _core.set_nvrtc_folders(
 
 
 def __getattr__(name: str) -> object:
-    # These two need PyTorch, which `import spotweld` does not.
-    if name in ("explain", "fuse"):
+    # These need PyTorch, which `import spotweld` does not.
+    if name in ("explain", "fuse", "unfuse", "verify"):
         from spotweld import _fuse
 
         return getattr(_fuse, name)

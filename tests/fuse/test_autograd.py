@@ -192,7 +192,7 @@ def test_other_tracers_see_the_plain_model(convert):
 @NEEDS_TORCHSCRIPT
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_scripting_is_an_error():
-    with pytest.raises(AttributeError, match="needs a model that is not fused"):
+    with pytest.raises(AttributeError, match=r"needs `spotweld\.unfuse` first"):
         torch.jit.script(spotweld.fuse(block()))
 
 

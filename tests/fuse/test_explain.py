@@ -1,7 +1,9 @@
 import copy
+from xml.etree import ElementTree
 
+import pytest
 import torch
-from comparison import block
+from comparison import Net, block
 from torch import nn
 
 import spotweld
@@ -36,3 +38,42 @@ def test_the_report_follows_grad_mode():
     with torch.no_grad():
         (plan,) = spotweld.explain(block(), torch.randn(2, 4, 5, 5)).plans
     assert not any(kernel.backward for kernel in plan.kernels)
+
+
+def test_a_convolution_in_code_that_runs_as_written_is_listed():
+    inner = Net(lambda m, x: torch.conv2d(m.block(x), m.weight) * x.sum().item(), block=block())
+    inner.weight = nn.Parameter(torch.randn(4, 4, 1, 1))
+    report = spotweld.explain(nn.Sequential(inner), torch.randn(2, 4, 5, 5))
+    assert [(item.module, item.op) for item in report.unfused] == [("", "forward"), ("0", "forward"), ("0", "conv2d")]
+    assert "`item`" in report.unfused[-1].reason
+    assert report.plans[0].modules == tuple(f"0.block.{index}" for index in range(5))
+
+
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_a_compiled_submodule():
+    report = spotweld.explain(nn.Sequential(block(), torch.compile(block(), backend="eager")), torch.randn(2, 4, 5, 5))
+    assert report.plans[0].module == "0"
+
+
+def test_the_drawing_has_every_kernel_and_op():
+    subject = model()
+    subject.add_module("<&>", nn.Conv2d(4, 4, 1))
+    report = spotweld.explain(subject, torch.randn(2, 4, 5, 5))
+    root = ElementTree.fromstring(report.svg())
+    panels = root.findall("{*}g")
+    assert [panel.get("class") for panel in panels] == ["pytorch", "plan", "pytorch", "plan"]
+    for plan, panel in zip(report.plans, panels[1::2], strict=True):
+        assert [title.text.split("\n")[0] for title in panel.findall("{*}g/{*}title")] == [k.name for k in plan.kernels]
+    assert "conv2d in 3: it is grouped" in panels[2].itertext()
+    assert any("<&>" in text for text in panels[3].itertext())
+
+
+def test_the_drawing_joins_each_kernel_to_those_that_it_reads():
+    layers = nn.ModuleList(nn.Conv2d(4, 4, 3, padding=1, bias=False) for _ in range(3))
+    chain = Net(lambda m, x: m.layers[2](m.layers[1](m.layers[0](x))), layers=layers)
+    skip = Net(lambda m, x: m.layers[2](m.layers[1](y := m.layers[0](x))) + y, layers=layers)
+    x = torch.randn(2, 4, 5, 5).contiguous(memory_format=torch.channels_last)
+    for subject, edges in ((chain, ["V", "V"]), (skip, ["V", "C", "V"])):
+        with torch.no_grad():
+            root = ElementTree.fromstring(spotweld.explain(subject.to(memory_format=torch.channels_last), x).svg())
+        assert [path.get("d").split()[2][0] for path in root.findall("{*}g/{*}path")] == edges

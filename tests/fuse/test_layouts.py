@@ -60,6 +60,14 @@ def test_parameters_that_move_into_a_flat_buffer():
     assert_same_step(fused, plain, x)
 
 
+def test_weights_that_are_mapped_from_a_file_at_an_odd_byte():
+    fused, plain = twins(block())
+    for tensor in (*fused.parameters(), *fused.buffers()):
+        file = bytearray(b"?" + tensor.detach().numpy().tobytes())
+        tensor.data = torch.frombuffer(file, dtype=tensor.dtype, offset=1).view(tensor.shape)
+    assert_same_step(spotweld.fuse(fused, strict=True), plain, randn(*SHAPE))
+
+
 def test_one_tensor_in_two_roles():
     x = randn(*SHAPE)
     check(Net(lambda m, x, y: m.block(x) + y, block=block()), x, x)

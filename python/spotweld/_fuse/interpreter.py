@@ -11,17 +11,19 @@ from torch import Tensor
 
 from spotweld._fuse.lower import Stretch, lower
 from spotweld._fuse.ops import LOWERINGS
-from spotweld._fuse.plan import Plan
-from spotweld._fuse.program import Op, Program, Refusal, evaluate, fill
+from spotweld._fuse.program import Excluded, Op, Program, Refusal, evaluate, fill
 
 MAX_PLANS = 32  # For each position in a program; the one that was used longest ago makes room.
+EXCLUDED = "it is excluded"
 
 _PROPERTIES = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
-class Observer(Protocol):
-    def fused(self, plan: Plan, ops: list[Op]) -> None: ...
-    def refused(self, op: Op | None, reason: str) -> None: ...
+class Listener(Protocol):
+    """Hears of each step before it runs."""
+
+    def fused(self, stretch: Stretch, ops: list[Op], values: list[Any]) -> None: ...
+    def refused(self, op: Op, reason: str) -> None: ...
 
 
 class _Choice(NamedTuple):
@@ -46,17 +48,17 @@ def _signature(tensors: list[Tensor]) -> tuple[object, list[int]]:
 
 class Interpreter:
     def __init__(self, program: Program, rewrites: Mapping[str, bool]) -> None:
-        self._program = program
+        self.program = program
         self._rewrites = rewrites
         # Each tuple is replaced whole, so threads need no lock.
         self._choices: list[tuple[_Choice, ...]] = [()] * len(program.ops)
 
     def load(self, tensors: list[Tensor]) -> list[Any]:
         """The first registers of a call. Parameters and buffers are looked up anew, since anyone may swap them."""
-        return [*tensors, *map(getitem, self._program.holders, self._program.names)]
+        return [*tensors, *map(getitem, self.program.holders, self.program.names)]
 
-    def run(self, values: list[Any], observer: Observer | None) -> Any:
-        program = self._program
+    def run(self, values: list[Any], listener: Listener | None = None) -> Any:
+        program = self.program
         ops, last_use = program.ops, program.last_use
         values += [None] * (len(last_use) - len(values))
         position = 0
@@ -65,15 +67,15 @@ class Interpreter:
             if op.function in LOWERINGS:
                 action, inputs, pointers = self._choose(position, values)
             else:
-                action, inputs, pointers = "Spotweld does not have this op", [], []
+                action = EXCLUDED if type(op.function) is Excluded else "Spotweld does not have this op"
             if isinstance(action, str):
-                if observer:
-                    observer.refused(op, action)
+                if listener:
+                    listener.refused(op, action)
                 evaluate(op, values)
                 position, reads = position + 1, op.reads
             else:
-                if observer:
-                    observer.fused(action.plan, ops[position : action.stop])
+                if listener:
+                    listener.fused(action, ops[position : action.stop], values)
                 for register, output in zip(action.outputs, action.plan(inputs, pointers), strict=True):
                     values[register] = output
                 position, reads = action.stop, action.inputs
@@ -95,10 +97,10 @@ class Interpreter:
 
         action: Stretch | str
         try:
-            action = lower(self._program, position, values, self._rewrites)
+            action = lower(self.program, position, values, self._rewrites)
             registers = action.inputs
         except Refusal as refusal:
-            action, registers = str(refusal), self._program.ops[position].reads
+            action, registers = str(refusal), self.program.ops[position].reads
         tensors = [values[register] for register in registers]
         signature, pointers = _signature(tensors)
         self._choices[position] = (_Choice(registers, signature, action), *choices[: MAX_PLANS - 1])

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +27,14 @@ class Register:
 
 
 @dataclass(frozen=True, slots=True)
+class Record:
+    """Stands for `make(parts)`, a container that `map_leaves` does not enter."""
+
+    make: Callable[[Any], Any]
+    parts: Any
+
+
+@dataclass(frozen=True, slots=True)
 class Op:
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -34,6 +43,10 @@ class Op:
     writes: int
     name: str
     label: str  # The path of the module that made the call.
+
+
+class Excluded(functools.partial[Any]):
+    """A function under another identity, for which there is no lowering."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,19 @@ class Program:
     result: Any
     returned: frozenset[int]
     last_use: list[int]  # For each register, the position of an op, or `len(ops)` if it is returned.
+
+    def excluding(self, paths: Iterable[str]) -> Program:
+        """The same program, in which the ops of these modules stay in PyTorch."""
+        ops = [replace(op, function=Excluded(op.function)) if is_within(op.label, paths) else op for op in self.ops]
+        return replace(self, ops=ops)
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def is_within(path: str, ancestors: Iterable[str]) -> bool:
+    return any(f"{path}.".startswith(f"{ancestor}.") for ancestor in ancestors)
 
 
 def is_constant(value: object) -> bool:
@@ -68,7 +94,13 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 def fill(template: Any, lookup: Callable[[int], Any]) -> Any:
     """Replaces each register in `template` with what it holds."""
-    return map_leaves(lambda leaf: lookup(leaf.index) if type(leaf) is Register else leaf, template)
+
+    def resolve(leaf: Any) -> Any:
+        if type(leaf) is Register:
+            return lookup(leaf.index)
+        return leaf.make(fill(leaf.parts, lookup)) if type(leaf) is Record else leaf
+
+    return map_leaves(resolve, template)
 
 
 def evaluate(op: Op, values: list[Any]) -> None:

@@ -1,58 +1,32 @@
-"""`fuse`, and the object that it puts in place of a module's forward."""
+"""The object that `fuse` puts in place of a module's forward."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
+import os
+from collections.abc import Callable
 from operator import attrgetter
 from types import MethodType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
-from spotweld import _core
 from spotweld._fuse import calls
 from spotweld._fuse.guard import Guard
-from spotweld._fuse.interpreter import Interpreter, Observer
+from spotweld._fuse.interpreter import Interpreter
+from spotweld._fuse.observer import observers
 from spotweld._fuse.program import Refusal, is_constant
 from spotweld._fuse.trace import Forward, Tracer
 
-Model = TypeVar("Model", bound=nn.Module)
-
 MAX_TRACES = 8
 _RETRY_PERIOD = 64
-
-# Set while `explain` runs a model.
-observers: ContextVar[Callable[[nn.Module], Observer] | None] = ContextVar("observers", default=None)
+DISABLED = "SPOTWELD_DISABLE is set"
 
 
-def fuse(model: Model, *, rewrites: Mapping[str, bool] | None = None) -> Model:
-    """Makes `model` run on fused kernels, in place, and returns it. Its modules and parameters stay as they are.
-
-    `rewrites` turns the planner's rewrites off (False) or forces them wherever they are valid (True).
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"fuse: expected a torch.nn.Module, got {type(model).__name__}")
-    rewrites = dict(rewrites or {})
-    for name, switch in rewrites.items():
-        if name not in _core.rewrite_names():
-            raise _core.Error(f"fuse: there is no rewrite {name!r}; there are {', '.join(_core.rewrite_names())}")
-        if not isinstance(switch, bool):
-            raise TypeError(f"fuse: the rewrite {name!r} must be True or False, got {switch!r}")
-    for module in model.modules():
-        if module is model or module._modules or module._parameters or module._buffers:
-            _install(module, rewrites)
-    return model
-
-
-def _install(module: nn.Module, rewrites: dict[str, bool]) -> None:
-    state = vars(module)
-    patched = "forward" in state and not isinstance(state["forward"], Region)
-    if not (patched or isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward):
-        state["forward"] = Region(module, rewrites)
+def is_disabled() -> bool:
+    return os.environ.get("SPOTWELD_DISABLE", "") not in ("", "0")
 
 
 class _Trace(NamedTuple):
@@ -72,15 +46,17 @@ class _Trace(NamedTuple):
 class Region(Forward):
     """Runs a module's forward as a traced program, or as it is written if that could make any difference."""
 
-    def __init__(self, module: nn.Module, rewrites: dict[str, bool]) -> None:
+    def __init__(self, module: nn.Module, rewrites: dict[str, bool], exclude: tuple[str, ...] = ()) -> None:
+        """`exclude` has the paths, from `module`, of submodules whose ops stay in PyTorch."""
         self.module = module
         self.rewrites = rewrites
+        self.exclude = exclude
         self._traces: tuple[_Trace, ...] = ()
         self._misses = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy belongs to the module's copy, and traces anew. Saved models name this class, so it must not move.
-        return Region, (self.module, self.rewrites)
+        return type(self), (self.module, self.rewrites, self.exclude)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -91,21 +67,19 @@ class Region(Forward):
         # `torch.export` and others take every forward for a function.
         if name in ("__code__", "__name__", "__qualname__"):
             return getattr(self.__wrapped__, name)
-        raise AttributeError(f"a fused forward has no {name}; torch.jit.script needs a model that is not fused")
+        raise AttributeError(f"a fused forward has no {name}; torch.jit.script needs `spotweld.unfuse` first")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return calls.plain_forward(self.module)(self.module, *args, **kwargs)
-        observe = observers.get()
-        observer = observe(self.module) if observe else None
-        outcome, values = self._prepare(args, kwargs)
+        if observer := observers.get():
+            return observer.call(self, args, kwargs)
+        outcome, values = self.prepare(args, kwargs)
         if isinstance(outcome, Interpreter):
-            return outcome.run(values, observer)
-        if observer:
-            observer.refused(None, outcome)
+            return outcome.run(values)
         return calls.plain_forward(self.module)(self.module, *args, **kwargs)
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Interpreter | str, list[Any]]:
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Interpreter | str, list[Any]]:
         """The interpreter for a call and its first registers, or the reason why there is none."""
         if _is_intercepted():
             return "a PyTorch transform, tracer or mode is active", []
@@ -131,6 +105,8 @@ class Region(Forward):
                     self._misses = 0
                     return trace.outcome, values
 
+        if is_disabled():  # A model that was saved fused, or a layer that fuses itself.
+            return DISABLED, []
         # Tracing at every call would cost more than fusion saves.
         self._misses += 1
         if self._misses > MAX_TRACES and self._misses % _RETRY_PERIOD:
@@ -143,7 +119,7 @@ class Region(Forward):
         tracer = Tracer()
         outcome: Interpreter | str
         try:
-            outcome = Interpreter(tracer.trace(self.module, args, kwargs), self.rewrites)
+            outcome = Interpreter(tracer.trace(self.module, args, kwargs).excluding(self.exclude), self.rewrites)
             depends_on = tracer.recorder.depends_on
         except Refusal as refusal:
             # A forward that raised may only have disliked this input's shape.

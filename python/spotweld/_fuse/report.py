@@ -1,19 +1,11 @@
-"""`explain`: which kernels a model runs, and what stays in PyTorch."""
+"""What `explain` returns: which kernels a model runs, and what stays in PyTorch."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
-from torch import Tensor, nn
 
 from spotweld import _core
-from spotweld._fuse.plan import Plan
-from spotweld._fuse.program import Op, map_leaves
-from spotweld._fuse.region import Region, fuse, observers
 
 _MAX_CELL = 56
 
@@ -32,14 +24,21 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Fused:
-    """One call of a plan. `ops` names the PyTorch calls that it replaces."""
+    """One call of a plan. `ops` names the PyTorch calls that it replaces, and `modules` the modules that make them."""
 
     module: str
     ops: tuple[str, ...]
+    modules: tuple[str, ...]
     kernels: tuple[Kernel, ...]
     # For benchmarks, and for compiling the same graph for another device.
     _graph: _core.Graph = field(repr=False, compare=False)
     _executable: _core.Executable = field(repr=False, compare=False)
+
+    def _title(self, number: int) -> str:
+        size = megabytes(sum(kernel.bytes for kernel in self.kernels))
+        return (
+            f"Plan {number}, in {module_name(self.module)}: {len(self.ops)} ops, {len(self.kernels)} kernels, {size} MB"
+        )
 
 
 @dataclass(frozen=True)
@@ -53,102 +52,45 @@ class Unfused:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    plans: list[Fused]
-    unfused: list[Unfused]
+    _steps: list[Fused | Unfused]
+
+    @property
+    def plans(self) -> list[Fused]:
+        return [step for step in self._steps if isinstance(step, Fused)]
+
+    @property
+    def unfused(self) -> list[Unfused]:
+        return [step for step in self._steps if isinstance(step, Unfused)]
+
+    def svg(self) -> str:
+        """A drawing of each plan's kernels and the tensors between them, and of PyTorch's ops between the plans."""
+        from spotweld._fuse.drawing import draw  # It imports this module.
+
+        return draw(self._steps)
 
     def __repr__(self) -> str:
-        parts = []
-        for number, plan in enumerate(self.plans, 1):
-            total = _megabytes(sum(kernel.bytes for kernel in plan.kernels))
-            title = (
-                f"Plan {number}, in {_name(plan.module)}: {len(plan.ops)} ops, {len(plan.kernels)} kernels, {total} MB"
-            )
-            parts.append(_table(title, ("pass", "kernel", "MB", "ops", "modules"), map(_row, plan.kernels)))
-        if not self.plans:
-            parts.append("Nothing is fused.")
-        if not self.unfused:
-            return "\n\n".join([*parts, "Nothing stays in PyTorch."])
-        rows = [(_name(item.module), item.op, item.reason) for item in self.unfused]
-        return "\n\n".join([*parts, _table("In PyTorch", ("module", "op", "why"), rows)])
+        header = ("pass", "kernel", "MB", "ops", "modules")
+        parts = [_table(plan._title(n), header, map(_row, plan.kernels)) for n, plan in enumerate(self.plans, 1)]
+        unfused = list_unfused("In PyTorch", self.unfused) if self.unfused else "Nothing stays in PyTorch."
+        return "\n\n".join([*(parts or ["Nothing is fused."]), unfused])
 
 
-def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
-    """Reports what the model runs for these inputs once it is fused, under the current grad mode and autocast.
-
-    It calls a copy of the model on copies of the inputs, and restores PyTorch's random number generators.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"explain: expected a torch.nn.Module, got {type(model).__name__}")
-    # Pruning and `weight_norm` keep a computed weight in an attribute, which `deepcopy` rejects.
-    # It rejects process groups too, which the copy shares.
-    kinds = (Tensor, torch.distributed.ProcessGroup)
-    attributes = [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
-    twin = copy.deepcopy(model, {id(value): _copy(value) for value in attributes})
-    if not any(isinstance(vars(module).get("forward"), Region) for module in twin.modules()):
-        fuse(twin)
-
-    report = Report([], [])
-    paths = {id(module): path for path, module in twin.named_modules()}
-    token = observers.set(lambda module: _Notes(report, paths.get(id(module), type(module).__name__)))
-    try:
-        tensors = [*twin.parameters(), *twin.buffers(), *inputs, *keywords.values()]
-        gpus = {tensor.device.index for tensor in tensors if isinstance(tensor, Tensor) and tensor.is_cuda}
-        with torch.random.fork_rng(sorted(gpus)):
-            twin(*map_leaves(_copy, inputs), **map_leaves(_copy, keywords))
-    finally:
-        observers.reset(token)
-        for module in twin.modules():  # Without its regions, the copy need not wait for the garbage collector.
-            vars(module).pop("forward", None)
-    return report
+def list_unfused(title: str, items: Iterable[Unfused]) -> str:
+    return _table(title, ("module", "op", "why"), ((module_name(item.module), item.op, item.reason) for item in items))
 
 
-def _copy(value: Any) -> Any:
-    """Keeps a tensor's strides and alignment, which decide its plan."""
-    if type(value) is not Tensor:
-        return value
-    twin = copy.deepcopy(value.detach()).requires_grad_(value.requires_grad)
-    return twin if value.is_leaf else twin.clone()
-
-
-@dataclass(frozen=True)
-class _Notes:
-    report: Report
-    path: str
-
-    def fused(self, plan: Plan, ops: list[Op]) -> None:
-        kernels = tuple(
-            Kernel(
-                step["name"],
-                step["segment"] == 1,
-                tuple(step["ops"]),
-                tuple(map(self._join, step["labels"])),
-                step["bytes"],
-                step["flops"],
-            )
-            for step in plan.executable.steps()
-        )
-        self.report.plans.append(Fused(self.path, tuple(op.name for op in ops), kernels, plan.graph, plan.executable))
-
-    def refused(self, op: Op | None, reason: str) -> None:
-        item = Unfused(self._join(op.label), op.name, reason) if op else Unfused(self.path, "forward", reason)
-        self.report.unfused.append(item)
-
-    def _join(self, label: str) -> str:
-        return f"{self.path}.{label}".strip(".")
-
-
-def _name(path: str) -> str:
+def module_name(path: str) -> str:
     return path or "(model)"
 
 
-def _megabytes(count: int) -> str:
+def megabytes(count: int) -> str:
     return f"{count / 1e6:.2f}"
 
 
 def _row(kernel: Kernel) -> tuple[str, ...]:
     lists = (" ".join(dict.fromkeys(names)) for names in (kernel.ops, kernel.modules))
     cells = (text if len(text) <= _MAX_CELL else text[: _MAX_CELL - 3] + "..." for text in lists)
-    return "backward" if kernel.backward else "forward", kernel.name, _megabytes(kernel.bytes), *cells
+    return "backward" if kernel.backward else "forward", kernel.name, megabytes(kernel.bytes), *cells
 
 
 def _table(title: str, header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:

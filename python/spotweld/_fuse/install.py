@@ -1,0 +1,101 @@
+"""`fuse` and `unfuse`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from spotweld import _core
+from spotweld._fuse.region import Region, is_disabled
+from spotweld._fuse.strict import StrictRegion
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def fuse(
+    model: Model, *, strict: bool = False, exclude: Iterable[str] = (), rewrites: Mapping[str, bool] | None = None
+) -> Model:
+    """Makes `model` run on fused kernels, in place, and returns it. Its modules and parameters stay as they are.
+
+    With `strict`, a call raises if a convolution or a norm stays in PyTorch. `exclude` names submodules to leave to
+    PyTorch. `rewrites` turns the planner's rewrites off (False) or forces them wherever they are valid (True).
+    """
+    require_module("fuse", model)
+    rewrites = _checked(rewrites or {})
+    excluded = _submodules(model, exclude)
+    if is_disabled():
+        return model
+    _align(module for module in model.modules() if module not in excluded)
+    kind = StrictRegion if strict else Region
+    for module in model.modules():
+        if module in excluded:
+            _remove_region(module)
+        elif (module is model or module._modules or module._parameters or module._buffers) and _takes_region(module):
+            below = module.named_modules(remove_duplicate=False) if excluded else ()
+            vars(module)["forward"] = kind(module, rewrites, tuple(path for path, child in below if child in excluded))
+    return model
+
+
+def unfuse(model: Model) -> Model:
+    """Undoes `fuse`, in place, and returns the model."""
+    require_module("unfuse", model)
+    for module in model.modules():
+        _remove_region(module)
+    return model
+
+
+def require_module(caller: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller}: expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def has_region(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), Region)
+
+
+def _takes_region(module: nn.Module) -> bool:
+    patched = "forward" in vars(module) and not has_region(module)
+    return not (patched or isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward)
+
+
+def _remove_region(module: nn.Module) -> None:
+    if has_region(module):
+        del vars(module)["forward"]
+
+
+def _align(modules: Iterable[nn.Module]) -> None:
+    """Weights that are mapped from a file may start at any byte. PyTorch gets by with that, but a plan does not."""
+    moved: dict[tuple[int, int], torch.UntypedStorage] = {}
+    for tensor in [x for module in modules for x in (*module.parameters(False), *module.buffers(False))]:
+        plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if plain and tensor.data_ptr() % tensor.element_size():
+            storage = tensor.untyped_storage()
+            storage = moved.setdefault((storage.data_ptr(), storage.nbytes()), storage.clone())  # type: ignore[no-untyped-call]
+            tensor.data = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _checked(rewrites: Mapping[str, bool]) -> dict[str, bool]:
+    for name, switch in rewrites.items():
+        if name not in _core.rewrite_names():
+            raise _core.Error(f"fuse: there is no rewrite {name!r}; there are {', '.join(_core.rewrite_names())}")
+        if not isinstance(switch, bool):
+            raise TypeError(f"fuse: the rewrite {name!r} must be True or False, got {switch!r}")
+    return dict(rewrites)
+
+
+def _submodules(model: nn.Module, names: Iterable[str]) -> set[nn.Module]:
+    """The named submodules, and all of theirs."""
+    if isinstance(names, str):
+        raise TypeError(f"fuse: exclude takes a list of names, such as [{names!r}]")
+    found: set[nn.Module] = set()
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"fuse: exclude takes the names of submodules, got a {type(name).__name__}")
+        try:
+            found.update(model.get_submodule(name).modules())
+        except AttributeError as error:
+            raise _core.Error(f"fuse: cannot exclude {name!r}: {error}") from None
+    return found

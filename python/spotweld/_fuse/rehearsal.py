@@ -1,0 +1,63 @@
+"""Calls a copy of a model, so that looking at it changes nothing."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from spotweld._fuse.install import fuse, has_region, unfuse
+from spotweld._fuse.observer import Observer
+from spotweld._fuse.program import map_leaves
+from spotweld._fuse.region import DISABLED, is_disabled
+
+Watcher = TypeVar("Watcher", bound=Observer)
+
+
+def rehearse(kind: Callable[[nn.Module], Watcher], model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Watcher:
+    """Returns the observer that has followed the call. The copy is fused if no part of the model is."""
+    twin = copy_module(model)
+    if not any(map(has_region, twin.modules())):
+        fuse(twin)
+    observer = kind(twin)
+    try:
+        with same_random_numbers([*twin.parameters(), *twin.buffers(), *args, *kwargs.values()]):
+            args, kwargs = copy_tensors((args, kwargs))
+            observer.observe(twin, args, kwargs, DISABLED if is_disabled() else "its module is not fused")
+    finally:
+        unfuse(twin)  # Without its regions, the copy need not wait for the garbage collector.
+    return observer
+
+
+def copy_module(model: nn.Module) -> nn.Module:
+    # Pruning and `weight_norm` keep a computed weight in an attribute, which `deepcopy` rejects.
+    # It rejects process groups too, which the copy shares.
+    kinds = (Tensor, torch.distributed.ProcessGroup)
+    attributes = [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
+    return copy.deepcopy(model, {id(x): copy_tensors(x) for x in attributes if not getattr(x, "is_leaf", False)})
+
+
+def copy_tensors(values: Any) -> Any:
+    """Keeps the tensors' strides and alignment, and which of them share memory. These decide a plan."""
+    memo: dict[int, Any] = {}
+
+    def duplicate(value: Any) -> Any:
+        if type(value) not in (Tensor, nn.Parameter):
+            return value
+        if id(value) not in memo:
+            twin = copy.deepcopy(value.detach(), memo).requires_grad_(value.requires_grad)
+            memo[id(value)] = twin if value.is_leaf else twin.clone()
+        return memo[id(value)]
+
+    return map_leaves(duplicate, values)
+
+
+def same_random_numbers(values: Iterable[object]) -> AbstractContextManager[None]:
+    """Restores PyTorch's generators for the CPU and for the GPUs of these tensors."""
+    gpus = {value.device.index for value in values if isinstance(value, Tensor) and value.is_cuda}
+    forked: AbstractContextManager[None] = torch.random.fork_rng(sorted(gpus))
+    return forked

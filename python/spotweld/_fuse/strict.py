@@ -1,0 +1,60 @@
+"""`fuse(strict=True)`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spotweld import _core
+from spotweld._fuse import calls
+from spotweld._fuse.interpreter import EXCLUDED
+from spotweld._fuse.observer import Observer, is_convolution_or_norm, observers
+from spotweld._fuse.program import Op
+from spotweld._fuse.region import Region, is_disabled
+from spotweld._fuse.report import Unfused, list_unfused
+
+
+class StrictRegion(Region):
+    """The outermost one lets a call finish, so that its error can list everything. Saved models name this class."""
+
+    _passed: object = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or observers.get() or is_disabled():
+            return super().__call__(*args, **kwargs)
+        # Copying the buffers at every call would be too slow, and a call like the last one seldom fails.
+        tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
+        situation = calls.modes(), self.module.training, [(x.dtype, x.device) for x in tensors]
+        buffers = () if situation == self._passed else self.module.buffers()
+        backup = [(buffer, buffer.clone()) for buffer in buffers if not nn.parameter.is_lazy(buffer)]
+
+        audit = _Audit(self.module)
+        result = audit.call(self, args, kwargs)
+        self._passed = None if audit.faults else situation
+        if not audit.faults:
+            return result
+        for buffer, before in backup:
+            if not torch.equal(buffer, before):
+                buffer.detach().copy_(before)
+        raise _core.Error(list_unfused("fuse: strict=True, but these stay in PyTorch", dict.fromkeys(audit.faults)))
+
+
+class _Audit(Observer):
+    """It runs at every call, so it finds no module's path until there is a fault."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.faults: list[Unfused] = []
+
+    def refused(self, op: Op, reason: str) -> None:
+        if reason != EXCLUDED and is_convolution_or_norm(op.function):
+            super().refused(op, reason)
+
+    def untraced(self, reason: str) -> None:
+        pass
+
+    def unfused(self, item: Unfused) -> None:
+        if item.reason != EXCLUDED:
+            self.faults.append(item)

@@ -1,0 +1,111 @@
+"""`verify` passes what only rounds differently, and finds faults that these tests plant."""
+
+import copy
+
+import pytest
+import torch
+from comparison import Net, block, disturb
+from torch import nn
+
+import spotweld
+from spotweld._fuse.plan import Plan
+
+X = (4, 4, 8, 8)
+TYPES = [None, torch.bfloat16, torch.float16]
+
+
+def model():
+    return disturb(nn.Sequential(block(), nn.Dropout(), nn.Sequential(block(), nn.ReLU())))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_rounding_passes_and_nothing_changes(device, dtype, training):
+    subject, x = spotweld.fuse(model().to(device).train(training)), torch.randn(X, device=device, requires_grad=True)
+    before = copy.deepcopy((subject.state_dict(), x, torch.get_rng_state()))
+    with torch.autocast(device, dtype, dtype is not None):
+        spotweld.verify(subject, x)
+    torch.testing.assert_close((subject.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
+    assert x.grad is None and all(weight.grad is None for weight in subject.parameters())
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_deep_network_passes(dtype):
+    layers = [Net(lambda m, x: (m.block(x) + x).relu(), block=block()) for _ in range(16)]
+    with torch.autocast("cpu", dtype, dtype is not None):
+        spotweld.verify(nn.Sequential(*layers, nn.MaxPool2d(2)), torch.randn(X))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_slices_nan_and_in_place_ops_pass(mode):
+    subject = Net(lambda m, x: {"y": m.second(m.first(x.relu_())[:, :, ::2])}, first=block(), second=block()).eval()
+    with mode():
+        x = torch.randn(X)
+        x[0, 0, 0, 0] = torch.nan
+        spotweld.verify(subject, x)
+    assert x.nan_to_num().min() < 0
+
+
+def plant(monkeypatch, fault):
+    """Spoils the plan that ends in a ReLU, which is the model's second."""
+    call = Plan.__call__
+
+    def spoiled(self, inputs, pointers):
+        (y,) = call(self, inputs, pointers)
+        return [fault(y, inputs) if y.min() >= 0 else y]
+
+    monkeypatch.setattr(Plan, "__call__", spoiled)
+
+
+def one_pixel(value):
+    def fault(y, inputs):
+        y = y.clone()
+        y[-1, -1, -1, -1] += value
+        return y
+
+    return fault
+
+
+def doubled_input_gradient(y, inputs):
+    if inputs[0].is_leaf:
+        inputs[0].register_hook(lambda grad: 2 * grad)
+    return y
+
+
+def counted_twice(y, inputs):
+    next(x for x in inputs if x.dtype == torch.int64).add_(1)
+    return y
+
+
+@pytest.mark.parametrize("dtype", TYPES[:2])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (one_pixel(1), r"the result of relu in 2\.1 is off by"),
+        (one_pixel(torch.nan), r"the result of relu in 2\.1 is off by inf"),
+        (lambda y, _: y.double(), r"the result of relu in 2\.1 is torch\.float64"),
+        (counted_twice, r"2\.0\.1\.num_batches_tracked is off by 1 "),
+        (lambda y, _: 2 * y - y.detach(), r"the gradient of 2\.0\.4\.(bias|weight) is off by"),
+        (lambda y, _: y.detach(), r"the gradient of 2\.0\.4\.(bias|weight) is missing"),
+        (doubled_input_gradient, "the gradient of an input is off by"),
+    ],
+    ids=["pixel", "nan", "type", "buffer", "gradient", "no gradient", "input gradient"],
+)
+def test_a_fault_is_named(monkeypatch, fault, message, dtype):
+    plant(monkeypatch, fault)
+    where = r"verify: \(model\) \(plan 2, from 2\.0\.0 to 2\.1\) differs from PyTorch: "
+    with torch.autocast("cpu", dtype, dtype is not None), pytest.raises(spotweld.Error, match=where + message):
+        spotweld.verify(model(), torch.randn(X))
+
+
+def test_a_forward_that_a_recording_gets_wrong_is_named():
+    # Only `type` can tell an attribute from its stand-in.
+    inner = Net(lambda m, x: m.block(x) * (2 if type(m.scale) is bytearray else 3), block=block(), scale=bytearray())
+    outer = Net(lambda m, x: m.inner(x) * x.sum().item(), inner=inner)
+    with pytest.raises(spotweld.Error, match="verify: inner differs from PyTorch: its forward depends on"):
+        spotweld.verify(outer, torch.randn(X))
+
+
+def test_nothing_to_compare_is_a_warning():
+    with pytest.warns(UserWarning, match="nothing was compared"):
+        spotweld.verify(nn.Softmax(1), torch.randn(X))
