@@ -56,7 +56,7 @@ def twins(model, **options):
 def step(model, *inputs):
     """The outputs, gradients and buffers of one forward and backward pass."""
     torch.manual_seed(1)
-    outputs = tree_leaves(model(*inputs))
+    outputs = [y for y in tree_leaves(model(*inputs)) if y is not None]
     leaves = {f"input {i}": x for i, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
     leaves = {name: x for name, x in (leaves | dict(model.named_parameters())).items() if x.requires_grad}
     ends = [y for y in outputs if y.requires_grad]

@@ -1,7 +1,9 @@
 """Python that a trace could freeze or drop."""
 
+import collections
 import random
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -70,6 +72,114 @@ def test_mutable_settings_are_read_at_each_call(monkeypatch, read):
     monkeypatch.setitem(SETTINGS, "activate", True)
     config.activate = True
     assert model(torch.randn(X)).min() == 0
+
+
+class Config:
+    scale = 1
+
+    def __init__(self):
+        self.inner = types.SimpleNamespace(scale=1)
+        self.factor = 1
+
+    @property
+    def product(self):
+        return self.scale * self.factor * self.inner.scale * getattr(self, "extra", 1)
+
+
+@pytest.mark.parametrize(
+    "double",
+    [
+        lambda patch, model: patch.setattr(model.config, "factor", 2),
+        lambda patch, model: patch.setattr(model.config, "scale", 2),
+        lambda patch, model: patch.setattr(model.config, "extra", 2, raising=False),
+        lambda patch, model: patch.setattr(model.config.inner, "scale", 2),
+        lambda patch, model: patch.setattr(model.config, "inner", types.SimpleNamespace(scale=2)),
+        lambda patch, model: patch.setattr(model, "config", Config()) or patch.setattr(model.config, "factor", 2),
+        lambda patch, model: patch.setattr(Config, "scale", 2),
+        lambda patch, model: patch.setattr(Config, "product", property(lambda _: 2)),
+    ],
+    ids=["value", "override", "new name", "inner value", "inner object", "object", "class", "property"],
+)
+def test_a_configuration_is_traced_and_followed(monkeypatch, double):
+    model, x = (
+        spotweld.fuse(Net(lambda m, x: m.block(x) * m.config.product, block=block(), config=Config())),
+        torch.randn(X),
+    )
+    y = model(x)
+    double(monkeypatch, model)
+    torch.testing.assert_close(model(x), 2 * y)
+    assert_one_plan(model, x)
+
+
+class Counter:
+    def __init__(self):
+        self.calls = 0
+        self.history = []
+
+    def step(self):
+        self.calls += 1
+        return self.calls
+
+    next = property(step)
+
+    def __getattr__(self, name):
+        if name != "following":
+            raise AttributeError(name)
+        return self.step()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda counter: counter.step(),
+        lambda counter: counter.next,
+        lambda counter: counter.following,
+        lambda counter: counter.history.append(0) or len(counter.history),
+        lambda counter: isinstance(counter, Counter) and counter.step(),
+    ],
+    ids=["method", "property", "getattr", "list", "isinstance"],
+)
+def test_an_object_that_computes_is_asked_once_per_call(read):
+    model = spotweld.fuse(Net(lambda m, x: m.block(x) * m.read(m.counter), block=block(), counter=Counter(), read=read))
+    x = torch.randn(X)
+    results = [model(x) for _ in range(3)]
+    torch.testing.assert_close(results, [model.block(x) * calls for calls in (1, 2, 3)])
+
+
+Pair = collections.namedtuple("Pair", ["first", "second"])
+
+
+def test_a_named_tuple():
+    inner = Net(lambda m, x: Pair(m.block(x), None), block=block())
+    model = Net(lambda m, x: Pair(second=[m.block(m.inner(x).first)], first=x), inner=inner, block=block())
+    check(model, randn(*X))
+    assert type(model(randn(*X))) is Pair
+
+
+@pytest.mark.parametrize(
+    "split", [lambda y: y.chunk(2, 1), lambda y: torch.split(y, 2, -1), lambda y: y.unbind(dim=-1)]
+)
+def test_splitting_follows_the_sizes(split):
+    model = Net(lambda m, x: [part.relu() + 1 for part in m.split(m.block(x))], block=block(), split=split)
+    fused, plain = twins(model)
+    for width in (5, 2, 5):
+        assert_same_step(fused, plain, randn(2, 4, 3, width))
+    assert "forward" not in [item.op for item in spotweld.explain(fused, randn(*X)).unfused]
+
+
+def test_a_warning_counts_only_if_it_is_reached():
+    def forward(m, x):
+        if m.loud:
+            warnings.warn("loud", stacklevel=1)
+        return m.block(x) + x
+
+    model = spotweld.fuse(Net(forward, block=block(), loud=False))
+    assert_one_plan(model, torch.randn(X))
+    model.loud = True
+    with pytest.warns(UserWarning, match="loud") as caught:
+        for _ in range(3):
+            model(torch.randn(X))
+    assert len(caught) == 3
 
 
 def test_a_shared_closure_over_mutable_state():

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from operator import getitem, is_
-from types import BuiltinFunctionType, CellType, FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from torch import nn
 
 from spotweld._fuse.program import is_constant, map_leaves
+
+ABSENT = object()
 
 # Tracing never reads these, and comparing them would double the guard's time.
 _IDLE = [
@@ -54,7 +56,7 @@ class Guard:
         self._spaces: list[Mapping[str, Any]] = []
         self._names: list[str] = []
         self._objects: list[object] = []
-        self._cells: list[tuple[CellType, object]] = []
+        self._attributes: list[tuple[object, str, object]] = []
 
     def watch_module(self, module: nn.Module) -> None:
         """Its class, attributes, hooks and children, and which parameters and buffers it has."""
@@ -81,8 +83,9 @@ class Guard:
         self._names.append(name)
         self._objects.append(space[name])
 
-    def watch_cell(self, cell: CellType) -> None:
-        self._cells.append((cell, cell.cell_contents))
+    def watch_attribute(self, owner: object, name: str, value: object) -> None:
+        """`value` may be `ABSENT`."""
+        self._attributes.append((owner, name, value))
 
     def holds(self) -> bool:
         try:
@@ -91,7 +94,7 @@ class Guard:
                 and self._classes == list(map(type, self._modules))
                 and self._orders == list(map(list, self._ordered))
                 and all(map(is_, self._objects, map(getitem, self._spaces, self._names)))
-                and all(cell.cell_contents is contents for cell, contents in self._cells)
+                and all(getattr(owner, name, ABSENT) is value for owner, name, value in self._attributes)
             )
         except Exception:  # A name is gone, or a number has become an array that does not compare.
             return False

@@ -10,6 +10,8 @@ import dis
 import functools
 import gc
 import sys
+import warnings
+from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
@@ -17,6 +19,7 @@ from typing import Any
 
 from torch.autograd import Function
 
+from spotweld._fuse import records
 from spotweld._fuse.guard import Guard
 from spotweld._fuse.program import Refusal, is_constant
 
@@ -43,9 +46,12 @@ _TRUSTED_MODULES = (
 )
 _TRUSTED_FUNCTIONS = {"_assert", "is_compiling", "is_scripting", "is_tensor", "is_tracing"}
 
+_TUPLE_FIELD = type(vars(namedtuple("Record", "field"))["field"])
+
 # PyTorch's settings are C functions that no mode sees. Each trace belongs to one state of the known ones.
 _SETTINGS = ("_", "get_", "is_", "set_")
 _KNOWN_SETTINGS = {"get_autocast_dtype", "is_autocast_enabled", "is_grad_enabled"}
+_KNOWN_SETTINGS |= {"_log_api_usage_once"}  # torchvision's ops call it, and the trace is that one time.
 
 
 def _package(name: str | None) -> str:
@@ -83,6 +89,7 @@ class Purity:
         self._guard = guard
         self._classes: list[type] = []
         self._vetted: set[tuple[int, object]] = set()
+        self._unvetted: FrameType | None = None  # Nothing is vetted until this frame returns.
 
     def add_class(self, kind: type) -> None:
         """Tells of a module's class, whose attributes any traced function may read."""
@@ -104,6 +111,15 @@ class Purity:
             if collects:
                 gc.enable()
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        vetting = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            yield
+        finally:
+            sys.setprofile(vetting)
+
     def admit(self, value: object, name: str, attributes: tuple[str, ...] = ()) -> None:
         """Refuses a value that could change unseen. Of a class or a Python module, only `attributes` are read."""
         if isinstance(value, (staticmethod, classmethod)):
@@ -114,6 +130,7 @@ class Purity:
             self._admit_function(value)
         elif isinstance(value, BuiltinFunctionType):
             pure = value.__module__ == "builtins" and value.__name__ in _PURE_BUILTINS
+            pure |= value is warnings.warn  # Many forwards have one that they never reach. A call is still refused.
             if not pure and _package(value.__module__) not in _PURE_PACKAGES:
                 raise Refusal(f"it calls `{name}`")
         elif isinstance(value, ModuleType):
@@ -124,7 +141,7 @@ class Purity:
                 raise Refusal(f"it uses `{name}`, which has a backward of its own")
             for base in _own_bases(value):
                 self._admit_names(vars(base), id(base), attributes)
-        elif not is_constant(value):
+        elif not (is_constant(value) or type(value) is _TUPLE_FIELD):
             raise Refusal(changeable(name, value))
 
     def objection(self, value: object, name: str) -> str | None:
@@ -137,16 +154,19 @@ class Purity:
             return str(refusal)
         return None
 
+    def admit_inherited(self, kind: type, name: str) -> None:
+        owner = next(base for base in kind.__mro__ if name in vars(base))
+        self._admit_names(vars(owner), id(owner), (name,))
+
     def admit_forward(self, kind: type) -> None:
-        owner = next(base for base in kind.__mro__ if "forward" in vars(base))
-        self._admit_names(vars(owner), id(owner), ("forward",))
+        self.admit_inherited(kind, "forward")
         self.admit(kind, kind.__name__, ("__call__",))
 
     def _admit_function(self, function: FunctionType) -> None:
         if self._is_new(id(function), None) and _package(function.__globals__.get("__name__")) != "torch":
             code = function.__code__
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-                self._guard.watch_cell(cell)
+                self._guard.watch_attribute(cell, "cell_contents", cell.cell_contents)
                 self.admit(cell.cell_contents, name, _attributes(code))
             for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
                 self.admit(default, f"a default of {code.co_name}")
@@ -164,6 +184,10 @@ class Purity:
         return len(self._vetted) > size
 
     def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
+        if self._unvetted:
+            if event == "return" and frame is self._unvetted:
+                self._unvetted = None
+            return
         module = frame.f_globals.get("__name__", "")
         if event not in ("call", "c_call") or _is_trusted(module):
             return
@@ -172,8 +196,12 @@ class Purity:
                 raise Refusal(f"it calls {module}.{frame.f_code.co_name}")
         elif event == "c_call":
             name = callee.__name__
+            if callee is warnings.warn:
+                raise Refusal("it warns")
             if _package(callee.__module__) == "torch" and name.startswith(_SETTINGS) and name not in _KNOWN_SETTINGS:
                 raise Refusal(f"it calls torch.{name}")
+        elif records.is_plumbing(frame):
+            self._unvetted = frame
         elif self._is_new(id(frame.f_code), None):
             self._vet(frame)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from spotweld._fuse import calls
-from spotweld._fuse.program import Op, Program, Refusal, Register, evaluate, is_constant, map_leaves
+from spotweld._fuse import calls, records
+from spotweld._fuse.program import Op, Program, Record, Refusal, Register, evaluate, is_constant, map_leaves
 
 _EMPTY = torch.empty(0, device="meta")
+_SPLITS = {getattr(owner, name) for owner in (torch, Tensor) for name in ("chunk", "split", "unbind")}
 
 
 class Recorder(TorchFunctionMode):
@@ -77,11 +79,21 @@ class Recorder(TorchFunctionMode):
                 return func(*args, **kwargs)
             if calls.is_identity(func, kwargs):
                 return args[0]
+            if func in _SPLITS:
+                return self._split(func, name, args, kwargs)
             if kwargs.get("out") is not None or not calls.returns_tensor(func):
                 raise Refusal(f"it uses `{name}`, which a trace cannot follow")
             return self.record(func, name, args, kwargs)
         finally:
             sys.setprofile(vetting)
+
+    def _split(
+        self, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Tensor, ...]:
+        """One register holds all the parts, whose number depends on sizes. Further ops take them out."""
+        parts = self.record(function, name, args, kwargs)
+        count = len(self._meta(parts, "shape"))
+        return tuple(self.record(operator.getitem, name, (parts, index), {}) for index in range(count))
 
     def _symbol(self) -> Tensor:
         symbol = _EMPTY.detach()
@@ -94,6 +106,9 @@ class Recorder(TorchFunctionMode):
             if register := self._registers.get(id(leaf)):
                 reads.append(register.index)
                 return register
+            if records.is_record(type(leaf)):
+                make, parts = records.take_apart(leaf)
+                return Record(make, self._template(parts, reads))
             if not is_constant(leaf):
                 raise Refusal(f"it uses or returns a value that a trace cannot follow ({type(leaf).__name__})")
             return leaf

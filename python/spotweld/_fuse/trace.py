@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from spotweld._fuse import calls
 from spotweld._fuse.guard import Guard
-from spotweld._fuse.program import Program, Refusal, is_constant, map_leaves
+from spotweld._fuse.program import Program, Refusal, is_constant, join, map_leaves
 from spotweld._fuse.purity import Purity, changeable
 from spotweld._fuse.recorder import Recorder
+from spotweld._fuse.sealed import Sealed, Settings
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
@@ -23,19 +25,6 @@ _REBUILT = {"_buffers", "_modules", "_non_persistent_buffers_set", "_parameters"
 
 class Forward:
     """The base of what `fuse` puts in place of a module's forward. A trace looks through it."""
-
-
-class _Sealed:
-    """Takes the place of something that a trace must not use."""
-
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-
-    def _refuse(self, *_args: object, **_kwargs: object) -> NoReturn:
-        raise Refusal(object.__getattribute__(self, "reason"))
-
-    __bool__ = __call__ = __contains__ = __eq__ = __format__ = __getattribute__ = __getitem__ = _refuse
-    __hash__ = __iter__ = __len__ = __repr__ = _refuse
 
 
 class Tracer:
@@ -68,7 +57,7 @@ class Tracer:
 
     def _symbol(self, tensor: Tensor) -> Tensor:
         symbol = self.recorder.given(tensor)
-        vars(symbol).update({name: _Sealed(changeable(name, value)) for name, value in vars(tensor).items()})
+        vars(symbol).update({name: Sealed(changeable(name, value)) for name, value in vars(tensor).items()})
         return symbol
 
     def _stand_in(self, module: nn.Module, path: str) -> nn.Module:
@@ -80,7 +69,7 @@ class Tracer:
                 self._attributes(vars(module), path),
                 _parameters=self._attributes(module._parameters, path),
                 _buffers=self._attributes(module._buffers, path),
-                _modules={name: self._child(child, _join(path, name)) for name, child in module._modules.items()},
+                _modules={name: self._child(child, join(path, name)) for name, child in module._modules.items()},
                 forward=functools.partial(self._call, module, twin, path),
                 **{name: {} for name in _HOOKS},
             )
@@ -99,7 +88,7 @@ class Tracer:
         else:
             return self._stand_in(module, path)
         self.guard.watch_module(module)
-        return _Sealed(f"its submodule {path} {reason}")
+        return Sealed(f"its submodule {path} {reason}")
 
     def _attributes(self, holder: dict[str, Any], path: str) -> dict[str, Any]:
         copies = {}
@@ -108,17 +97,22 @@ class Tracer:
                 self._holders.append(holder)
                 self._names.append(name)
                 copies[name] = self._symbol(value)
-            elif name not in _REBUILT:
-                copies[name] = map_leaves(functools.partial(self._attribute, _join(path, name)), value)
+            elif name in _REBUILT:
+                continue
+            elif _holds_settings(value):
+                watch = functools.partial(self.guard.watch_name, holder, name)
+                copies[name] = Settings(value, join(path, name), self.guard, self._purity, watch).stand_in()
+            else:
+                copies[name] = map_leaves(functools.partial(self._attribute, join(path, name)), value)
         return copies
 
     def _attribute(self, name: str, value: object) -> object:
         if is_constant(value):
             return value
         if not isinstance(value, (FunctionType, BuiltinFunctionType)):
-            return _Sealed(changeable(name, value))
+            return Sealed(changeable(name, value))
         objection = self._purity.objection(value, name)
-        return _Sealed(objection) if objection else value
+        return Sealed(objection) if objection else value
 
     def _state(self) -> list[Any]:
         """Changes if the traced code appends to a stand-in's list, say."""
@@ -137,5 +131,8 @@ class Tracer:
         return result
 
 
-def _join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
+def _holds_settings(value: object) -> bool:
+    """Whether it is an object with attributes of its own, and no container, function or constant."""
+    return bool(type(value).__dictoffset__) and not (
+        type(value) is OrderedDict or callable(value) or is_constant(value)
+    )

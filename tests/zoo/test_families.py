@@ -1,0 +1,87 @@
+"""Models that Spotweld was not written for, against their unfused selves in fp64."""
+
+import copy
+
+import pytest
+import torch
+from families import FAMILIES, NARROW_RESNET, images
+from torch.utils._pytree import tree_leaves
+
+import spotweld
+
+EXACT = {"rtol": 1e-9, "atol": 1e-9}
+# For models that are fused whole: the path of the part that is, and the most plans that it may take.
+WHOLE = {
+    "torchvision ResNet": ("", 1),
+    "timm ResNet": ("", 1),
+    "timm ResNet-D": ("", 1),
+    "timm SE-ResNet": ("", 1),
+    "timm frozen ResNet": ("", 1),
+    "timm pre-activation ResNet": ("", 1),
+    "transformers ResNet": ("", 1),
+    "torchvision DeepLab": ("backbone.", 1),
+    "torchvision Mask R-CNN": ("backbone.body.", 1),
+    # A plan ends at each feature map that a forward returns, since the caller may ask for the gradient there.
+    "transformers DETR": ("model.backbone.model.", 4),
+}
+
+
+def twins(model):
+    """Also moves the norms off their initial ones and zeros, which hide mistakes."""
+    for tensor in model.double().state_dict().values():
+        if tensor.dim() == 1 and tensor.is_floating_point():
+            tensor.add_(torch.rand_like(tensor) / 2)
+    return spotweld.fuse(copy.deepcopy(model)), model
+
+
+def step(model, inputs):
+    torch.manual_seed(1)
+    outputs = [y for y in tree_leaves(model(*inputs)) if y is not None]
+    ends, weights = [y for y in outputs if y.requires_grad], [w for w in model.parameters() if w.requires_grad]
+    seeds = [torch.randn(y.shape, dtype=y.dtype) for y in ends]
+    return outputs, torch.autograd.grad(ends, weights, seeds, allow_unused=True), dict(model.named_buffers())
+
+
+def batch_norms(model):
+    return {path for path, module in model.named_modules() if "BatchNorm" in type(module).__name__}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family(name):
+    torch.manual_seed(0)
+    fused, plain = twins(FAMILIES[name].make())
+    inputs = FAMILIES[name].inputs()
+    for training in (True, False):
+        torch.testing.assert_close(step(fused.train(training), inputs), step(plain.train(training), inputs), **EXACT)
+
+        report = spotweld.explain(fused, *inputs)
+        assert report.plans
+        norms, in_pytorch = batch_norms(plain), {item.module for item in report.unfused}
+        in_spotweld = {module for plan in report.plans for module in plan.modules} - in_pytorch
+        assert len(norms & in_spotweld) >= 0.95 * len(norms), report
+        if name in WHOLE:
+            part, most = WHOLE[name]
+            plans = [plan for plan in report.plans if any(module.startswith(part) for module in plan.modules)]
+            assert 1 <= len(plans) <= most and not any(module.startswith(part) for module in in_pytorch), report
+
+
+def test_transformers_settings_and_outputs():
+    import transformers
+
+    torch.manual_seed(0)
+    fused, plain = twins(transformers.ResNetForImageClassification(transformers.ResNetConfig(**NARROW_RESNET)))
+    (x,) = images()
+
+    def assert_same(**keywords):
+        got, want = fused(x, **keywords), plain(x, **keywords)
+        assert type(got) is type(want)
+        torch.testing.assert_close(got, want, **EXACT)
+        torch.testing.assert_close(getattr(got, "__dict__", None), getattr(want, "__dict__", None), **EXACT)
+
+    assert_same()
+    assert_same(labels=torch.tensor([0, 1, 1]))
+    assert_same(return_dict=False)
+    for model in (fused, plain):
+        model.config.output_hidden_states = True
+    assert_same()
+    assert len(fused(x).hidden_states) == 5
