@@ -96,10 +96,8 @@ Function Device::load(const std::shared_ptr<const Binary>& binary, const std::st
 
 void Device::launch(Function function, const LaunchShape& shape, void* arguments, void* stream, bool early) {
   const Driver& api = driver();
-  static const bool both = std::getenv("X_BOTH") != nullptr;  // EXPERIMENT
   std::array attributes{LaunchAttribute{LaunchAttributeId::Cooperative, {shape.cooperative ? 1 : 0}},
                         LaunchAttribute{LaunchAttributeId::ProgrammaticStreamSerialization, {1}}};
-  if (shape.cooperative && !both) early = false;
   const LaunchConfig config{.grid = {shape.blocks, 1, 1},
                             .block = {shape.threads, 1, 1},
                             .shared_bytes = shape.shared_bytes,

@@ -19,6 +19,7 @@ struct Tile {
   int pixels = 0;
   bool halo = false;
   bool resident = false;
+  bool paired = false;
   int pixel_stages = 2;
   int weight_stages = 2;
   int slots = 2;
@@ -90,17 +91,19 @@ class Planner {
     const auto suits = [&](const Product& product) {
       const Filter filter = make_filter(product);
       return product.groups == 1 && suits_hopper(context_, product.x) &&
-             fits_im2col(product.x, filter, height_, width_) && (!filter.transposed || is_half(type_of(product.w)));
+             fits_im2col(product.x, filter, height_, width_) && (!filter.transposed || (is_half(type_of(product.w)) && output_[3] % 8 == 0));
     };
     const int ports = length(routes_.loads) + length(kernel_.stores) + 4 * length(kernel_.reductions);
     if (!crosses_.empty() && (routes_.stores[0] != Route::kVector || !kernel_.stores[0].strides.empty())) return false;
-    return kernel_.real == DType::Float32 && output_[3] % 8 == 0 && ports <= kMaxPorts &&
+    return kernel_.real == DType::Float32 && ports <= kMaxPorts &&
            std::ranges::all_of(products_, suits) && !candidates().empty();
   }
 
   Launch launch(Context& context) {
     Launch launch;
     const Tile tile = choose_tile(candidates(), context, launch);
+    if (std::getenv("X_SHOW"))  // EXPERIMENT
+      fmt::print("TILE {}x{} r{} steps{} px{} w{} s{} in{}+{} cyc {:.1f}\n", tile.channels, tile.pixels, tile.resident, steps_, tile.pixel_stages, tile.weight_stages, tile.slots, in_.tiles, in_.masks, tile.cycles / 1755);
     if (is_dense(tile)) use_tma();
     context.set_parts(kernel_, tile.row_blocks * (tile.channels == kBox ? 2 : 1));
     for (const Cross& cross : crosses_) {
@@ -114,17 +117,17 @@ class Planner {
     std::vector<std::string> filters;
     for (const Product& product : products_) filters.push_back(to_source(make_filter(product)));
     const std::string definitions = fmt::format(
-        "{}\nusing Kernel = HopperConv<{}, {}, ConvTile{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}, Program, {}>;\n"
+        "{}\nusing Kernel = HopperConv<{}, {}, ConvTile{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}, Program, {}>;\n"
         "using Arguments = Kernel::Arguments;\n"
         "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
         program.definition("Program"), type_name(type_of(products_[0].x)), type_name(type_of(products_[0].w)),
         tile.channels, tile.pixels, tile.halo, tile.resident, batches_ > 1, quarters_, tile.pixel_stages,
-        tile.weight_stages, tile.slots, crosses_.size(), tile.cross_stages, fmt::join(filters, ", "),
+        tile.weight_stages, tile.slots, crosses_.size(), tile.cross_stages, std::getenv("X_AHEAD") != nullptr, tile.paired, fmt::join(filters, ", "),
         launch.arguments.size(), launch.shape.shared_bytes);
     const std::string name =
-        fmt::format("{}_{}x{}{}{}{}", products_[0].transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
-                    tile.halo ? "_halo" : "", tile.resident ? "_resident" : "", crosses_.empty() ? "" : "_wgrad");
-    launch.source = make_source(name, "hopper_conv.cuh", definitions, "384, 1", "Kernel(args).run()");
+        fmt::format("{}_{}x{}{}{}{}{}", products_[0].transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
+                    tile.halo ? "_halo" : "", tile.resident ? "_resident" : "", tile.paired ? "_paired" : "", crosses_.empty() ? "" : "_wgrad");
+    launch.source = make_source(name, "hopper_conv.cuh", definitions, tile.paired ? "384, 1) __cluster_dims__(2" : "384, 1", "Kernel(args).run()");
     return launch;
   }
 
@@ -206,6 +209,13 @@ class Planner {
       rings.push_back({&tile.cross_stages, 0.7 * tile.pixels / kBox});
     }
     if (!fits()) return false;
+    if (std::getenv("X_SLOTS") && tile.channels > kBox) {  // EXPERIMENT
+      Tile old = tile;
+      tile.slots = std::max(2, chunks);
+      tile.pixel_stages = 3;
+      if (!tile.resident) tile.weight_stages = 3;
+      if (!fits()) tile = old;
+    }
     while (!rings.empty()) {
       constexpr int kMaxDepth = 8;
       const auto ring =
@@ -273,6 +283,8 @@ class Planner {
               std::clamp<int64_t>(context_.hardware.multiprocessors / channel_tiles(tile), 1, tile.row_tiles);
           if (!kernel_.reductions.empty() || !crosses_.empty())
             tile.row_blocks = std::min(tile.row_blocks, context_.max_parts);
+          tile.paired = std::getenv("X_PAIR") != nullptr && batches_ == 1 && channel_tiles(tile) % 2 == 0 &&
+                        std::ranges::all_of(products_, [](const Product& p) { return p.window == Window{}; });
           add_best_variant(tile, tiles);
         }
       }
@@ -290,6 +302,7 @@ class Planner {
       variant->cycles = cycles(*variant);
       if (!best || variant->cycles < best->cycles) best = *variant;
     }
+    if (const char* want = std::getenv("X_TILE"); want && best && fmt::format("{}x{}", tile.channels, tile.pixels) == want) best->cycles /= 100;  // EXPERIMENT
     if (best) tiles.push_back(*best);
   }
 
@@ -298,7 +311,7 @@ class Planner {
     const Plan& plan = context_.plan;
     for (const Product& product : products_) {
       if (const Filter filter = make_filter(product); filter.is_matrix) {
-        add_matrix_map(arguments, plan, product.x.access, product.x.shape, tile.pixels);
+        add_matrix_map(arguments, plan, product.x.access, product.x.shape, tile.pixels / (tile.paired ? 2 : 1));
       } else {
         add_im2col_map(arguments, plan, product.x, filter, height_, tile.width,
                        tile.halo ? (tile.pixels + kHalo) / 2 : tile.pixels);

@@ -106,26 +106,21 @@ class Partitioner {
   }
 
   /// An earlier segment's value that is one op away from a tensor which this one reads anyway, such as a norm's result,
-  /// is computed again instead of saved. Behind a core a test of it is still saved, as a bit, which is less work there.
+  /// is computed again instead of saved.
   void forget_cheap_values(const std::vector<NodeId>& ids) {
-    std::map<NodeId, bool> only_tested;  // Of all that this segment reads of the earlier ones.
+    std::set<NodeId> earlier;
     for (const NodeId id : ids) {
       if (states_[id].visited) continue;
-      for (const NodeId arg : graph_[id].args) {
-        if (states_[arg].visited) only_tested.try_emplace(arg, true).first->second &= graph_[id].dtype == DType::Bool;
-      }
+      std::ranges::copy_if(graph_[id].args, std::inserter(earlier, earlier.end()),
+                           [&](NodeId arg) { return states_[arg].visited; });
     }
-    for (const auto& [id, is_only_tested] : only_tested) {
+    for (const NodeId id : earlier) {
       const Node& node = graph_[id];
-      if (!is_pointwise(node.op) || states_[id].view || rows(node.shape) == 1) continue;
-      const auto is_at_hand = [&, is_test = is_only_tested](NodeId arg) {
-        const State& state = states_[arg];
-        if (state.is_free || graph_[arg].shape != node.shape) return true;
-        const bool is_behind_core = state.home >= 0 && groups_[state.home].core_node >= 0;
-        static const bool always = std::getenv("X_REDO") != nullptr;  // EXPERIMENT
-        return state.view && only_tested.contains(arg) && (always || !(is_test && is_behind_core));
+      const auto is_at_hand = [&](NodeId arg) {
+        return states_[arg].is_free || graph_[arg].shape != node.shape || (states_[arg].view && earlier.contains(arg));
       };
-      if (std::ranges::all_of(node.args, is_at_hand)) states_[id].home = -1;
+      const bool is_cheap = is_pointwise(node.op) && rows(node.shape) > 1 && std::ranges::all_of(node.args, is_at_hand);
+      if (is_cheap && !states_[id].view) states_[id].home = -1;
     }
   }
 

@@ -27,6 +27,14 @@ Tensor pad_filter(Tensor w, int64_t batches, int64_t multiple) {
                  {batches * padded[0], padded[1]});
 }
 
+/// Its filters may be of any number, and so few outputs are better stored one by one than cut out of a padded result.
+bool is_narrow_forward(const Node& node) {
+  constexpr int64_t kNarrow = 16;
+  const auto is_forward = [](const Term& term) { return !term.transposed && term.batches == 1; };
+  return node.op == Op::Conv && channels(node.shape) < kNarrow &&
+         std::ranges::all_of(node.as<std::vector<Term>>(), is_forward);
+}
+
 }  // namespace
 
 Graph pad_channels(const Graph& source, Scope scope) {
@@ -42,6 +50,11 @@ Graph pad_channels(const Graph& source, Scope scope) {
     const Term& term = node.op == Op::Wgrad ? node.as<Term>() : node.as<std::vector<Term>>()[0];
     if (term.groups > 1) return {};
     const int64_t multiple = channel_multiple(graph[node.args[0]].dtype);
+    if (is_narrow_forward(node)) {
+      std::vector<Tensor> args;
+      for (const NodeId id : node.args) args.push_back(resize(graph(id), padded_image(graph[id].shape, multiple)));
+      return args[0].graph->add(node.op, args, node.shape, node.dtype, node.attribute);
+    }
     std::vector<Tensor> args;
     for (const NodeId id : node.args) {
       const bool is_filter = node.op == Op::Conv && args.size() % 2 == 1;
