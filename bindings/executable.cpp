@@ -44,15 +44,27 @@ std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
   return cuda::make_executable(plan, hardware, gpu);
 }
 
+/// Where an internal buffer lies: whether in the saved block, its first byte, and the one after its last.
+nb::tuple extent(const Buffer& buffer) {
+  return nb::make_tuple(buffer.place == Place::Saved, buffer.offset, buffer.offset + buffer.bytes);
+}
+
 void run(const Executable& self, int segment, const std::vector<std::uintptr_t>& pointers, std::uintptr_t saved,
-         std::uintptr_t workspace, std::uintptr_t stream) {
+         std::uintptr_t workspace, std::uintptr_t stream, nb::handle all_gather) {
   const nb::gil_scoped_release unlocked;
   const std::vector<BufferId>& used = self.externals(segment);
   check(pointers.size() == used.size(), "run: expected {} pointers, got {}", used.size(), pointers.size());
   std::vector<void*> externals(self.plan().externals);
   for (int i = 0; i < length(used); ++i) externals[used[i]] = std::bit_cast<void*>(pointers[i]);
-  self.run(segment, {externals, std::bit_cast<void*>(saved), std::bit_cast<void*>(workspace)},
-           std::bit_cast<void*>(stream));
+  Memory memory{externals, std::bit_cast<void*>(saved), std::bit_cast<void*>(workspace), {}, {}};
+  if (!all_gather.is_none()) {
+    memory.all_gather = [&](const AllGather& step) {
+      const nb::gil_scoped_acquire locked;
+      const std::vector<Buffer>& buffers = self.plan().buffers;
+      all_gather(step.tag, extent(buffers[step.message.buffer]), extent(buffers[step.result]));
+    };
+  }
+  self.run(segment, memory, std::bit_cast<void*>(stream));
 }
 
 nb::list steps(const Executable& self) {
@@ -95,7 +107,8 @@ void bind_executable(nb::module_& m) {
       .def_prop_ro("saved_bytes", [](const Executable& self) { return self.plan().saved_bytes; })
       .def("workspace_bytes", &workspace_bytes)
       .def("uses", &Executable::externals)
-      .def("run", &run, "segment"_a, "pointers"_a, "saved"_a, "workspace"_a, "stream"_a = 0)
+      .def("run", &run, "segment"_a, "pointers"_a, "saved"_a, "workspace"_a, "stream"_a = 0,
+           "all_gather"_a = nb::none())
       .def("steps", &steps)
       .def("local_bytes", &Executable::local_bytes);
   m.def("rewrite_names", &rewrite_names);

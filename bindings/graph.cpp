@@ -112,6 +112,13 @@ void bind_ops(nb::module_& m) {
       },
       "x"_a, "gain"_a.none(), "bias"_a.none(), "eps"_a);
   m.def(
+      "sync_norm",
+      [](const Handle& x, const Optional& gain, const Optional& bias, double eps, int ranks, int tag, bool average) {
+        const auto [y, batch, count] = sync_norm(x, or_null(gain), or_null(bias), eps, {ranks, tag, average});
+        return std::tuple<Handle, Handle, Handle, Handle>{y, batch.mean, batch.variance, count};
+      },
+      "x"_a, "gain"_a.none(), "bias"_a.none(), "eps"_a, "ranks"_a, "tag"_a, "average_gradients"_a);
+  m.def(
       "frozen_norm",
       [](const Handle& x, const Optional& gain, const Optional& bias, const Handle& mean, const Handle& variance,
          double eps) -> Handle {

@@ -1,7 +1,7 @@
 """The C++ core. Private: shapes here are in memory order (N,H,W,C and K,R,S,C), as in src/graph/ops.hpp."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias, TypedDict
 
 class Error(RuntimeError): ...
@@ -49,6 +49,11 @@ def avg_pool(x: Tensor, window: Window, ceil_mode: bool = False, count_padding: 
 def batch_norm(x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the batch's mean and its biased variance."""
 
+def sync_norm(
+    x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float, ranks: int, tag: int, average_gradients: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The same over the rows of several ranks, and their count. Each norm of a graph needs a `tag` of its own."""
+
 def frozen_norm(
     x: Tensor, gain: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor: ...
@@ -63,6 +68,8 @@ class StepSummary(TypedDict):
     ops: list[str]
     bytes: int
     flops: int
+
+Extent: TypeAlias = tuple[bool, int, int]  # Whether in the saved block or else the workspace, and a range of bytes.
 
 class Executable:
     def __init__(self, graph: Graph, device: str, rewrites: Mapping[str, bool] = {}) -> None:
@@ -80,8 +87,19 @@ class Executable:
     def uses(self, segment: int) -> list[int]:
         """The positions in `externals` of the tensors that a segment reads or writes."""
 
-    def run(self, segment: int, pointers: Sequence[int], saved: int, workspace: int, stream: int = 0) -> None:
-        """`pointers` follows `uses(segment)`. The blocks are 256-byte aligned. Segment 1 overwrites `saved`."""
+    def run(
+        self,
+        segment: int,
+        pointers: Sequence[int],
+        saved: int,
+        workspace: int,
+        stream: int = 0,
+        all_gather: Callable[[int, Extent, Extent], None] | None = None,
+    ) -> None:
+        """`pointers` follows `uses(segment)`. The blocks are 256-byte aligned. Segment 1 overwrites `saved`.
+
+        `all_gather(tag, message, result)` makes the collective of a `sync_norm`, in the type of its statistics.
+        """
 
     def steps(self) -> list[StepSummary]: ...
     def local_bytes(self) -> dict[str, int]:

@@ -89,6 +89,7 @@ struct CoreName {
   const char* operator()(const WeightGradient&) const { return "wgrad"; }
   const char* operator()(const Pooling&) const { return "pool"; }
   const char* operator()(const PoolingGradient&) const { return "pool_grad"; }
+  const char* operator()(const AllGather&) const { return "all_gather"; }
 };
 
 class CpuExecutable final : public Executable {
@@ -103,6 +104,10 @@ class CpuExecutable final : public Executable {
   void execute(int segment, const Memory& memory, void* /*stream*/) const override {
     const Buffers buffers{plan_, memory};
     for (const Step& step : plan_.segments[segment].steps) {
+      if (const AllGather* collective = all_gather_of(step)) {
+        memory.all_gather(*collective);
+        continue;
+      }
       for (const Kernel& kernel : step) {
         kernel.real == DType::Float64 ? run_kernel<double>(kernel, buffers) : run_kernel<float>(kernel, buffers);
       }

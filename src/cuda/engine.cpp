@@ -29,7 +29,9 @@ class CudaExecutable final : public Executable {
   [[nodiscard]] std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels() const {
     std::vector<std::pair<Source, std::shared_ptr<const Binary>>> all;
     all.reserve(lowered_.launches.size());
-    for (const Launch& launch : lowered_.launches) all.emplace_back(launch.source, lowered_.binaries[all.size()]);
+    for (int i = 0; i < length(lowered_.launches); ++i) {
+      if (lowered_.binaries[i]) all.emplace_back(lowered_.launches[i].source, lowered_.binaries[i]);
+    }
     return all;
   }
 
@@ -38,6 +40,7 @@ class CudaExecutable final : public Executable {
 
   void execute(int segment, const Memory& memory, void* stream) const override {
     check(device_ != nullptr, "run: this plan was compiled for an architecture, not for a device");
+    if (communicates(segment)) return execute_with_peers(segment, memory, stream);
     const Device::Scope scope(*device_);
     const std::scoped_lock lock(mutex_);  // The arguments are filled in place; a launch copies them.
     const int steps = length(plan_.segments[segment].steps);
@@ -48,6 +51,21 @@ class CudaExecutable final : public Executable {
     constexpr int kWorthReplaying = 8;
     if (steps < kWorthReplaying) return enqueue(stream);
     replays_.at(segment).run(memory, stream, enqueue);
+  }
+
+  /// The runs of kernels between collectives are too short to be worth replaying. The caller's function may block, or
+  /// switch devices, so it runs without the lock and outside the scope.
+  void execute_with_peers(int segment, const Memory& memory, void* stream) const {
+    const std::vector<Step>& steps = plan_.segments[segment].steps;
+    for (int step = 0; step < length(steps); ++step) {
+      if (const AllGather* collective = all_gather_of(steps[step])) {
+        memory.all_gather(*collective);
+        continue;
+      }
+      const Device::Scope scope(*device_);
+      const std::scoped_lock lock(mutex_);
+      lowered_.enqueue(first_launch(segment) + step, memory, stream, device_->hardware());
+    }
   }
 
   Device* device_;

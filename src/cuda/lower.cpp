@@ -38,6 +38,7 @@ void pack_masks(Context& context) {
 }
 
 Launch make_launch(Context& context, const Step& step) {
+  if (all_gather_of(step) != nullptr) return {.source = {.name = "spotweld_all_gather"}};
   int64_t bytes = 0;
   for (const BufferId id : touches(step))
     bytes += context.plan.buffers[id].partial ? 0 : context.plan.buffers[id].bytes;
@@ -49,6 +50,8 @@ Launch make_launch(Context& context, const Step& step) {
   if (is_hopper_wgrad(context, step[0])) return launch_hopper_wgrad(context, step[0]);
   return launch_streaming(context, step);
 }
+
+bool has_kernel(const Launch& launch) { return !launch.source.text.empty(); }
 
 /// The rank of steps that have not been tuned: SPOTWELD_TILE_RANK, for fitting the cost models and for tests.
 int default_rank() {
@@ -97,7 +100,9 @@ Lowered lower(const Plan& plan, const Hardware& hardware, const Tuning& tuning) 
 void build(std::span<Lowered> all, const Hardware& hardware, Device* device) {
   std::vector<Source> sources;
   for (const Lowered& lowered : all) {
-    for (const Launch& launch : lowered.launches) sources.push_back(launch.source);
+    for (const Launch& launch : lowered.launches) {
+      if (has_kernel(launch)) sources.push_back(launch.source);
+    }
   }
   const auto binaries = compile(sources, hardware.architecture());
 
@@ -106,9 +111,9 @@ void build(std::span<Lowered> all, const Hardware& hardware, Device* device) {
   auto binary = binaries.begin();
   for (Lowered& lowered : all) {
     for (const Launch& launch : lowered.launches) {
-      if (device != nullptr)
-        lowered.functions.push_back(device->load(*binary, launch.source.name, launch.shape.shared_bytes));
-      lowered.binaries.push_back(*binary++);
+      const auto& own = lowered.binaries.emplace_back(has_kernel(launch) ? *binary++ : nullptr);
+      if (device == nullptr) continue;
+      lowered.functions.push_back(own ? device->load(own, launch.source.name, launch.shape.shared_bytes) : Function{});
     }
   }
 }

@@ -6,6 +6,7 @@
 namespace spotweld::cuda {
 
 /// A plan with its buffers placed, and a launch for each of its steps, in order over the segments.
+/// An all-gather's has only a name: no binary, and no function.
 struct Lowered {
   Plan plan;
   std::vector<Launch> launches;

@@ -110,6 +110,8 @@ CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient
           }};
 }
 
+CoreCode code(const Context&, const Kernel&, const AllGather&, int) { fail("cuda: an all-gather has no kernel"); }
+
 }  // namespace
 
 CoreCode core_code(const Context& context, const Kernel& kernel, int width) {

@@ -8,6 +8,7 @@
 #include "graph/norm.hpp"
 #include "graph/ops.hpp"
 #include "graph/rewriter.hpp"
+#include "graph/sync_norm.hpp"
 
 namespace spotweld {
 namespace {
@@ -68,6 +69,8 @@ Gradients operand_gradients(Tensor y, Tensor g) {
       return {pooling_gradient(y, g)};
     case Op::BatchNorm:
       return batch_norm_gradients(y, g);
+    case Op::SyncNorm:
+      return sync_norm_gradients(y, g);
     case Op::GramNorm:
       return gram_norm_gradients(y, g);
     default:

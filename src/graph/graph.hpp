@@ -51,9 +51,19 @@ struct Number {
 
 inline Number to_number(double value) { return {std::bit_cast<std::uint64_t>(value)}; }
 
+/// The ranks that a norm takes its statistics from.
+struct Peers {
+  int ranks = 1;
+  int tag = 0;  ///< Tells the caller whose collective is due. Each norm needs its own, or two equal ones would merge.
+  bool average_gradients = false;  ///< The gain's and the bias's are the mean over the ranks, not this rank's sums.
+  bool backward = false;           ///< Set in the all-gather of the norm's gradient.
+
+  auto operator<=>(const Peers&) const = default;
+};
+
 /// A scalar has its name; an index and a reduction their axes, in order; `Op::Wgrad` the term whose filter it is for.
-using Attribute =
-    std::variant<std::monostate, InputInfo, std::string, Number, IndexMap, Axes, Window, Term, std::vector<Term>>;
+using Attribute = std::variant<std::monostate, InputInfo, std::string, Number, IndexMap, Axes, Window, Term,
+                               std::vector<Term>, Peers>;
 
 struct Node {
   Op op = Op::Constant;
@@ -69,6 +79,8 @@ struct Node {
   }
   /// A constant's value, or a norm's epsilon.
   [[nodiscard]] double number() const;
+  /// Whether it runs forward even if no output needs it, because other ranks wait for it.
+  [[nodiscard]] bool is_awaited() const { return op == Op::AllGather && !as<Peers>().backward; }
 };
 
 struct Output {

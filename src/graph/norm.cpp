@@ -52,18 +52,25 @@ Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, doubl
 
 Tensor lower_batch_norm(Tensor norm) { return apply(norm.arg(0), affine(norm)); }
 
-std::vector<Tensor> batch_norm_gradients(Tensor norm, Tensor g) {
+NormSums norm_sums(Tensor norm, Tensor g) {
+  const Tensor inverse_std = affine(norm).inverse_std;
+  const Tensor dbias = sum_rows(g);
+  return {sum_rows(g * (norm.arg(0) - norm.arg(3))) * inverse_std, dbias};
+}
+
+Tensor norm_input_gradient(Tensor norm, Tensor g, const NormSums& sums, Tensor share) {
   const Tensor x = norm.arg(0);
   const Tensor mean = norm.arg(3);
   const auto [inverse_std, scale, shift] = affine(norm);
-  const double per_row = 1 / static_cast<double>(rows(x->shape));
+  const Tensor slope = scale * inverse_std * sums.dgain * share;
+  const Tensor offset = scale * sums.dbias * share - slope * mean;
+  return pointwise(Op::Fma, {g, scale, pointwise(Op::Fma, {x, slope, offset})}, x->dtype);
+}
 
-  const Tensor dbias = sum_rows(g);
-  const Tensor dgain = sum_rows(g * (x - mean)) * inverse_std;
-  const Tensor slope = scale * inverse_std * dgain * -per_row;
-  const Tensor offset = scale * dbias * -per_row - slope * mean;
-  const Tensor dx = pointwise(Op::Fma, {g, scale, pointwise(Op::Fma, {x, slope, offset})}, x->dtype);
-  return {dx, dgain, dbias, {}, {}};
+std::vector<Tensor> batch_norm_gradients(Tensor norm, Tensor g) {
+  const NormSums sums = norm_sums(norm, g);
+  const Tensor share = g.graph->constant(-1 / static_cast<double>(rows(norm->shape)));
+  return {norm_input_gradient(norm, g, sums, share), sums.dgain, sums.dbias, {}, {}};
 }
 
 }  // namespace spotweld

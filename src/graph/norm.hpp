@@ -19,6 +19,15 @@ Affine affine(Tensor gain, Tensor bias, Moments statistics, double eps);
 Affine affine(Tensor norm);
 
 Tensor lower_batch_norm(Tensor norm);
+
+struct NormSums {
+  Tensor dgain;
+  Tensor dbias;
+};
+/// What backward sums over the rows of x.
+NormSums norm_sums(Tensor norm, Tensor g);
+/// The gradient of x, from sums over the n rows that made the statistics. `share` is -1 / n.
+Tensor norm_input_gradient(Tensor norm, Tensor g, const NormSums& sums, Tensor share);
 /// One for each operand. That of x includes what flows through the statistics.
 std::vector<Tensor> batch_norm_gradients(Tensor norm, Tensor g);
 

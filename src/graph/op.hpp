@@ -25,7 +25,9 @@
   X(SumPool,     "sum_pool")         \
   X(MaxPoolGrad, "max_pool_grad")    \
   X(SumPoolGrad, "sum_pool_grad")    \
+  X(AllGather,   "all_gather")       \
   X(BatchNorm,   "batch_norm")       \
+  X(SyncNorm,    "sync_norm")        \
   X(GramNorm,    "gram_norm")        \
   X(Gradient,    "gradient")
 // clang-format on
@@ -50,6 +52,7 @@ enum class Result : std::uint8_t {
 
 constexpr bool is_pointwise(Op op) { return op <= Op::Cast; }
 constexpr bool is_view(Op op) { return op == Op::Reshape || op == Op::Gather; }
+constexpr bool is_batch_norm(Op op) { return op == Op::BatchNorm || op == Op::SyncNorm; }
 constexpr bool is_reduction(Op op) { return op >= Op::Sum && op <= Op::Moments; }
 
 std::string_view name(Op op);

@@ -104,6 +104,17 @@ struct Normalized {
   Moments batch;
 };
 Normalized batch_norm(Tensor x, Tensor gain, Tensor bias, double eps);
+
+struct Synchronized {
+  Tensor y;
+  Moments batch;
+  Tensor count;  ///< Of the rows of all ranks, for each channel.
+};
+/// A `batch_norm` over the rows of several ranks, which may have different numbers of them. It makes one all-gather
+/// forward, even if nothing uses its results, and one backward if a gradient needs that. Norms make theirs forward in
+/// the order of these calls and backward in the reverse, whatever their shapes.
+Synchronized sync_norm(Tensor x, Tensor gain, Tensor bias, double eps, const Peers& peers);
+
 /// A norm whose statistics are given: eval mode, or frozen.
 Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, double eps);
 

@@ -8,6 +8,7 @@ std::vector<int> count_uses(const Graph& graph) {
   std::vector<int> uses(graph.size());
   for (const Output& output : graph.outputs()) ++uses[output.value];
   for (NodeId id = graph.size() - 1; id >= 0; --id) {
+    if (graph[id].is_awaited()) ++uses[id];
     if (uses[id] == 0) continue;
     for (const NodeId arg : graph[id].args) ++uses[arg];
   }

@@ -23,6 +23,7 @@ Executable::Executable(Plan plan) : plan_(std::move(plan)) {
       for (const BufferId id : touches(step)) used.insert(id);
     }
     externals_.emplace_back(used.begin(), used.lower_bound(plan_.externals));
+    communicates_.push_back(std::ranges::any_of(segment.steps, all_gather_of));
   }
 }
 
@@ -51,6 +52,7 @@ void Executable::run(int segment, const Memory& memory, void* stream) const {
   }
   check_block("saved", memory.saved, plan_.saved_bytes);
   check_block("workspace", memory.workspace, plan_.segments[segment].workspace_bytes);
+  check(!communicates(segment) || memory.all_gather, "run: the plan needs a function that makes its all-gathers");
   execute(segment, memory, stream);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -16,6 +17,9 @@ struct Memory {
   void* saved = nullptr;
   void* workspace = nullptr;
   std::span<const double> scalars;  ///< One for each of the plan's.
+  /// Does such a step, if the plan has any; on a GPU, in the order of the call's stream. It may throw, which ends the
+  /// call.
+  std::function<void(const AllGather&)> all_gather;
 
   [[nodiscard]] std::byte* address(const Plan& plan, BufferId id) const {
     const Buffer& buffer = plan.buffers[id];
@@ -45,11 +49,13 @@ class Executable {
  protected:
   explicit Executable(Plan plan);
   virtual void execute(int segment, const Memory& memory, void* stream) const = 0;
+  [[nodiscard]] bool communicates(int segment) const { return communicates_[segment]; }
 
   Plan plan_;
 
  private:
   std::vector<std::vector<BufferId>> externals_;
+  std::vector<bool> communicates_;
 };
 
 }  // namespace spotweld

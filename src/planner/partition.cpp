@@ -137,7 +137,8 @@ class Partitioner {
     std::vector<NodeId> ids;
     for (NodeId id = graph_.size() - 1; id >= 0; --id) {
       const auto is_due = [&](const Destination& output) { return output.segment == segment_; };
-      if (!marked[id] && std::ranges::none_of(states_[id].outputs, is_due)) continue;
+      const bool is_awaited = segment_ == 0 && graph_[id].is_awaited();
+      if (!marked[id] && !is_awaited && std::ranges::none_of(states_[id].outputs, is_due)) continue;
       for (const NodeId arg : graph_[id].args) marked[arg] = true;
       ids.push_back(id);
     }
@@ -157,6 +158,8 @@ class Partitioner {
       visit_reduction(id);
     } else if (node.op == Op::Second) {
       visit_second(id);
+    } else if (node.op == Op::AllGather) {
+      visit_all_gather(id);
     } else if (node.op == Op::Wgrad) {
       const int group = add_core_group(id);
       const BufferId result = add_buffer(node.shape, node.dtype, group, true);
@@ -238,6 +241,17 @@ class Partitioner {
     } else {
       body.computed.insert(id);
     }
+  }
+
+  /// Placed at once, so collectives run in the order of their nodes on every rank, whatever its sizes.
+  void visit_all_gather(NodeId id) {
+    const Node& node = graph_[id];
+    const Access message = store(node.args[0]);
+    const int group = add_group(node);
+    const BufferId result = add_buffer(node.shape, node.dtype, group);
+    groups_[group].core = AllGather{message, result, node.as<Peers>().tag};
+    states_[id].view = Access{.buffer = result, .strides = dense_strides(node.shape)};
+    states_[id].is_leaf = true;
   }
 
   /// All partial results of a group are read by one other, where the arithmetic on them then gathers.

@@ -15,6 +15,7 @@ std::vector<BufferId> writes(const Kernel& kernel) {
   for (const Store& store : kernel.stores) buffers.push_back(store.buffer);
   for (const Reduction& reduction : kernel.reductions) buffers.push_back(reduction.buffer);
   if (const auto* gradient = std::get_if<WeightGradient>(&kernel.core)) buffers.push_back(gradient->result);
+  if (const auto* collective = std::get_if<AllGather>(&kernel.core)) buffers.push_back(collective->result);
   return buffers;
 }
 

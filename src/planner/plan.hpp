@@ -125,7 +125,15 @@ struct PoolingGradient {
   std::optional<Operand> argmax;
 };
 
-using Core = std::variant<std::monostate, Convolution, WeightGradient, Pooling, PoolingGradient>;
+/// Work for the caller, not the engine: `result` takes every rank's `message`, in the order of the ranks. Both are
+/// dense internal buffers. Its kernel has no program and is a step of its own, and such steps must keep their order.
+struct AllGather {
+  Access message;
+  BufferId result = -1;
+  int tag = 0;
+};
+
+using Core = std::variant<std::monostate, Convolution, WeightGradient, Pooling, PoolingGradient, AllGather>;
 
 /// Writes every element of a buffer. The value has been rounded to the buffer's type.
 struct Store {
@@ -162,6 +170,9 @@ struct Kernel {
 /// One launch. The planner gives several kernels a step only if they are small, independent and without a core.
 /// An engine may also chain a kernel behind the one that feeds it.
 using Step = std::vector<Kernel>;
+
+/// Null for a step that an engine runs.
+inline const AllGather* all_gather_of(const Step& step) { return std::get_if<AllGather>(&step[0].core); }
 
 struct Segment {
   std::vector<Step> steps;
@@ -201,6 +212,8 @@ void for_each_access(MaybeConstKernel& kernel, Visit visit) {
   } else if (auto* gradient = std::get_if<PoolingGradient>(&kernel.core)) {
     visit(gradient->dy.access);
     if (gradient->argmax) visit(gradient->argmax->access);
+  } else if (auto* collective = std::get_if<AllGather>(&kernel.core)) {
+    visit(collective->message);
   }
 }
 

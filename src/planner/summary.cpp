@@ -41,6 +41,8 @@ void add_kernel(StepSummary& summary, std::map<BufferId, double>& shares, const 
     summary.ops.emplace_back(name(pooling->maximum ? Op::MaxPool : Op::SumPool));
   } else if (const auto* gradient = std::get_if<PoolingGradient>(&kernel.core)) {
     summary.ops.emplace_back(name(gradient->argmax ? Op::MaxPoolGrad : Op::SumPoolGrad));
+  } else if (std::holds_alternative<AllGather>(kernel.core)) {
+    summary.ops.emplace_back(name(Op::AllGather));
   }
   add_ops(summary.ops, kernel.program);
   for (const Reduction& reduction : kernel.reductions) add_once(summary.ops, name(reduction.op));

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from spotweld import _core
 from spotweld._fuse import layout
 from spotweld._fuse.layout import Order, Sizes
-from spotweld._fuse.plan import Backward, Plan, Spec
+from spotweld._fuse.plan import Backward, Collective, Plan, Spec
 from spotweld._fuse.program import Refusal
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -55,6 +55,7 @@ class Builder:
         self.graph = _core.Graph()
         self.device = device
         self.values: dict[int, Value] = {}
+        self.collectives: list[Collective] = []  # Indexed by a norm's tag.
         self._tensors = tensors
         self._inputs: list[Value] = []
         self._declared: list[int] = []
@@ -157,7 +158,8 @@ class Builder:
         names = [f"input{register}" for register in self._declared] + [f"output{register}" for register in outputs]
         names += [f"seed{i}" for i in seeded] + [f"gradient{leaf.register}" for leaf in leaves]
         inputs = [self._tensors[register] for register in self._declared]
-        return Plan(self.graph, executable, names, inputs, [self._spec(value) for value in values], backward)
+        specs = [self._spec(value) for value in values]
+        return Plan(self.graph, executable, names, inputs, specs, backward, self.collectives)
 
     @property
     def inputs(self) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import starmap
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from spotweld import _core
+from spotweld import _core, _ranks
 from spotweld._fuse.layout import Sizes
 
 _BLOCK_ALIGNMENT = 256
@@ -20,6 +22,13 @@ _TENSOR_ALIGNMENT = 16
 class Spec(NamedTuple):
     shape: Sizes
     strides: Sizes
+    dtype: torch.dtype
+
+
+class Collective(NamedTuple):
+    """What the all-gathers of one norm go over, and the type of their messages."""
+
+    group: ProcessGroup
     dtype: torch.dtype
 
 
@@ -42,12 +51,14 @@ class Plan:
         inputs: Sequence[Tensor],
         outputs: list[Spec],
         backward: Backward,
+        collectives: list[Collective],
     ) -> None:
         self.graph = graph
         self.executable = executable
         self._device = inputs[0].device
         self._outputs = outputs
         self._backward = backward
+        self._collectives = collectives
         self._saved_bytes = executable.saved_bytes
         self._workspace_bytes = [executable.workspace_bytes(segment) for segment in range(executable.segments)]
 
@@ -125,7 +136,12 @@ class Plan:
             0 if saved is None else saved.data_ptr(),
             0 if workspace is None else workspace.data_ptr(),
             stream,
+            functools.partial(self._all_gather, (workspace, saved)) if self._collectives else None,
         )
+
+    def _all_gather(self, blocks: tuple[Any, Any], tag: int, *extents: _core.Extent) -> None:
+        group, dtype = self._collectives[tag]
+        _ranks.all_gather(group, *[blocks[is_saved][start:stop].view(dtype) for is_saved, start, stop in extents])
 
     def _allocate(self, specs: list[Spec]) -> list[Tensor]:
         index = self._device.index

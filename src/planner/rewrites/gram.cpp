@@ -16,7 +16,7 @@ std::vector<bool> find_normalized(const Graph& graph) {
   for (NodeId id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     const bool averages = node.op == Op::Div && graph[node.args[0]].op == Op::SumPool;
-    normalized[id] = node.op == Op::BatchNorm || (averages && normalized[graph[node.args[0]].args[0]]) ||
+    normalized[id] = is_batch_norm(node.op) || (averages && normalized[graph[node.args[0]].args[0]]) ||
                      (contains(kGentle, node.op) &&
                       std::ranges::all_of(node.args, [&](NodeId arg) -> bool { return normalized[arg]; }));
   }

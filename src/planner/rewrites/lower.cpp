@@ -19,7 +19,7 @@ Graph lower(const Graph& source) {
   }
 
   return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
-    if (node.op == Op::BatchNorm) return lower_batch_norm(graph.copy(node));
+    if (is_batch_norm(node.op)) return lower_batch_norm(graph.copy(node));
     if (node.op != Op::GramNorm) return {};
     return paired.contains(&node) ? fold_gram_norm(graph.copy(node)) : lower_gram_norm(graph.copy(node));
   });

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from spotweld import _core
@@ -22,6 +23,7 @@ from spotweld._fuse.ops.common import (
     require,
     require_float,
 )
+from spotweld._fuse.plan import Collective
 from spotweld._fuse.program import is_constant
 
 
@@ -60,6 +62,24 @@ def _momentum(b: Builder, momentum: float | None, batches: Value | None, dtype: 
     return momentum or 0.0
 
 
+def _train(
+    b: Builder, x: _core.Tensor, gain: _core.Tensor | None, shift: _core.Tensor | None, options: norm.Options
+) -> tuple[_core.Tensor, _core.Tensor, _core.Tensor, float]:
+    """The result, the batch's mean and variance, and the factor that makes the variance unbiased."""
+    group, rows = options.group, math.prod(x.shape[:-1])
+    require(group is None or isinstance(group, ProcessGroup))
+    require(rows > 1 or options.allow_single or (group and group.size() > 1), "it has one value per channel")
+    if group is None:
+        return *_core.batch_norm(x, gain, shift, options.eps), rows / max(rows - 1, 1)
+    y, mean, variance, count = _core.sync_norm(
+        x, gain, shift, options.eps, group.size(), len(b.collectives), options.average_gradients
+    )
+    b.collectives.append(Collective(group, getattr(torch, mean.dtype)))
+    one = b.graph.constant(1)
+    freedom = _core.pointwise("maximum", [_core.pointwise("sub", [count, one]), one])
+    return y, mean, _core.pointwise("mul", [variance, _core.pointwise("div", [count, freedom])]), 1
+
+
 @lowers(norm.normalize, kind=HEAVY)
 def normalize(
     b: Builder,
@@ -72,7 +92,7 @@ def normalize(
     *settings: Any,
 ) -> Value:
     options = norm.Options(*settings)
-    require_float(input, 2, 3, 4)
+    require_float(input, 2, 3, 4, 5)
     _per_channel(input, running_mean, running_var, weight, bias)
     dtypes = {vector.dtype for vector in (running_mean, running_var, weight, bias) if vector}
     require(dtypes <= {input.dtype} or (input.dtype in HALVES and dtypes == {torch.float32}), "its types differ")
@@ -80,22 +100,20 @@ def normalize(
     require(not any(state and state.leaves for state in (running_mean, running_var)))
     require(is_constant((options.momentum, options.eps)), "its momentum or eps is not a Python number")
     require(options.eps > 0 or (options.eps == 0 and not options.training), "its eps is not positive")
-    require(options.group is None, "it is over a group of ranks")
     order = layout.channels_last(input.rank)
     x = b.read(input, order)
     gain, shift = (b.read(vector) if vector else None for vector in (weight, bias))
     if options.training:
-        count = math.prod(input.shape) // input.shape[1]
-        require(count > 1 or options.allow_single, "it has one value per channel")
-        y, mean, variance = _core.batch_norm(x, gain, shift, options.eps)
+        y, mean, variance, correction = _train(b, x, gain, shift, options)
         momentum = _momentum(b, options.momentum, batches, mean.dtype)
         if running_mean and running_var:
             _track(b, running_mean, mean, 1, momentum)
-            _track(b, running_var, variance, count / max(count - 1, 1), momentum)
+            _track(b, running_var, variance, correction, momentum)
     else:
         assert running_mean and running_var
         y = _core.frozen_norm(x, gain, shift, b.read(running_mean), b.read(running_var), options.eps)
-    return b.result(y, order, image_format(input), input.dtype, input, weight, bias)
+    memory = order if input.rank == 5 and input.memory_order == order else image_format(input)
+    return b.result(y, order, memory, input.dtype, input, weight, bias)
 
 
 @lowers(functional.batch_norm, kind=HEAVY)
@@ -110,6 +128,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Value:
+    require_float(input, 2, 3, 4)
     require(eps > 0, "its eps is not positive")
     require(momentum is not None)
     return normalize(b, input, weight, bias, running_mean, running_var, None, training, momentum, eps)
@@ -120,6 +139,12 @@ def batch_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Value
     require_float(x, *((4,) if type(module) is nn.BatchNorm2d else (2, 3)))
     require(not is_constant(module.eps) or module.eps > 0, "its eps is not positive")
     return normalize(b, x, *norm.operands(module, state))
+
+
+@lowers(calls.sync_norm_layer, kind=HEAVY)
+def sync_norm_layer(b: Builder, module: nn.SyncBatchNorm, x: Value, *state: Value | None) -> Value:
+    require(not is_constant(module.eps) or module.eps > 0, "its eps is not positive")
+    return normalize(b, x, *norm.operands(module, state, norm.sync_group(module)))
 
 
 @lowers(calls.frozen_norm_layer, kind=HEAVY)

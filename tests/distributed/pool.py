@@ -1,0 +1,80 @@
+"""Processes that form one world over gloo on loopback, and run a test's function as its ranks."""
+
+import datetime
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+from torch import distributed
+
+TIMEOUT = datetime.timedelta(seconds=120)
+
+
+def _serve(rank, size, store, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{store}", TIMEOUT, size, rank)
+    while True:
+        function, args = pipe.recv()
+        torch.manual_seed(0)
+        try:
+            pipe.send((function(*args), None))
+        except BaseException:
+            pipe.send((None, traceback.format_exc()))
+
+
+class Pool:
+    """Starts at its first use, and again after a failure, which may have left ranks waiting."""
+
+    def __init__(self, size, method="forkserver"):
+        self.size = size
+        self._context = multiprocessing.get_context(method)
+        self._processes, self._pipes = [], []
+
+    def run(self, function, *args, ranks=None, dying=()):
+        """Calls `function(*args)` on the first `ranks` ranks, and gives the results of those that are not `dying`."""
+        if not self._processes:
+            self._start()
+        try:
+            return self._collect(function, args, self._pipes[:ranks], dying)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        # Imported once, before the fork. DDP needs Dynamo, and a trace's meta tensors need SymPy.
+        self._context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.testing", "spotweld._fuse"])
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self.size):
+            ours, theirs = self._context.Pipe()
+            arguments = rank, self.size, f"{self._folder.name}/store", theirs
+            self._processes.append(self._context.Process(target=_serve, args=arguments, daemon=True))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+    def _collect(self, function, args, pipes, dying):
+        for pipe in pipes:
+            pipe.send((function, args))
+        pending, results = {pipe: rank for rank, pipe in enumerate(pipes) if rank not in dying}, {}
+        deadline = time.monotonic() + TIMEOUT.total_seconds()
+        while pending:
+            ready = wait(pending, deadline - time.monotonic())
+            assert ready, f"ranks {list(pending.values())} did not answer"
+            for pipe in ready:
+                rank = pending.pop(pipe)
+                results[rank], failure = pipe.recv()
+                assert failure is None, f"rank {rank} failed:\n{failure}"
+        return [results[rank] for rank in sorted(results)]

@@ -1,0 +1,98 @@
+"""Runs a model on a rank's share of the data, and compares with plain PyTorch on all of it."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import torch
+from torch import distributed, nn
+
+from spotweld._fuse import norm
+
+EXACT = {"rtol": 1e-9, "atol": 1e-9}
+
+
+class Shared(nn.BatchNorm2d):
+    """The least layer around the library's norm."""
+
+    def __init__(self, channels, group, average=False, **options):
+        super().__init__(channels, **options)
+        self.group, self.average = group, average
+
+    def forward(self, x):
+        return norm.batch_norm(self, x, self.group, self.average)
+
+
+class Residual(nn.Module):
+    def __init__(self, channels, make_norm):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(channels, channels, 3, padding=1, bias=False), make_norm(channels)
+        self.conv2, self.bn2 = nn.Conv2d(channels, channels, 1, bias=False), make_norm(channels)
+        self.conv3, self.bn3 = nn.Conv2d(channels, channels, 1, bias=False), make_norm(channels)
+
+    def forward(self, x):
+        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.bn3(self.conv3(x))).relu()
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def disturb(model):
+    """Moves the norms off their initial ones and zeros, which hide mistakes."""
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 1 and tensor.is_floating_point():
+            tensor.add_(torch.rand_like(tensor) / 2)
+    return model
+
+
+def alike(model, reference):
+    """Both in fp64, with the same state."""
+    model.double().load_state_dict(disturb(reference.double()).state_dict())
+    return model, reference
+
+
+def share(tensor, sizes, group, axis=0):
+    return tensor.split(list(sizes), axis)[group.rank()]
+
+
+def total(tensor, group):
+    tensor = tensor.detach().to("cpu", torch.float64, copy=True).contiguous()
+    distributed.all_reduce(tensor, group=group)
+    return tensor
+
+
+def step(model, x, seed):
+    """One forward and backward pass: the output, the input's gradient, the parameters' and the buffers."""
+    x = x.detach().requires_grad_()
+    y = model(x)
+    parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    dx, *grads = torch.autograd.grad(y, [x, *parameters.values()], seed)
+    return y.detach(), dx, dict(zip(parameters, grads, strict=True)), copy.deepcopy(dict(model.named_buffers()))
+
+
+def assert_matches_whole(model, reference, x, group, sizes, axis=0, outputs=None):
+    """`sizes` are the ranks' shares of `x` along `axis`, and `outputs` those of the result if they differ."""
+    outputs = outputs or sizes
+    seed = torch.randn_like(copy.deepcopy(reference)(x))
+    want_y, want_dx, want_grads, want_buffers = step(reference, x, seed)
+    y, dx, grads, buffers = step(model, share(x, sizes, group, axis), share(seed, outputs, group, axis))
+    summed = total(torch.cat([grad.flatten() for grad in grads.values()] or [torch.zeros(0)]), group)
+    torch.testing.assert_close(y, share(want_y, outputs, group, axis), **EXACT)
+    torch.testing.assert_close(dx, share(want_dx, sizes, group, axis), **EXACT)
+    torch.testing.assert_close(buffers, want_buffers, **EXACT)
+    for name, grad in zip(grads, summed.split([grad.numel() for grad in grads.values()]), strict=True):
+        torch.testing.assert_close(grad, want_grads[name].flatten(), **EXACT, msg=lambda text, n=name: f"{n}: {text}")
+
+
+@contextlib.contextmanager
+def gathers():
+    """Lists the length of the message of each all-gather that is made meanwhile."""
+    lengths, real = [], distributed.all_gather_into_tensor
+
+    def counted(gathered, message, *args, **kwargs):
+        lengths.append(message.numel())
+        return real(gathered, message, *args, **kwargs)
+
+    with mock.patch.object(distributed, "all_gather_into_tensor", counted):
+        yield lengths

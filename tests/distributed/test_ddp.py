@@ -1,0 +1,126 @@
+"""A fused model under DistributedDataParallel. A test's ranks run the function above it."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from splitting import EXACT, Residual, Shared, alike, disturb, randn, share
+from torch import distributed, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import spotweld
+from spotweld import _ranks
+from spotweld._fuse.plan import Plan
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+BLOCK_MEGABYTES = 8 * (11 * 4 * 4 + 6 * 4) / 2**20
+
+
+def network(make_norm=nn.BatchNorm2d, depth=2):
+    return nn.Sequential(*[Residual(4, make_norm) for _ in range(depth)])
+
+
+def wrap(model, group, blocks=1):
+    return DistributedDataParallel(model, process_group=group, bucket_cap_mb=blocks * BLOCK_MEGABYTES)
+
+
+def train(model, batches, scale=1):
+    for x in batches:
+        model.zero_grad()
+        (scale * model(x).sin().sum()).backward()
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight -= 0.01 * weight.grad
+
+
+def like_unfused(size):
+    group = _ranks.aligned_group(size)
+    if distributed.get_rank() >= size:
+        return
+    plain = disturb(network().double())
+    fused = spotweld.fuse(copy.deepcopy(plain))
+    batches = [share(randn(2 * size, 4, 3, 3), [2] * size, group) for _ in range(3)]
+    for model in (plain, fused):
+        train(wrap(model, group), batches)
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict(), **EXACT)
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+def test_training_matches_unfused_ddp(pool, size):
+    pool.run(like_unfused, size)
+
+
+def like_one_process(sizes):
+    group = _ranks.aligned_group(len(sizes))
+    if distributed.get_rank() >= len(sizes):
+        return
+    model, reference = alike(network(functools.partial(Shared, group=group)), network())
+    batches = [randn(sum(sizes), 4, 3, 3) for _ in range(3)]
+    train(reference, batches)
+    train(wrap(spotweld.fuse(model), group, blocks=0.3), [share(x, sizes, group) for x in batches], len(sizes))
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), **EXACT)
+
+
+def test_shared_norms_with_an_empty_rank_match_one_process(pool):
+    pool.run(like_one_process, (2, 0, 1, 0, 0, 3, 0, 0))
+
+
+def test_shared_norms_in_a_part_of_the_world(pool):
+    pool.run(like_one_process, (0, 3))
+
+
+def events():
+    group = _ranks.aligned_group(2)
+    if distributed.get_rank() >= 2:
+        return None
+    model, x, log = spotweld.fuse(network(depth=6).double()), randn(2, 4, 3, 3), []
+    model(x)
+    wrapped = wrap(model, group, blocks=2)
+    wrapped.register_comm_hook(group, lambda state, bucket: log.append("reduce") or allreduce_hook(state, bucket))
+    train(wrapped, [x, x])  # By then DDP has sorted its buckets.
+    real = Plan.differentiate
+
+    def logged(*args):
+        gradients = real(*args)
+        log.append(len(gradients))
+        return gradients
+
+    log.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Plan, "differentiate", logged)
+        train(wrapped, [x])
+        train(model, [x])
+    return log
+
+
+def test_buckets_are_reduced_between_plans_that_end_at_block_borders(pool):
+    # Two blocks have 18 parameters, and a plan that is not the first also gives its input's gradient.
+    assert pool.run(events)[0] == [19, "reduce", 19, "reduce", 18, "reduce", 54]
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = network()
+
+    def forward(self, x):
+        return checkpoint(self.blocks, x, use_reentrant=False)
+
+
+def checkpointed():
+    group = _ranks.aligned_group(2)
+    if distributed.get_rank() >= 2:
+        return
+    plain = Checkpointed().double()
+    fused, x = spotweld.fuse(copy.deepcopy(plain)), share(randn(4, 4, 3, 3), (2, 2), group)
+    for model in (plain, fused):
+        train(wrap(model, group), [x])
+    torch.testing.assert_close(list(fused.parameters()), list(plain.parameters()), **EXACT)
+
+
+def test_a_checkpoint_recomputes_the_same_plans(pool):
+    pool.run(checkpointed)

@@ -1,0 +1,285 @@
+"""A norm over a group of ranks against PyTorch's on the joined batch. A test's ranks run the function above it."""
+
+import copy
+import datetime
+import functools
+import os
+import time
+from unittest import mock
+
+import pytest
+import torch
+from splitting import EXACT, Residual, Shared, alike, assert_matches_whole, gathers, randn, share, step, total
+from torch import distributed, nn
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
+
+import spotweld
+from spotweld import _ranks
+
+pytestmark = pytest.mark.xdist_group("ranks")
+
+
+def blocks(group, channels=4):
+    synchronized = Residual(channels, functools.partial(nn.SyncBatchNorm, process_group=group))
+    model, reference = alike(synchronized, Residual(channels, nn.BatchNorm2d))
+    return spotweld.fuse(model, rewrites={"gram": True}), reference
+
+
+def unequal_batches(sizes):
+    group = _ranks.aligned_group(len(sizes))
+    if distributed.get_rank() >= len(sizes):
+        return
+    model, reference = blocks(group)
+    for _ in range(2):
+        with gathers() as lengths:
+            assert_matches_whole(model, reference, randn(sum(sizes), 4, 3, 5), group, sizes)
+        assert lengths == [3 * 4] * 3 + [2 * 4] * 3
+    for buffer in model.buffers() if all(sizes) else ():
+        copies = buffer.new_empty(len(sizes), buffer.numel())
+        distributed.all_gather_into_tensor(copies.view(-1), buffer.view(-1), group)
+        assert (copies == buffer.view(-1)).all()
+    with gathers() as lengths:
+        assert_matches_whole(model.eval(), reference.eval(), randn(sum(sizes), 4, 3, 5), group, sizes)
+    assert not lengths
+
+
+@pytest.mark.parametrize("sizes", [(3, 1), (0, 2, 5, 1), (1, 2, 3, 1, 4, 1, 1, 2)], ids=str)
+def test_unequal_batches(pool, sizes):
+    pool.run(unequal_batches, sizes)
+
+
+def three_ranks():
+    group = distributed.new_group([1, 4, 6])
+    if distributed.get_rank() in (1, 4, 6):
+        assert_matches_whole(*blocks(group), randn(6, 4, 2, 2), group, (1, 3, 2))
+    else:
+        with pytest.raises(TypeError, match="a process group that holds this rank"):
+            blocks(group)[0](randn(2, 4, 2, 2))
+
+
+def test_a_group_of_three(pool):
+    pool.run(three_ranks)
+
+
+@pytest.fixture
+def two(pool):
+    """Runs `function(group, ...)` on two of the ranks."""
+    pool.run(make_pairs)
+    return lambda function, *args: pool.run(with_pair, function, *args, ranks=2)
+
+
+def make_pairs():
+    _ranks.aligned_group(2)
+
+
+def with_pair(function, *args):
+    return function(_ranks.aligned_group(2), *args)
+
+
+def one_plan(group):
+    model, _ = blocks(group)
+    x = randn(2, 4, 3, 3).requires_grad_()
+    report = spotweld.explain(model, x)
+    assert len(report.plans) == 1 and not report.unfused, report
+    kernels = report.plans[0].kernels
+    assert all("conv" in kernel.ops for kernel in kernels if "moments" in kernel.ops), report
+    order = [kernel.modules for kernel in kernels if kernel.ops == ("all_gather",)]
+    assert order == [("bn1",), ("bn2",), ("bn3",), ("bn3",), ("bn2",), ("bn1",)]
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        model(x).sum().backward()
+    assert len([event for event in trace.events() if event.name.startswith("c10d::")]) == 6
+
+
+def test_one_plan_with_one_collective_for_each_norm_and_direction(two):
+    two(one_plan)
+
+
+def odd_one_out(group, how):
+    model, reference = blocks(group)
+    if group.rank() == 1 and how == "hook":
+        model.bn2.register_forward_hook(lambda *_: None)
+    with FlopCounterMode(display=False) if group.rank() == 1 and how == "mode" else torch.enable_grad():
+        y = model(share(x := randn(5, 4, 3, 3), (2, 3), group))
+    torch.testing.assert_close(y, share(reference(x), (2, 3), group), **EXACT)
+    assert_matches_whole(model, reference, x, group, (2, 3))
+
+
+@pytest.mark.parametrize("how", ["hook", "mode"])
+def test_a_rank_that_falls_back_to_pytorch(two, how):
+    two(odd_one_out, how)
+
+
+def with_options(group, options, shape):
+    plain = {2: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}[len(shape)]
+    model, reference = alike(nn.SyncBatchNorm(3, process_group=group, **options), plain(3, **options))
+    spotweld.fuse(model)
+    assert not spotweld.explain(model, randn(*shape)).unfused
+    for sizes in ((1, 1), (2, 0), (0, 2)):
+        assert_matches_whole(model, reference, randn(*shape), group, sizes)
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ({"momentum": None}, (2, 3)),
+        ({"affine": False}, (2, 3, 2, 2, 2)),
+        ({"track_running_stats": False}, (2, 3, 1, 2)),
+    ],
+    ids=str,
+)
+def test_options_and_ranks(two, options, shape):
+    two(with_options, options, shape)
+
+
+def nothing_at_all(group):
+    model = spotweld.fuse(nn.SyncBatchNorm(3, process_group=group))
+    y, _, grads, buffers = step(model, torch.zeros(0, 3, 2, 2), torch.zeros(0, 3, 2, 2))
+    assert y.shape == (0, 3, 2, 2) and not grads["weight"].any()
+    assert not buffers["running_mean"].any() and (buffers["running_var"] == 1).all()
+
+
+def test_batches_that_are_all_empty_leave_the_statistics(two):
+    two(nothing_at_all)
+
+
+def averaged(group):
+    model, reference = alike(Shared(3, group, average=True), nn.BatchNorm2d(3))
+    x, seed = randn(5, 3, 2, 2), randn(5, 3, 2, 2)
+    want = torch.autograd.grad(reference(x), list(reference.parameters()), seed / 2)
+    for fused in ((), (0,), (0, 1)):
+        layer = spotweld.fuse(model) if group.rank() in fused else model
+        y = layer(share(x, (1, 4), group))
+        got = torch.autograd.grad(y, list(model.parameters()), share(seed, (1, 4), group))
+        torch.testing.assert_close(got, want, **EXACT)
+
+
+def test_averaged_gradients(two):
+    two(averaged)
+
+
+class Wasteful(nn.Module):
+    def __init__(self, group):
+        super().__init__()
+        self.norm = Shared(3, group, track_running_stats=False)
+
+    def forward(self, x):
+        self.norm(x + x)
+        return self.norm(x) + self.norm(x)
+
+
+def wasteful(group):
+    model, x = Wasteful(group).double(), randn(2, 3, 2, 2)
+    if group.rank() == 0:
+        assert len(spotweld.explain(spotweld.fuse(model), x).plans) == 1
+    else:
+        model(x)
+    for needs_grad, backward in ((True, [6, 6]), (False, [])):
+        with gathers() as lengths:
+            model(x.requires_grad_(needs_grad)).sum().backward()
+        assert lengths == [9, 9, 9, *backward]
+
+
+def test_unused_and_repeated_norms_keep_their_collectives(two):
+    two(wasteful)
+
+
+def large_mean(group):
+    x = 1e5 + torch.randn(8, 3, 8, 8)
+    x[:3] += 2
+    want = nn.functional.batch_norm(x.double(), None, None, training=True)
+    for model in (Shared(3, group), spotweld.fuse(Shared(3, group))):
+        # A float near 1e5 is a multiple of 1/128.
+        torch.testing.assert_close(
+            model(share(x, (3, 5), group)).double(), share(want, (3, 5), group), atol=0.03, rtol=0
+        )
+        torch.testing.assert_close(model.running_var, 0.9 + 0.1 * x.var((0, 2, 3)), atol=0, rtol=3e-3)
+
+
+def test_a_large_mean(two):
+    two(large_mean)
+
+
+def other_modes(group):
+    model, reference = alike(Shared(3, group), nn.BatchNorm2d(3))
+    x = randn(5, 3, 2, 2)
+    compiled = torch.compile(spotweld.fuse(model), backend="eager")
+    want = share(reference(x), (2, 3), group).detach()
+    torch.testing.assert_close((compiled if group.rank() else model)(share(x, (2, 3), group)), want, **EXACT)
+    with torch.inference_mode():
+        torch.testing.assert_close(model(share(x, (2, 3), group)), want, **EXACT)
+    y = model(mine := share(x, (2, 3), group).requires_grad_())
+    first = torch.autograd.grad(y, mine, mine, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(y, mine, mine), first, atol=0, rtol=0)
+
+
+def test_compile_inference_mode_and_retain_graph(two):
+    two(other_modes)
+
+
+def interrupted(group):
+    model, reference = blocks(group)
+    x, state = randn(4, 4, 3, 3), copy.deepcopy(model.state_dict())
+    broken = mock.patch.object(distributed, "all_gather_into_tensor", side_effect=RuntimeError("the link is down"))
+    y = model(share(x, (2, 2), group).requires_grad_())
+    with broken, pytest.raises(RuntimeError, match="the link is down"):
+        y.sum().backward()
+    with broken, pytest.raises(RuntimeError, match="the link is down"):
+        model(share(x, (2, 2), group).requires_grad_())
+    model.load_state_dict(state)
+    assert_matches_whole(model, reference, x, group, (2, 2))
+
+
+def test_a_plan_survives_a_failed_collective(two):
+    two(interrupted)
+
+
+def lose_a_rank(how):
+    group = distributed.new_group()
+    model, x = blocks(group)[0], randn(2, 4, 3, 3)
+    y = model(x)
+    total(y, group)
+    distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1), group)
+    if group.rank() == 1:
+        return os._exit(1) if how == "dies" else None
+    start = time.monotonic()
+    with pytest.raises(RuntimeError, match=r"Connection (closed|reset)|Timed out"):
+        y.sum().backward()
+    return time.monotonic() - start
+
+
+@pytest.mark.parametrize("how", ["dies", "stalls"])
+def test_a_lost_rank_gives_an_error(pair, how):
+    (seconds,) = pair.run(lose_a_rank, how, dying=[1])
+    assert seconds < 30
+
+
+def later_world():
+    model = spotweld.fuse(nn.SyncBatchNorm(3))
+    with mock.patch.object(distributed.distributed_c10d._world, "_default_pg", None), gathers() as lengths:
+        model(torch.randn(2, 3))
+    assert not lengths
+    with gathers() as lengths:
+        model(torch.randn(2, 3))
+    assert lengths == [9]
+
+
+def test_the_default_group_counts_from_when_it_exists(pool):
+    pool.run(later_world)
+
+
+def aligned_groups():
+    with pytest.raises(ValueError, match="must divide the world's 8 ranks, got 3"):
+        _ranks.aligned_group(3)
+    assert _ranks.aligned_group(4) is _ranks.aligned_group(4)
+    assert _ranks._timeout(_ranks.aligned_group(4)) == datetime.timedelta(seconds=120)
+    return distributed.get_process_group_ranks(_ranks.aligned_group(4))
+
+
+def test_aligned_groups(pool):
+    assert pool.run(aligned_groups) == [[0, 1, 2, 3]] * 4 + [[4, 5, 6, 7]] * 4
+    assert _ranks.aligned_group(1) is None
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        _ranks.aligned_group(2)
+    with pytest.raises(ValueError, match="positive integer, got 0"):
+        _ranks.aligned_group(0)
