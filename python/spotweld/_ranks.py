@@ -1,14 +1,18 @@
-"""Process groups, and the collective that a norm makes over one."""
+"""Process groups, and what norms and halos send over them."""
 
 from __future__ import annotations
 
 import datetime
 import weakref
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, distributed
 from torch.distributed import ProcessGroup, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
+
+# Waits for the halos from the rank above and the rank below. With NCCL it is the current stream that waits.
+Arrival = Callable[[], Sequence[Tensor]]
 
 # Each group lasts as long as the one that it was made from.
 _aligned: weakref.WeakKeyDictionary[ProcessGroup, dict[int, ProcessGroup]] = weakref.WeakKeyDictionary()
@@ -67,6 +71,42 @@ def apart_from_ddp(group: ProcessGroup) -> ProcessGroup:
 def all_gather(group: ProcessGroup, message: Tensor, gathered: Tensor) -> None:
     """Both tensors are flat. NCCL only queues the work, behind that of the current stream."""
     distributed.all_gather_into_tensor(gathered, message, apart_from_ddp(group))
+
+
+def all_gather_integers(group: ProcessGroup, values: Sequence[int], device: torch.device) -> list[list[int]]:
+    """Every rank's `values`. They pass through `device` only if the group cannot send from the CPU."""
+    cpu = torch.device("cpu")
+    message = torch.tensor(values, device=cpu if cpu in group._device_types else device)
+    gathered = message.new_empty(group.size(), len(values))
+    all_gather(group, message, gathered.view(-1))
+    return gathered.tolist()
+
+
+def neighbours(ranks: Sequence[int], position: int) -> tuple[int | None, int | None]:
+    return ranks[position - 1] if position > 0 else None, ranks[position + 1] if position + 1 < len(ranks) else None
+
+
+def send_halos(group: ProcessGroup, peers: Sequence[int | None], up: Tensor, down: Tensor) -> Arrival:
+    """Starts an exchange with the global ranks `peers`, above and below. Where there is none, zeros arrive."""
+    group, device = apart_from_ddp(group), up.device
+    # Unlike its collectives, gloo's send and recv take only CPU tensors.
+    staged = device.type != "cpu" and group._get_backend(device).name() == "gloo"
+    sent = [halo.contiguous().cpu() if staged else halo.contiguous() for halo in (up, down)]
+    received, operations = [], []
+    for peer, message, like in zip(peers, sent, sent[::-1], strict=True):
+        received.append(like.new_zeros(like.shape) if peer is None else like.new_empty(like.shape))
+        if peer is not None and like.numel():
+            operations.append(distributed.P2POp(distributed.isend, message, peer, group))
+            operations.append(distributed.P2POp(distributed.irecv, received[-1], peer, group))
+    works = distributed.batch_isend_irecv(operations) if operations else []
+
+    def arrive() -> list[Tensor]:
+        for work in works:
+            work.wait()
+        operations.clear()  # Until now it kept the messages alive.
+        return [halo.to(device) for halo in received]
+
+    return arrive
 
 
 def _timeout(group: ProcessGroup) -> datetime.timedelta | None:

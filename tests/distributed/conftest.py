@@ -2,7 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("splitting")
 
-from pool import Pool  # noqa: E402
+from pool import Pool, in_group, make_group  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -11,6 +11,17 @@ def pool():
     ranks = Pool(8)
     yield ranks
     ranks.close()
+
+
+@pytest.fixture
+def among(pool):
+    """Runs `function(group, ...)` on the ranks of one group of a given size."""
+
+    def run(size, function, *args):
+        pool.run(make_group, size)
+        return pool.run(in_group, size, function, *args, ranks=size)
+
+    return run
 
 
 @pytest.fixture

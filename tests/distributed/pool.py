@@ -11,7 +11,17 @@ from multiprocessing.connection import wait
 import torch
 from torch import distributed
 
+from spotweld import _ranks
+
 TIMEOUT = datetime.timedelta(seconds=120)
+
+
+def make_group(size):
+    _ranks.aligned_group(size)
+
+
+def in_group(size, function, *args):
+    return function(_ranks.aligned_group(size), *args)
 
 
 def _serve(rank, size, store, pipe):
@@ -54,8 +64,10 @@ class Pool:
         self._processes, self._pipes = [], []
 
     def _start(self):
-        # Imported once, before the fork. DDP needs Dynamo, and a trace's meta tensors need SymPy.
-        self._context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.testing", "spotweld._fuse"])
+        # Imported once, before the fork. DDP needs Dynamo.
+        self._context.set_forkserver_preload(
+            ["pytest", "torch._dynamo", "torch.testing", "spotweld.apex.contrib.bottleneck"]
+        )
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = self._context.Pipe()

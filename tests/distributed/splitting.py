@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from unittest import mock
 
 import torch
@@ -34,6 +35,42 @@ class Residual(nn.Module):
         return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.bn3(self.conv3(x))).relu()
 
 
+class Block(nn.Module):
+    """A bottleneck in plain PyTorch, with torchvision's keys."""
+
+    def __init__(self, inputs, width, outputs, stride=1, stride_in_1x1=False, make_norm=nn.BatchNorm2d):
+        super().__init__()
+        first, second = (stride, 1) if stride_in_1x1 else (1, stride)
+        self.conv1, self.bn1 = nn.Conv2d(inputs, width, 1, first, bias=False), make_norm(width)
+        self.conv2, self.bn2 = nn.Conv2d(width, width, 3, second, 1, bias=False), make_norm(width)
+        self.conv3, self.bn3 = nn.Conv2d(width, outputs, 1, bias=False), make_norm(outputs)
+        self.downsample = nn.Identity()
+        if stride > 1 or inputs != outputs:
+            self.downsample = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), make_norm(outputs))
+
+    def forward(self, x):
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())).relu()
+        return (self.bn3(self.conv3(y)) + self.downsample(x)).relu()
+
+
+class Frozen(nn.Module):
+    def __init__(self, channels, eps):
+        super().__init__()
+        self.eps = eps
+        for name, value in {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}.items():
+            self.register_buffer(name, torch.full((channels,), value))
+
+    def forward(self, x):
+        y = (x.movedim(1, -1) - self.running_mean) / (self.running_var + self.eps).sqrt()
+        return (y * self.weight + self.bias).movedim(-1, 1)
+
+
+def rows_after(heights, stride):
+    """How many rows of a strided convolution's result are centred on each slab."""
+    ends = [0, *itertools.accumulate(heights)]
+    return [sum(row % stride == 0 for row in range(begin, end)) for begin, end in itertools.pairwise(ends)]
+
+
 def randn(*shape):
     return torch.randn(shape, dtype=torch.float64)
 
@@ -58,7 +95,8 @@ def share(tensor, sizes, group, axis=0):
 
 def total(tensor, group):
     tensor = tensor.detach().to("cpu", torch.float64, copy=True).contiguous()
-    distributed.all_reduce(tensor, group=group)
+    if group.size() > 1:
+        distributed.all_reduce(tensor, group=group)
     return tensor
 
 

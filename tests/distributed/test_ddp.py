@@ -6,13 +6,12 @@ import functools
 import pytest
 import torch
 from splitting import EXACT, Residual, Shared, alike, disturb, randn, share
-from torch import distributed, nn
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import spotweld
-from spotweld import _ranks
 from spotweld._fuse.plan import Plan
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -37,10 +36,7 @@ def train(model, batches, scale=1):
                 weight -= 0.01 * weight.grad
 
 
-def like_unfused(size):
-    group = _ranks.aligned_group(size)
-    if distributed.get_rank() >= size:
-        return
+def like_unfused(group, size):
     plain = disturb(network().double())
     fused = spotweld.fuse(copy.deepcopy(plain))
     batches = [share(randn(2 * size, 4, 3, 3), [2] * size, group) for _ in range(3)]
@@ -50,14 +46,11 @@ def like_unfused(size):
 
 
 @pytest.mark.parametrize("size", [2, 4, 8])
-def test_training_matches_unfused_ddp(pool, size):
-    pool.run(like_unfused, size)
+def test_training_matches_unfused_ddp(among, size):
+    among(size, like_unfused, size)
 
 
-def like_one_process(sizes):
-    group = _ranks.aligned_group(len(sizes))
-    if distributed.get_rank() >= len(sizes):
-        return
+def like_one_process(group, sizes):
     model, reference = alike(network(functools.partial(Shared, group=group)), network())
     batches = [randn(sum(sizes), 4, 3, 3) for _ in range(3)]
     train(reference, batches)
@@ -65,18 +58,15 @@ def like_one_process(sizes):
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), **EXACT)
 
 
-def test_shared_norms_with_an_empty_rank_match_one_process(pool):
-    pool.run(like_one_process, (2, 0, 1, 0, 0, 3, 0, 0))
+def test_shared_norms_with_an_empty_rank_match_one_process(among):
+    among(8, like_one_process, (2, 0, 1, 0, 0, 3, 0, 0))
 
 
-def test_shared_norms_in_a_part_of_the_world(pool):
-    pool.run(like_one_process, (0, 3))
+def test_shared_norms_in_a_part_of_the_world(among):
+    among(2, like_one_process, (0, 3))
 
 
-def events():
-    group = _ranks.aligned_group(2)
-    if distributed.get_rank() >= 2:
-        return None
+def events(group):
     model, x, log = spotweld.fuse(network(depth=6).double()), randn(2, 4, 3, 3), []
     model(x)
     wrapped = wrap(model, group, blocks=2)
@@ -97,9 +87,9 @@ def events():
     return log
 
 
-def test_buckets_are_reduced_between_plans_that_end_at_block_borders(pool):
+def test_buckets_are_reduced_between_plans_that_end_at_block_borders(among):
     # Two blocks have 18 parameters, and a plan that is not the first also gives its input's gradient.
-    assert pool.run(events)[0] == [19, "reduce", 19, "reduce", 18, "reduce", 54]
+    assert among(2, events)[0] == [19, "reduce", 19, "reduce", 18, "reduce", 54]
 
 
 class Checkpointed(nn.Module):
@@ -111,10 +101,7 @@ class Checkpointed(nn.Module):
         return checkpoint(self.blocks, x, use_reentrant=False)
 
 
-def checkpointed():
-    group = _ranks.aligned_group(2)
-    if distributed.get_rank() >= 2:
-        return
+def checkpointed(group):
     plain = Checkpointed().double()
     fused, x = spotweld.fuse(copy.deepcopy(plain)), share(randn(4, 4, 3, 3), (2, 2), group)
     for model in (plain, fused):
@@ -122,5 +109,5 @@ def checkpointed():
     torch.testing.assert_close(list(fused.parameters()), list(plain.parameters()), **EXACT)
 
 
-def test_a_checkpoint_recomputes_the_same_plans(pool):
-    pool.run(checkpointed)
+def test_a_checkpoint_recomputes_the_same_plans(among):
+    among(2, checkpointed)

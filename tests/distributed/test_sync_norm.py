@@ -4,7 +4,9 @@ import copy
 import datetime
 import functools
 import os
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -15,7 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 import spotweld
-from spotweld import _ranks
+from spotweld import _core, _ranks
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -26,10 +28,7 @@ def blocks(group, channels=4):
     return spotweld.fuse(model, rewrites={"gram": True}), reference
 
 
-def unequal_batches(sizes):
-    group = _ranks.aligned_group(len(sizes))
-    if distributed.get_rank() >= len(sizes):
-        return
+def unequal_batches(group, sizes):
     model, reference = blocks(group)
     for _ in range(2):
         with gathers() as lengths:
@@ -45,8 +44,8 @@ def unequal_batches(sizes):
 
 
 @pytest.mark.parametrize("sizes", [(3, 1), (0, 2, 5, 1), (1, 2, 3, 1, 4, 1, 1, 2)], ids=str)
-def test_unequal_batches(pool, sizes):
-    pool.run(unequal_batches, sizes)
+def test_unequal_batches(among, sizes):
+    among(len(sizes), unequal_batches, sizes)
 
 
 def three_ranks():
@@ -62,19 +61,37 @@ def test_a_group_of_three(pool):
     pool.run(three_ranks)
 
 
-@pytest.fixture
-def two(pool):
-    """Runs `function(group, ...)` on two of the ranks."""
-    pool.run(make_pairs)
-    return lambda function, *args: pool.run(with_pair, function, *args, ranks=2)
+def test_more_ranks_than_a_kernel_writes_out():
+    sizes, messages = [1, 2, 0, 3, 1, 1, 2, 1, 1], {}
+    meeting = threading.Barrier(len(sizes), timeout=60)
+
+    def all_gather(gathered, message, group):
+        messages[group.rank()] = message
+        meeting.wait()
+        torch.cat([messages[rank] for rank in range(group.size())], out=gathered)
+        meeting.wait()
+
+    def run(rank):
+        group = distributed.ProcessGroup(rank, len(sizes))
+        model = spotweld.fuse(Shared(3, group).double())
+        return step(model, share(x, sizes, group), share(seed, sizes, group))
+
+    x, seed = randn(sum(sizes), 3, 2, 2), randn(sum(sizes), 3, 2, 2)
+    with mock.patch.object(distributed, "all_gather_into_tensor", all_gather), ThreadPoolExecutor(9) as threads:
+        ys, dxs, _, buffers = zip(*threads.map(run, range(len(sizes))), strict=True)
+    y, dx, _, want = step(nn.BatchNorm2d(3).double(), x, seed)
+    torch.testing.assert_close((torch.cat(ys), torch.cat(dxs), buffers[0]), (y, dx, want), **EXACT)
 
 
-def make_pairs():
-    _ranks.aligned_group(2)
-
-
-def with_pair(function, *args):
-    return function(_ranks.aligned_group(2), *args)
+def test_its_gpu_kernels_compile_without_spills():
+    graph = _core.Graph()
+    x, seed = (graph.input(name, (4, 8, 8, 64), "bfloat16") for name in ("x", "seed"))
+    y = _core.sync_norm(x, None, None, 1e-5, 8, 0, False)[0]
+    graph.output("y", y)
+    graph.output("dx", _core.gradient(x, [y], [seed]), 1)
+    executable = _core.Executable(graph, "sm_90")
+    assert [step["segment"] for step in executable.steps() if step["ops"] == ["all_gather"]] == [0, 1]
+    assert set(executable.local_bytes().values()) == {0}
 
 
 def one_plan(group):
@@ -91,8 +108,8 @@ def one_plan(group):
     assert len([event for event in trace.events() if event.name.startswith("c10d::")]) == 6
 
 
-def test_one_plan_with_one_collective_for_each_norm_and_direction(two):
-    two(one_plan)
+def test_one_plan_with_one_collective_for_each_norm_and_direction(among):
+    among(2, one_plan)
 
 
 def odd_one_out(group, how):
@@ -106,8 +123,8 @@ def odd_one_out(group, how):
 
 
 @pytest.mark.parametrize("how", ["hook", "mode"])
-def test_a_rank_that_falls_back_to_pytorch(two, how):
-    two(odd_one_out, how)
+def test_a_rank_that_falls_back_to_pytorch(among, how):
+    among(2, odd_one_out, how)
 
 
 def with_options(group, options, shape):
@@ -128,8 +145,8 @@ def with_options(group, options, shape):
     ],
     ids=str,
 )
-def test_options_and_ranks(two, options, shape):
-    two(with_options, options, shape)
+def test_options_and_ranks(among, options, shape):
+    among(2, with_options, options, shape)
 
 
 def nothing_at_all(group):
@@ -139,8 +156,8 @@ def nothing_at_all(group):
     assert not buffers["running_mean"].any() and (buffers["running_var"] == 1).all()
 
 
-def test_batches_that_are_all_empty_leave_the_statistics(two):
-    two(nothing_at_all)
+def test_batches_that_are_all_empty_leave_the_statistics(among):
+    among(2, nothing_at_all)
 
 
 def averaged(group):
@@ -154,8 +171,8 @@ def averaged(group):
         torch.testing.assert_close(got, want, **EXACT)
 
 
-def test_averaged_gradients(two):
-    two(averaged)
+def test_averaged_gradients(among):
+    among(2, averaged)
 
 
 class Wasteful(nn.Module):
@@ -180,8 +197,8 @@ def wasteful(group):
         assert lengths == [9, 9, 9, *backward]
 
 
-def test_unused_and_repeated_norms_keep_their_collectives(two):
-    two(wasteful)
+def test_unused_and_repeated_norms_keep_their_collectives(among):
+    among(2, wasteful)
 
 
 def large_mean(group):
@@ -196,8 +213,8 @@ def large_mean(group):
         torch.testing.assert_close(model.running_var, 0.9 + 0.1 * x.var((0, 2, 3)), atol=0, rtol=3e-3)
 
 
-def test_a_large_mean(two):
-    two(large_mean)
+def test_a_large_mean(among):
+    among(2, large_mean)
 
 
 def other_modes(group):
@@ -213,8 +230,8 @@ def other_modes(group):
     torch.testing.assert_close(torch.autograd.grad(y, mine, mine), first, atol=0, rtol=0)
 
 
-def test_compile_inference_mode_and_retain_graph(two):
-    two(other_modes)
+def test_compile_inference_mode_and_retain_graph(among):
+    among(2, other_modes)
 
 
 def interrupted(group):
@@ -230,8 +247,8 @@ def interrupted(group):
     assert_matches_whole(model, reference, x, group, (2, 2))
 
 
-def test_a_plan_survives_a_failed_collective(two):
-    two(interrupted)
+def test_a_plan_survives_a_failed_collective(among):
+    among(2, interrupted)
 
 
 def lose_a_rank(how):

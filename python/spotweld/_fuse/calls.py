@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from spotweld import _ranks
-from spotweld._fuse import norm, overlap
+from spotweld._fuse import norm, overlap, rows
 
 NORM_STATE = norm.STATE
 # Questions that a trace answers, and the property of the forward's tensors that decides each answer.
@@ -42,7 +42,7 @@ def sync_norm_layer(module: nn.Module, input: Tensor, *_state: Tensor | None) ->
 
 
 LAYERS = {batch_norm_layer, frozen_norm_layer, sync_norm_layer}
-KEEP_SHAPE = {*LAYERS, norm.normalize, functional.batch_norm, functional.relu}
+KEEP_SHAPE = {*LAYERS, norm.normalize, rows.add_row, functional.batch_norm, functional.relu}
 
 
 def norm_layer(module: nn.Module) -> Callable[..., Any] | None:
@@ -86,7 +86,7 @@ def is_in_place(name: str, kwargs: Mapping[str, Any]) -> bool:
 @functools.cache
 def returns_tensor(function: Callable[..., Any]) -> bool:
     """Whether every call gives exactly one tensor."""
-    if function in KEEP_SHAPE or function.__name__ in _TENSOR_METHODS:
+    if function in KEEP_SHAPE or function is rows.take_rows or function.__name__ in _TENSOR_METHODS:
         return True
     if getattr(function, "__module__", None) == functional.__name__:
         annotated = function.__annotations__.get("return")
