@@ -79,6 +79,6 @@ class FrozenBatchNorm2d(Layer):
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, eps={self.eps}"
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         state_dict.pop(f"{prefix}num_batches_tracked", None)
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -42,5 +42,5 @@ class MLP(Layer, nn.Sequential):
 
     def __getitem__(self, index: slice | int) -> Any:
         if isinstance(index, slice):  # `Sequential` would pass the slice's modules for `sizes`.
-            return nn.Sequential(OrderedDict(list(self._modules.items())[index]))  # type: ignore[arg-type]
+            return nn.Sequential(OrderedDict(list(self._modules.items())[index]))
         return super().__getitem__(index)
