@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -12,6 +13,8 @@ from spotweld._plan import Plan, TensorInfo, load
 from spotweld.graph import Graph, Tensor
 
 if TYPE_CHECKING:
+    from spotweld import apex as apex
+    from spotweld import nn as nn
     from spotweld._fuse import explain, fuse, unfuse, verify
 
 __all__ = [
@@ -45,6 +48,8 @@ def __getattr__(name: str) -> object:
         from spotweld import _fuse
 
         return getattr(_fuse, name)
+    if name in ("apex", "nn"):
+        return importlib.import_module(f"spotweld.{name}")
     raise AttributeError(f"module 'spotweld' has no attribute {name!r}")
 
 

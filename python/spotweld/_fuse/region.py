@@ -128,6 +128,10 @@ class Region(Forward):
         return trace._replace(sizes=trace.measure(trace.load(tensors)))
 
 
+class LayerRegion(Region):
+    """The one that a layer gives itself. It does not mean that `fuse` was called. Saved models name this class."""
+
+
 def _is_intercepted() -> bool:
     """Whether something wants to see each op, which a plan would hide from it."""
     modes = torch._C._len_torch_function_stack()

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from spotweld._fuse.install import fuse, has_region, unfuse
 from spotweld._fuse.observer import Observer
 from spotweld._fuse.program import map_leaves
-from spotweld._fuse.region import DISABLED, is_disabled
+from spotweld._fuse.region import DISABLED, LayerRegion, is_disabled
 
 Watcher = TypeVar("Watcher", bound=Observer)
 
 
 def rehearse(kind: Callable[[nn.Module], Watcher], model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Watcher:
-    """Returns the observer that has followed the call. The copy is fused if no part of the model is."""
+    """Returns the observer that has followed the call. The copy is fused if `fuse` has seen no part of it."""
     twin = copy_module(model)
-    if not any(map(has_region, twin.modules())):
+    if not any(has_region(module) and not isinstance(module.forward, LayerRegion) for module in twin.modules()):
         fuse(twin)
     observer = kind(twin)
     try:
