@@ -91,9 +91,18 @@ def test_two_forwards_then_backward_twice_in_eval_mode(layer, x):
 def test_it_joins_the_plan_of_a_fused_model(layer, x):
     model = nn.Sequential(nn.Conv2d(4, 4, 1), layer, nn.Conv2d(4, 4, 3)).double()
     want = model[2](plain(layer, model[0](x)))
-    report = spotweld.explain(spotweld.fuse(model), x)
-    assert len(report.plans) == 1 and not report.unfused, report
+    for report in (spotweld.explain(model, x), spotweld.explain(spotweld.fuse(model, strict=True), x)):
+        assert len(report.plans) == 1 and not report.unfused, report
     torch.testing.assert_close(model(x), want)
+
+
+def test_unfuse_and_tracers_leave_plain_pytorch(layer, x):
+    want = layer(x)
+    torch.testing.assert_close(torch.export.export(copy.deepcopy(layer), (x,)).module()(x), want)
+    torch.testing.assert_close(torch.fx.symbolic_trace(nn.Sequential(layer))(x), want)
+    y = spotweld.unfuse(layer)(x)
+    assert not is_fused(y) and is_fused(spotweld.fuse(layer)(x))
+    torch.testing.assert_close(y, want)
 
 
 def test_new_sizes_stay_fused_and_an_empty_batch_works(layer):

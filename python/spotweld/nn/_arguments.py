@@ -47,6 +47,8 @@ def require_flags(layer: str, **arguments: object) -> None:
 
 
 def require_image(layer: str, x: object, axes: str = "N, C, H, W") -> None:
+    if isinstance(x, torch.fx.Proxy):  # It has no rank yet.
+        return
     if not isinstance(x, Tensor):
         raise TypeError(f"{layer}: expected a tensor, got {type(x).__name__}")
     if x.dim() != 4:

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.overrides import _get_current_function_mode
 
 from spotweld._fuse.recorder import Recorder
-from spotweld._fuse.region import Region
+from spotweld._fuse.region import LayerRegion, Region
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -26,7 +26,7 @@ class Layer(nn.Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        vars(self)["forward"] = Region(self, {})
+        vars(self)["forward"] = LayerRegion(self, {})
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))

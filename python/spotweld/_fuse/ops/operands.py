@@ -20,7 +20,7 @@ from spotweld._fuse.ops.views import alias
 
 def check_residual(residual: Tensor, x: Tensor, layer: str) -> Tensor:
     """Returns `residual` if it can be added to the norm of `x`. Call it first, so that an error changes no state."""
-    if not isinstance(residual, Tensor):
+    if not isinstance(residual, (Tensor, torch.fx.Proxy)):
         raise TypeError(f"{layer}: expected the residual to be a tensor, got {type(residual).__name__}")
     if has_torch_function_unary(residual):
         return cast(Tensor, handle_torch_function(check_residual, (residual,), residual, x, layer))
