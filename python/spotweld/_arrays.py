@@ -6,6 +6,7 @@ carries every other array, and those of a second library on a GPU, where it also
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import importlib.util
@@ -46,15 +47,57 @@ class Library(ABC):
     def device(self, x: Any) -> int: ...
 
     @abstractmethod
-    def view(self, name: str, x: Any) -> tuple[Any, int, Sequence[int]]:
+    def check(self, name: str, x: Any) -> None:
+        """Refuses an array that means more than its memory holds."""
+
+    @abstractmethod
+    def view(self, x: Any) -> tuple[Any, int, Sequence[int]]:
         """The array, or a copy if an address and strides cannot describe it; then those two."""
 
     @abstractmethod
     def empty(self, info: TensorInfo, device: int) -> tuple[Any, int]:
         """A new array and its address."""
 
+    def from_dlpack(self, x: Any) -> Any:
+        return self.module.from_dlpack(x)
+
     def stream(self, device: int) -> int:
         return 0
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("dtype", ctypes.c_uint32),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+class _Forwards:
+    """Exports an array unless it has a negative stride, at which PyTorch would abort the process."""
+
+    _name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+
+    def __init__(self, x: Any) -> None:
+        self._x = x
+
+    def __dlpack_device__(self) -> Any:
+        return self._x.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._x.__dlpack__(**options)
+        name = self._name(capsule)
+        header = 32 if name == b"dltensor_versioned" else 0  # A version, a context, a deleter and flags.
+        tensor = _DLTensor.from_address(self._pointer(capsule, name) + header)
+        if tensor.strides and any(stride < 0 for stride in tensor.strides[: tensor.ndim]):
+            raise BufferError("PyTorch takes no negative strides; copy it")
+        return capsule
 
 
 class Torch(Library):
@@ -64,19 +107,34 @@ class Torch(Library):
     def device(self, x: Any) -> int:
         return int(x.get_device()) if x.is_cuda else CPU if x.is_cpu else UNKNOWN
 
-    def view(self, name: str, x: Any) -> tuple[Any, int, Sequence[int]]:
-        if x.requires_grad and self.module.is_grad_enabled():
+    def check(self, name: str, x: Any) -> None:
+        torch = self.module
+        if x.requires_grad and torch.is_grad_enabled():
             raise Error(f"run: {name} requires a gradient, which a plan does not record; detach it, or use no_grad")
-        if x.layout is not self.module.strided:
-            raise Error(f"run: {name} must be strided, got {x.layout}")
+        if x.layout is not torch.strided or x.is_nested:
+            raise Error(f"run: {name} must be strided, got {'a nested tensor' if x.is_nested else x.layout}")
+        # A trace would hold the outputs' allocation and none of the kernels.
+        if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+            raise Error(f"run: {name} is being traced, and a trace cannot hold a plan")
+        if not torch._C._has_storage(x) or isinstance(x, torch._subclasses.FakeTensor):
+            raise Error(f"run: {name} has no memory of its own; it is fake, or inside a transform of torch.func")
+        forward = torch.autograd.forward_ad
+        if forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None:
+            raise Error(f"run: {name} has a tangent, which a plan does not carry; detach it")
+
+    def view(self, x: Any) -> tuple[Any, int, Sequence[int]]:
         if x.is_neg():
             x = x.resolve_neg()
-        return x, x.data_ptr(), x.stride()
+        address = x.data_ptr()
+        return self.view(x.clone()) if address % x.itemsize else (x, address, x.stride())
 
     def empty(self, info: TensorInfo, device: int) -> tuple[Any, int]:
         place = "cpu" if device == CPU else device
         x = self.module.empty_strided(info.shape, info.strides, dtype=self.dtype(info.dtype), device=place)
         return x, x.data_ptr()
+
+    def from_dlpack(self, x: Any) -> Any:
+        return self.module.from_dlpack(_Forwards(x))
 
     def stream(self, device: int) -> int:
         return 0 if device == CPU else int(self.module._C._cuda_getCurrentRawStream(device))
@@ -94,13 +152,17 @@ class NumPy(Library):
     def device(self, x: Any) -> int:
         return CPU
 
+    def check(self, name: str, x: Any) -> None:
+        if isinstance(x, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+            raise Error(f"run: {name} has a mask, which a plan does not read; fill it")
+
     def address(self, x: Any) -> int:
         return int(x.ctypes.data)
 
-    def view(self, name: str, x: Any) -> tuple[Any, int, Sequence[int]]:
+    def view(self, x: Any) -> tuple[Any, int, Sequence[int]]:
         size, address = x.itemsize, self.address(x)
         if address % size or any(stride < 0 or stride % size for stride in x.strides):
-            return self.view(name, x.copy(order="C"))
+            return self.view(x.copy(order="C"))
         return x, address, [stride // size for stride in x.strides]
 
     def empty(self, info: TensorInfo, device: int) -> tuple[Any, int]:
@@ -163,3 +225,15 @@ def dlpack_device(x: Any) -> int:
 
 def device_name(device: int) -> str:
     return {CPU: "cpu", UNKNOWN: "another kind of device"}.get(device, f"cuda:{device}")
+
+
+def kind_of(x: object) -> str:
+    """With its library, since PyTorch has a `Tensor` too, and NumPy a `bool`."""
+    return f"{type(x).__module__.partition('.')[0]}.{type(x).__name__}".removeprefix("builtins.")
+
+
+def to_float(what: str, number: Any) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        raise Error(f"{what} is beyond the range of float64") from None

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from spotweld import _arrays, _core
-from spotweld._arrays import CPU, Library, TensorInfo, library_of
+from spotweld._arrays import CPU, Library, TensorInfo, kind_of, library_of, to_float
 from spotweld._core import Error
 
 __all__ = ["Plan", "TensorInfo", "load"]
@@ -93,26 +93,32 @@ class Plan:
     def _view(self, info: TensorInfo, x: Any, home: Library) -> tuple[Any, int, Any]:
         library = library_of(x)
         if library is None and not hasattr(x, "__dlpack_device__"):
-            raise Error(f"run: {info.name} must be an array with DLPack, got {type(x).__name__}")
+            raise Error(f"run: {info.name} must be an array with DLPack, got {kind_of(x)}")
         device = library.device(x) if library else _arrays.dlpack_device(x)
         if device != self._device:
             raise Error(f"run: {info.name} must be on {self.device}, got {_arrays.device_name(device)}")
+        if library is not None:
+            library.check(info.name, x)
         if library is None or (library is not home and device != CPU):
+            # Its own library would free a copy without waiting for the plan's stream.
+            if library is not None and library.view(x)[0] is not x:
+                raise Error(f"run: {info.name} does not pass through DLPack as it lies; copy it")
+            library = _arrays.carrier(CPU, {info.dtype}) if device == CPU else home
             try:
-                library, x = home, home.module.from_dlpack(x)
+                x = library.from_dlpack(x)
             except (BufferError, RuntimeError, TypeError) as error:
                 raise Error(f"run: {info.name} does not pass through DLPack: {error}") from error
         if x.shape != info.shape:
             raise Error(f"run: {info.name} must have shape {info.shape}, got {tuple(x.shape)}")
         if x.dtype != library.dtype(info.dtype):
             raise Error(f"run: {info.name} must be {info.dtype}, got {str(x.dtype).removeprefix('torch.')}")
-        return library.view(info.name, x)
+        return library.view(x)
 
 
 def _number(name: str, value: object) -> float:
     if not isinstance(value, (float, int, numbers.Real)):
-        raise Error(f"run: {name} must be a number, got {type(value).__name__}")
-    return float(value)
+        raise Error(f"run: {name} must be a number, got {kind_of(value)}")
+    return value if type(value) is float else to_float(f"run: {name}", value)
 
 
 def _unpickle(json: str, device: str) -> Plan:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numbers
 import operator
 import os
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from spotweld import _core
+from spotweld._arrays import kind_of, to_float
 from spotweld._core import Error
 from spotweld._plan import Plan
 
@@ -18,8 +19,19 @@ Operand: TypeAlias = "Tensor | float"
 Integers: TypeAlias = int | Sequence[int]
 
 
+def _integer(value: Any) -> int:
+    integer = operator.index(value)
+    if not -(2**63) <= integer < 2**63:
+        raise OverflowError
+    return integer
+
+
 def _list(values: Integers) -> list[int]:
-    return [operator.index(value) for value in (values if isinstance(values, Iterable) else [values])]
+    return [_integer(value) for value in (values if isinstance(values, Iterable) else [values])]
+
+
+def _text(value: str) -> str:
+    return str.encode(value).decode()
 
 
 def _type_name(dtype: object) -> str:
@@ -27,14 +39,21 @@ def _type_name(dtype: object) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
-def _conv(stride: Integers, padding: Integers, dilation: Integers, groups: int) -> _core.Attributes:
-    lists = {"stride": _list(stride), "padding": _list(padding), "dilation": _list(dilation)}
-    return {**lists, "groups": operator.index(groups)}
+_PARAMETERS: dict[str, tuple[Callable[[Any], Any], str]] = {
+    **dict.fromkeys(("shape", "strides", "axes", "size", "stride", "padding", "dilation"), (_list, "64-bit integers")),
+    **dict.fromkeys(("axis", "groups", "workspace_limit"), (_integer, "a 64-bit integer")),
+    **dict.fromkeys(("propagate_nan", "count_padding"), (bool, "true or false")),
+    "name": (_text, "a string"),
+    "dtype": (_type_name, "a type"),
+}
 
 
-def _pool(size: Integers, stride: Integers, padding: Integers, **flags: bool) -> _core.Attributes:
-    lists = {"size": _list(size), "stride": _list(stride), "padding": _list(padding)}
-    return {**lists, **{name: bool(flag) for name, flag in flags.items()}}
+def _parameter(op: str, key: str, value: object) -> Any:
+    convert, kind = _PARAMETERS[key]
+    try:
+        return convert(value)
+    except (TypeError, ValueError, OverflowError):
+        raise Error(f"{op}: {key} must be {kind}, got {value!r}") from None
 
 
 class Tensor:
@@ -75,7 +94,7 @@ class Tensor:
         return self._graph.neg(self)
 
     def __invert__(self) -> Tensor:
-        return self._graph.logical_not(self)
+        return self._graph._logical("~", "logical_not", self)
 
     def __add__(self, other: Operand) -> Tensor:
         return self._graph.add(self, other)
@@ -102,16 +121,16 @@ class Tensor:
         return self._graph.div(other, self)
 
     def __and__(self, other: Operand) -> Tensor:
-        return self._graph.logical_and(self, other)
+        return self._graph._logical("&", "logical_and", self, other)
 
-    def __rand__(self, other: float) -> Tensor:
-        return self._graph.logical_and(other, self)
+    def __rand__(self, other: bool) -> Tensor:
+        return self._graph._logical("&", "logical_and", other, self)
 
     def __or__(self, other: Operand) -> Tensor:
-        return self._graph.logical_or(self, other)
+        return self._graph._logical("|", "logical_or", self, other)
 
-    def __ror__(self, other: float) -> Tensor:
-        return self._graph.logical_or(other, self)
+    def __ror__(self, other: bool) -> Tensor:
+        return self._graph._logical("|", "logical_or", other, self)
 
     def __lt__(self, other: Operand) -> Tensor:
         return self._graph.less(self, other)
@@ -137,17 +156,16 @@ class Graph:
 
     def input(self, name: str, shape: Sequence[int], dtype: object, strides: Sequence[int] = ()) -> Tensor:
         """Without strides, a tensor of rank 4 is channels-last and any other row-major."""
-        layout = {"shape": _list(shape), "strides": _list(strides)}
-        return self._add("input", [], {"name": name, "dtype": _type_name(dtype), **layout})
+        return self._add("input", [], name=name, dtype=dtype, shape=shape, strides=strides)
 
     def scalar(self, name: str, dtype: object = "float32") -> Tensor:
         """A number that each call passes by value."""
-        return self._add("scalar", [], {"name": name, "dtype": _type_name(dtype)})
+        return self._add("scalar", [], name=name, dtype=dtype)
 
     def output(self, name: str, x: Tensor, dtype: object = None, strides: Sequence[int] = ()) -> None:
         """Without a dtype, that of `x`."""
-        stored = self._recording.dtype(self._position("output", x)) if dtype is None else _type_name(dtype)
-        self._add("output", [x], {"name": name, "dtype": stored, "strides": _list(strides)})
+        stored = self._recording.dtype(self._position("output", x)) if dtype is None else dtype
+        self._add("output", [x], name=name, dtype=stored, strides=strides)
 
     # Pointwise ops broadcast as NumPy does.
 
@@ -246,10 +264,10 @@ class Graph:
 
     def index(self, x: Tensor, axis: int) -> Tensor:
         """Each element's position along an axis of `x`."""
-        return self._add("index", [x], {"axis": operator.index(axis)})
+        return self._add("index", [x], axis=axis)
 
     def cast(self, x: Tensor, dtype: object) -> Tensor:
-        return self._add("cast", [x], {"dtype": _type_name(dtype)})
+        return self._add("cast", [x], dtype=dtype)
 
     # Activations. A backward op takes the result's gradient, then what the forward op took.
 
@@ -310,19 +328,19 @@ class Graph:
     # Reductions keep their axes, with size 1. Without axes they reduce all.
 
     def sum(self, x: Tensor, axes: Integers = ()) -> Tensor:
-        return self._add("sum", [x], {"axes": _list(axes)})
+        return self._add("sum", [x], axes=axes)
 
     def mean(self, x: Tensor, axes: Integers = ()) -> Tensor:
-        return self._add("mean", [x], {"axes": _list(axes)})
+        return self._add("mean", [x], axes=axes)
 
     def max(self, x: Tensor, axes: Integers = ()) -> Tensor:
-        return self._add("max", [x], {"axes": _list(axes)})
+        return self._add("max", [x], axes=axes)
 
     def min(self, x: Tensor, axes: Integers = ()) -> Tensor:
-        return self._add("min", [x], {"axes": _list(axes)})
+        return self._add("min", [x], axes=axes)
 
     def absmax(self, x: Tensor, axes: Integers = ()) -> Tensor:
-        return self._add("absmax", [x], {"axes": _list(axes)})
+        return self._add("absmax", [x], axes=axes)
 
     # Contractions. A stride or a dilation is one number, or height and width. Padding may also be top, bottom, left,
     # right.
@@ -340,7 +358,7 @@ class Graph:
         dilation: Integers = 1,
         groups: int = 1,
     ) -> Tensor:
-        return self._add("conv", [x, w], _conv(stride, padding, dilation, groups))
+        return self._add("conv", [x, w], stride=stride, padding=padding, dilation=dilation, groups=groups)
 
     def dgrad(
         self,
@@ -354,7 +372,9 @@ class Graph:
         groups: int = 1,
     ) -> Tensor:
         """The gradient of `conv` for an x of `shape`."""
-        return self._add("dgrad", [dy, w], {"shape": _list(shape), **_conv(stride, padding, dilation, groups)})
+        return self._add(
+            "dgrad", [dy, w], shape=shape, stride=stride, padding=padding, dilation=dilation, groups=groups
+        )
 
     def wgrad(
         self,
@@ -368,20 +388,22 @@ class Graph:
         groups: int = 1,
     ) -> Tensor:
         """The gradient of `conv` for a w of `shape`."""
-        return self._add("wgrad", [dy, x], {"shape": _list(shape), **_conv(stride, padding, dilation, groups)})
+        return self._add(
+            "wgrad", [dy, x], shape=shape, stride=stride, padding=padding, dilation=dilation, groups=groups
+        )
 
     # Pooling. The stride is the window's size by default. A backward op takes the shape of x.
 
     def max_pool(
         self, x: Tensor, size: Integers, *, stride: Integers = (), padding: Integers = 0, propagate_nan: bool = True
     ) -> Tensor:
-        return self._add("max_pool", [x], _pool(size, stride, padding, propagate_nan=propagate_nan))
+        return self._add("max_pool", [x], size=size, stride=stride, padding=padding, propagate_nan=propagate_nan)
 
     def max_pool_index(
         self, x: Tensor, size: Integers, *, stride: Integers = (), padding: Integers = 0, propagate_nan: bool = True
     ) -> Tensor:
         """Where in its window each maximum lies, counted along the window's rows."""
-        return self._add("max_pool_index", [x], _pool(size, stride, padding, propagate_nan=propagate_nan))
+        return self._add("max_pool_index", [x], size=size, stride=stride, padding=padding, propagate_nan=propagate_nan)
 
     def max_pool_backward(
         self,
@@ -393,12 +415,12 @@ class Graph:
         stride: Integers = (),
         padding: Integers = 0,
     ) -> Tensor:
-        return self._add("max_pool_backward", [dy, index], {"shape": _list(shape), **_pool(size, stride, padding)})
+        return self._add("max_pool_backward", [dy, index], shape=shape, size=size, stride=stride, padding=padding)
 
     def avg_pool(
         self, x: Tensor, size: Integers, *, stride: Integers = (), padding: Integers = 0, count_padding: bool = True
     ) -> Tensor:
-        return self._add("avg_pool", [x], _pool(size, stride, padding, count_padding=count_padding))
+        return self._add("avg_pool", [x], size=size, stride=stride, padding=padding, count_padding=count_padding)
 
     def avg_pool_backward(
         self,
@@ -410,16 +432,23 @@ class Graph:
         padding: Integers = 0,
         count_padding: bool = True,
     ) -> Tensor:
-        window = _pool(size, stride, padding, count_padding=count_padding)
-        return self._add("avg_pool_backward", [dy], {"shape": _list(shape), **window})
+        return self._add(
+            "avg_pool_backward",
+            [dy],
+            shape=shape,
+            size=size,
+            stride=stride,
+            padding=padding,
+            count_padding=count_padding,
+        )
 
     # Shapes, as in NumPy.
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        return self._add("reshape", [x], {"shape": _list(shape)})
+        return self._add("reshape", [x], shape=shape)
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        return self._add("transpose", [x], {"axes": _list(axes)})
+        return self._add("transpose", [x], axes=axes)
 
     def gradient(self, y: Tensor, x: Tensor, dy: Tensor) -> Tensor:
         """The gradient for `x`, given the gradient `dy` of `y`."""
@@ -427,9 +456,10 @@ class Graph:
 
     def compile(self, device: object, *, workspace_limit: int | None = None) -> Plan:
         """For "cpu", "cuda" or "cuda:N". An architecture such as "sm_90" needs no GPU; its plan only saves."""
-        if workspace_limit is not None and workspace_limit < 0:
+        limit = -1 if workspace_limit is None else _parameter("compile", "workspace_limit", workspace_limit)
+        if workspace_limit is not None and limit < 0:
             raise Error(f"compile: the workspace limit must not be negative, got {workspace_limit}")
-        return Plan(self._recording.compile(str(device), -1 if workspace_limit is None else workspace_limit))
+        return Plan(self._recording.compile(str(device), limit))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._recording.save(path)
@@ -444,8 +474,17 @@ class Graph:
     def __str__(self) -> str:
         return str(self._recording)
 
-    def _add(self, op: str, operands: Sequence[Operand], attributes: _core.Attributes | None = None) -> Tensor:
-        return Tensor(self, self._recording.add(op, [self._position(op, x) for x in operands], attributes or {}))
+    def _add(self, op: str, operands: Sequence[Operand], **parameters: object) -> Tensor:
+        attributes = {key: _parameter(op, key, value) for key, value in parameters.items()}
+        return Tensor(self, self._recording.add(op, [self._position(op, x) for x in operands], attributes))
+
+    def _logical(self, sign: str, op: str, *operands: Operand) -> Tensor:
+        """On integers, a reader would take these operators to be bitwise."""
+        for x in operands:
+            dtype = x.dtype if isinstance(x, Tensor) else kind_of(x)
+            if dtype != "bool":
+                raise Error(f"{sign}: expected bool, got {dtype}; nothing is bitwise, and {op} takes any type")
+        return self._add(op, operands)
 
     def _position(self, op: str, x: object) -> int:
         if isinstance(x, Tensor):
@@ -453,6 +492,6 @@ class Graph:
                 raise Error(f"{op}: an operand belongs to another graph")
             return x._id
         if not isinstance(x, numbers.Real):
-            raise Error(f"{op}: expected a tensor of the graph or a number, got {type(x).__name__}")
+            raise Error(f"{op}: expected a tensor of the graph or a number, got {kind_of(x)}")
         dtype = "bool" if isinstance(x, bool) else "int64" if isinstance(x, numbers.Integral) else "float32"
-        return self._recording.add("constant", [], {"value": float(x), "dtype": dtype})
+        return self._recording.add("constant", [], {"value": to_float(f"{op}: a number", x), "dtype": dtype})

@@ -2,26 +2,35 @@
 #include "spotweld/graph.hpp"
 
 #include <ostream>
+#include <utility>
 
 #include "api/compiled.hpp"
 #include "base/check.hpp"
 
 namespace spotweld::api {
+namespace {
+
+Recording& held(const std::shared_ptr<Recording>& recording, std::string_view who) {
+  check(recording != nullptr, "{}: the graph or tensor has been moved from", who);
+  return *recording;
+}
+
+}  // namespace
 
 struct Recorder {
   using Operands = std::initializer_list<Operand>;
 
   static Tensor add(const std::shared_ptr<Recording>& recording, std::string_view op, Operands operands,
                     Attributes attributes = {}) {
-    check(recording != nullptr, "{}: the graph has been moved from", op);
+    Recording& graph = held(recording, op);
     Record record{std::string(op), {}, std::move(attributes)};
     for (const Operand& x : operands) {
       check(!x.tensor_ || x.tensor_->recording_ == recording, "{}: an operand belongs to another graph", op);
       record.operands.push_back(
           x.tensor_ ? x.tensor_->id_
-                    : recording->add({"constant", {}, {{"value", x.number_}, {"dtype", std::string(x.dtype_)}}}));
+                    : graph.add({"constant", {}, {{"value", x.number_}, {"dtype", std::string(x.dtype_)}}}));
     }
-    return {recording, recording->add(std::move(record))};
+    return {recording, graph.add(std::move(record))};
   }
 
   /// An operator takes its graph from an operand.
@@ -30,6 +39,15 @@ struct Recorder {
       if (x.tensor_) return add(x.tensor_->recording_, op, operands);
     }
     fail("{}: expected at least one tensor", op);
+  }
+
+  /// On integers, a reader would take these operators to be bitwise.
+  static Tensor add_logical(std::string_view sign, std::string_view op, Operands operands) {
+    for (const Operand& x : operands) {
+      const std::string dtype = x.tensor_ ? x.tensor_->dtype() : std::string(x.dtype_);
+      check(dtype == "bool", "{}: expected bool, got {}; nothing is bitwise, and {} takes any type", sign, dtype, op);
+    }
+    return add(op, operands);
   }
 };
 
@@ -55,17 +73,19 @@ Attributes pool_attributes(const Extents& size, const auto& options, Attributes 
 
 }  // namespace
 
-Shape Tensor::shape() const { return recording_->shape(id_); }
-std::string Tensor::dtype() const { return std::string(recording_->dtype(id_)); }
+Shape Tensor::shape() const { return held(recording_, "shape").shape(id_); }
+std::string Tensor::dtype() const { return std::string(held(recording_, "dtype").dtype(id_)); }
 
 Graph::Graph() : recording_(std::make_shared<Recording>()) {}
 
 Plan Graph::compile(std::string_view device, const CompileOptions& options) const {
-  const int64_t limit = options.workspace_limit ? static_cast<int64_t>(*options.workspace_limit) : -1;
-  return Plan(std::make_shared<Compiled>(recording_->records(), Compiled::Settings{Target(device), limit}));
+  const std::size_t bytes = options.workspace_limit.value_or(SIZE_MAX);
+  const int64_t limit = std::in_range<int64_t>(bytes) ? static_cast<int64_t>(bytes) : -1;
+  return Plan(
+      std::make_shared<Compiled>(held(recording_, "compile").records(), Compiled::Settings{Target(device), limit}));
 }
 
-void Graph::save(const std::filesystem::path& path) const { recording_->save(path); }
+void Graph::save(const std::filesystem::path& path) const { held(recording_, "save").save(path); }
 
 Graph Graph::load(const std::filesystem::path& path) {
   Graph graph;
@@ -73,7 +93,9 @@ Graph Graph::load(const std::filesystem::path& path) {
   return graph;
 }
 
-std::ostream& operator<<(std::ostream& stream, const Graph& graph) { return stream << graph.recording_->to_string(); }
+std::ostream& operator<<(std::ostream& stream, const Graph& graph) {
+  return stream << held(graph.recording_, "print").to_string();
+}
 
 Tensor Graph::input(std::string_view name, const Shape& shape, std::string_view dtype, const Strides& strides) {
   return record(recording_, "input", {},
@@ -211,7 +233,7 @@ Tensor Graph::gradient(const Tensor& y, const Tensor& x, const Tensor& dy) {
 }
 
 Tensor operator-(const Tensor& x) { return Recorder::add("neg", {x}); }
-Tensor operator~(const Tensor& x) { return Recorder::add("logical_not", {x}); }
+Tensor operator~(const Tensor& x) { return Recorder::add_logical("~", "logical_not", {x}); }
 Tensor operator+(const Operand& a, const Operand& b) { return Recorder::add("add", {a, b}); }
 Tensor operator-(const Operand& a, const Operand& b) { return Recorder::add("sub", {a, b}); }
 Tensor operator*(const Operand& a, const Operand& b) { return Recorder::add("mul", {a, b}); }
@@ -222,7 +244,7 @@ Tensor operator<(const Operand& a, const Operand& b) { return Recorder::add("les
 Tensor operator<=(const Operand& a, const Operand& b) { return Recorder::add("less_equal", {a, b}); }
 Tensor operator>(const Operand& a, const Operand& b) { return Recorder::add("greater", {a, b}); }
 Tensor operator>=(const Operand& a, const Operand& b) { return Recorder::add("greater_equal", {a, b}); }
-Tensor operator&(const Operand& a, const Operand& b) { return Recorder::add("logical_and", {a, b}); }
-Tensor operator|(const Operand& a, const Operand& b) { return Recorder::add("logical_or", {a, b}); }
+Tensor operator&(const Operand& a, const Operand& b) { return Recorder::add_logical("&", "logical_and", {a, b}); }
+Tensor operator|(const Operand& a, const Operand& b) { return Recorder::add_logical("|", "logical_or", {a, b}); }
 
 }  // namespace spotweld::api

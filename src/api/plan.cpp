@@ -13,16 +13,29 @@ bool is_dense(const TensorInfo& info) {
   return static_cast<int64_t>(info.bytes) == elements(info.shape) * size_of(parse_dtype(info.dtype));
 }
 
+/// Null pointers have an error of their own.
+bool meet(const void* first, std::size_t first_bytes, const void* second, std::size_t second_bytes) {
+  const auto a = reinterpret_cast<std::uintptr_t>(first);
+  const auto b = reinterpret_cast<std::uintptr_t>(second);
+  return a != 0 && b != 0 && std::max(a, b) < std::min(a + first_bytes, b + second_bytes);
+}
+
 /// Kernels read and write in any order, so an output on top of another tensor would be silently wrong.
 void check_overlaps(std::span<const TensorInfo* const> tensors, std::span<void* const> addresses, std::size_t outputs) {
   for (std::size_t i = tensors.size() - outputs; i < tensors.size(); ++i) {
     for (std::size_t j = 0; j < i; ++j) {
-      const auto a = reinterpret_cast<std::uintptr_t>(addresses[i]);
-      const auto b = reinterpret_cast<std::uintptr_t>(addresses[j]);
-      if (a == 0 || a >= b + tensors[j]->bytes || b >= a + tensors[i]->bytes) continue;
-      check(a != b && !is_dense(*tensors[i]) && !is_dense(*tensors[j]), "run: the output {} overlaps {}",
-            tensors[i]->name, tensors[j]->name);
+      if (!meet(addresses[i], tensors[i]->bytes, addresses[j], tensors[j]->bytes)) continue;
+      check(addresses[i] != addresses[j] && !is_dense(*tensors[i]) && !is_dense(*tensors[j]),
+            "run: the output {} overlaps {}", tensors[i]->name, tensors[j]->name);
     }
+  }
+}
+
+/// Only the first `bytes` are used, so the tensors may lie further on in the caller's block.
+void check_workspace(std::span<const TensorInfo* const> tensors, std::span<void* const> addresses,
+                     const void* workspace, std::size_t bytes) {
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    check(!meet(workspace, bytes, addresses[i], tensors[i]->bytes), "run: the workspace overlaps {}", tensors[i]->name);
   }
 }
 
@@ -65,8 +78,9 @@ void Plan::run(const Arguments& arguments, void* workspace, std::size_t workspac
     }
   }
   check_overlaps(tensors, addresses, outputs().size());
-  compiled_->variant(addresses, {})
-      ->run(addresses, scalars, {static_cast<std::byte*>(workspace), workspace_bytes}, stream);
+  const Compiled::Pointer variant = compiled_->variant(addresses, {});
+  check_workspace(tensors, addresses, workspace, std::min(workspace_bytes, variant->workspace_bytes()));
+  variant->run(addresses, scalars, {static_cast<std::byte*>(workspace), workspace_bytes}, stream);
 }
 
 }  // namespace spotweld::api

@@ -42,7 +42,7 @@ Target::Target(std::string_view device) : name(device) {
 std::string Target::stamp() const {
   if (!hardware) return fmt::format("{} cpu", kVersion);
   return fmt::format("{} sm_{} {} SMs{}", kVersion, hardware->capability, hardware->multiprocessors,
-                     environment("SPOTWELD_PORTABLE").value_or("0") != "0" ? " portable" : "");
+                     environment("SPOTWELD_PORTABLE") == "1" ? " portable" : "");
 }
 
 }  // namespace spotweld::api

@@ -130,6 +130,8 @@ Value lower_max_pool_backward(const Call& call) {
   check_image(call.record, "x", shape);
   const Window window = pool_window(call.record);
   const core::Tensor dy = like_result(call.record, "dy", call.x[0], shape, shape[1], window);
+  check(!is_float(call.x[1].dtype()), "max_pool_backward: index must have an integer type, got {}",
+        name(call.x[1].dtype()));
   const core::Tensor index = like_result(call.record, "index", call.x[1], shape, shape[1], window);
   return from_core(max_pool_backward(dy, index, window, permute(shape, image_order())), image_order());
 }

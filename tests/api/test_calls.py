@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import spotweld
 
@@ -154,6 +157,27 @@ def test_any_array_with_dlpack(device):
     assert_right({name: y.x for name, y in outputs.items()}, x, w)
 
 
+class Unversioned(Foreign):
+    def __dlpack__(self, stream=None):
+        return self.x.__dlpack__(stream=stream)
+
+
+@pytest.mark.parametrize("foreign", [Foreign, Unversioned])
+@pytest.mark.parametrize("first", [torch.ones(1), np.ones(1, np.float32)], ids=["torch", "numpy"])
+def test_dlpack_beside_another_library(first, foreign):
+    def call(dtype, x):
+        g = spotweld.Graph()
+        g.output("y", g.input("first", (1,), "float32") * g.input("x", (3,), dtype))
+        return g.compile("cpu")(first=first, x=foreign(x))["y"].tolist()
+
+    for dtype in ("bfloat16", "float8_e4m3fn", "float8_e5m2", "int8"):
+        assert call(dtype, torch.arange(6).to(getattr(torch, dtype))[::2]) == [0, 2, 4]
+    backwards = np.arange(3, dtype=np.int8)[::-1]
+    assert call("int8", backwards) == [2, 1, 0]
+    with pytest.raises(spotweld.Error, match="x does not pass through DLPack: PyTorch takes no negative strides"):
+        call("bfloat16", backwards)  # Only PyTorch imports this type.
+
+
 def test_a_graph_of_scalars(device):
     g = spotweld.Graph()
     g.output("y", g.scalar("a") * g.scalar("self", "float64"))
@@ -172,7 +196,8 @@ MISTAKES = [
     (lambda x: {"x": x.to_sparse()}, "x must be strided"),
     (lambda x: {"x": x.requires_grad_()}, "x requires a gradient"),
     (lambda x: {"w": [1.0]}, "w must be an array with DLPack, got list"),
-    (lambda x: {"b": x}, "b must be a number, got Tensor"),
+    (lambda x: {"b": x}, "b must be a number, got torch.Tensor"),
+    (lambda x: {"b": 10**400}, "b is beyond the range of float64"),
     (lambda x: {"b": 1.5}, "b must be"),
     (lambda x: {"bias": 1}, "expected the inputs ['b', 'w', 'x'], got ['b', 'bias', 'w', 'x']"),
 ]
@@ -184,6 +209,36 @@ def test_a_wrong_argument_is_named(device):
         x, w = data(device)
         with pytest.raises(spotweld.Error, match=re.escape(message.format(device=plan.device))):
             plan(**{"x": x, "w": w, "b": 3} | mistake(x))
+
+
+def with_a_tangent(call, x):
+    with forward_ad.dual_level():
+        call(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch's own, on its deprecated and experimental parts.
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (torch.jit.trace, "x is being traced"),
+        (lambda call, x: make_fx(call)(x), "x is being traced"),
+        (lambda call, x: torch.vmap(call)(x[None]), "x has no memory of its own"),
+        (lambda call, x: call(FakeTensorMode().from_tensor(x)), "x has no memory of its own"),
+        (with_a_tangent, "x has a tangent"),
+        (lambda call, x: call(torch.nested.nested_tensor([x])), "x must be strided, got a nested tensor"),
+        (lambda call, x: call(np.ma.masked_less(x.numpy(), 0)), "x has a mask"),
+    ],
+)
+def test_what_memory_does_not_hold_is_refused(use, message):
+    plan, (x, w) = make_graph().compile("cpu"), data()
+    with pytest.raises(spotweld.Error, match=message):
+        use(lambda x: plan(x=x, w=w, b=3)["y"], x)
+
+
+def test_a_tensor_at_an_odd_address():
+    x, w = data()
+    odd = torch.frombuffer(bytearray(b"\0" + x.numpy().tobytes()), dtype=x.dtype, offset=1).view(x.shape)
+    assert_right(make_graph().compile("cpu")(x=odd, w=w, b=3), x, w)
 
 
 def test_the_workspace_limit(device):

@@ -41,12 +41,41 @@ TEST(Graph, EachMethodAndOperatorRecordsItsOp) {
   ACTIVATION(tanh) ACTIVATION(hardswish)
   OPERATOR(+, add) OPERATOR(-, sub) OPERATOR(*, mul) OPERATOR(/, div) OPERATOR(==, equal) OPERATOR(!=, not_equal)
   OPERATOR(<, less) OPERATOR(<=, less_equal) OPERATOR(>, greater) OPERATOR(>=, greater_equal)
-  OPERATOR(&, logical_and) OPERATOR(|, logical_or)
+  TWO(logical_and) TWO(logical_or)
   expect(-a, "neg(%0)");
   // clang-format on
-  expect(~a, "logical_not(%0)");
   expect(g.clamp(a, b, a), "clamp(%0, %1, %0)");
   expect_error([&] { a + Graph().scalar("s"); }, "add: an operand belongs to another graph");
+}
+
+TEST(Graph, LogicalOperatorsTakeOnlyBool) {
+  Graph g;
+  const auto mask = g.input("mask", {2}, "bool");
+  const auto count = g.input("count", {2}, "int32");
+  g.output("y", (~mask & mask) | true);
+  for (const char* call : {"logical_not(%0)", "logical_and(%2, %0)", "logical_or(%3, %4)"}) {
+    EXPECT_NE(print(g).find(call), std::string::npos) << call;
+  }
+  expect_error([&] { ~count; }, "~: expected bool, got int32");
+  expect_error([&] { return count & mask; }, "&: expected bool, got int32");
+  expect_error([&] { mask | 2; }, "|: expected bool, got int64");
+}
+
+TEST(Graph, OneThatWasMovedFromSaysSo) {
+  std::vector<Graph> graphs(2);
+  graphs[1] = std::move(graphs[0]);
+  expect_error([&] { graphs[0].scalar("s"); }, "moved from");
+  expect_error([&] { return graphs[0].compile("cpu"); }, "moved from");
+  expect_error([&] { graphs[0].save("moved.json"); }, "moved from");
+  expect_error([&] { print(graphs[0]); }, "moved from");
+}
+
+TEST(Graph, AnyWorkspaceLimitSavesAndLoads) {
+  Graph g;
+  g.output("y", g.relu(g.input("x", {2}, "float32")));
+  const spotweld::Plan plan = g.compile("cpu", {.workspace_limit = SIZE_MAX - 1});
+  plan.save("plan.json");
+  EXPECT_EQ(print(spotweld::load("plan.json")), print(plan));
 }
 
 TEST(Graph, OptionsAreRecordedAndSaved) {
@@ -95,6 +124,7 @@ TEST_F(Run, AWrongArgumentIsNamedAndNothingIsWritten) {
   refused({{"x", nullptr}, {"s", 1}, {"y", y.data()}}, "the pointer to x is null");
   refused({{"x", x.data()}, {"s", 1}, {"y", y.data()}, {"z", 1}}, "no input or output named z");
   refused({{"x", &x[1]}, {"s", 1}, {"y", &x[4]}}, "the output y overlaps x");
+  refused({{"x", &workspace[16]}, {"s", 1}, {"y", y.data()}}, "the workspace overlaps x");
   refused({{"x", y.data()}, {"s", 1}, {"y", &x[1]}}, "y must be aligned to 16 bytes");
   expect_error(
       [&] {
