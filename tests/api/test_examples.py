@@ -123,6 +123,11 @@ def assert_fused(name, plan):
     assert len(steps) - main <= 2, str(plan)
 
 
+def assert_skeleton(plan, portable):
+    steps = plan._compiled.executable.steps()
+    assert all(("portable" in step["name"]) == portable for step in steps if step["flops"]), str(plan)
+
+
 def test_there_are_23():
     assert len(NAMES) == 23
 
@@ -132,14 +137,15 @@ def test_example(name, options, device, tmp_path):
     plan = run_and_check(name, options, device, tmp_path)
     if options.get("count_padding", True):  # Otherwise dy is first divided by each window's size.
         assert_fused(name, plan)
+    if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        assert_skeleton(plan, portable=options.get("dtype") == "float32")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "options"), CASES)
 def test_example_on_the_portable_skeleton(name, options, tmp_path, monkeypatch):
     monkeypatch.setenv("SPOTWELD_PORTABLE", "1")
-    steps = run_and_check(name, options, "cuda", tmp_path)._compiled.executable.steps()
-    assert all("portable" in step["name"] for step in steps if step["flops"])
+    assert_skeleton(run_and_check(name, options, "cuda", tmp_path), portable=True)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
@@ -147,6 +153,7 @@ def test_example_on_the_portable_skeleton(name, options, tmp_path, monkeypatch):
 def test_compiles_without_spills(name, architecture):
     plan = build(name).compile(architecture)
     assert set(plan._compiled.executable.local_bytes().values()) == {0}
+    assert_skeleton(plan, portable=architecture != "sm_90")
     if architecture == "sm_90":
         assert_fused(name, plan)
 

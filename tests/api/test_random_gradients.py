@@ -1,0 +1,103 @@
+"""`gradient` on random fp64 graphs, for inputs and for values on the way, against PyTorch's autograd."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import spotweld
+
+
+class Pair:
+    """The same graph in Spotweld and in PyTorch. A value is a tensor of each."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.g = spotweld.Graph()
+        self.inputs, self.values = {}, []
+        x = self.input([self.random.choice([1, 2, 3, 4]) for _ in range(self.random.choice([1, 2, 3, 4, 4, 4, 5]))])
+        steps = [self.unary, self.binary, self.binary, self.reduce, self.transpose, self.reshape, self.matmul]
+        for _ in range(self.random.randint(2, 7)):
+            x = self.random.choice(steps + [self.conv, self.dgrad, self.pool] * (x[1].dim() == 4))(*x)
+            self.values.append(x)
+
+    def input(self, shape):
+        name = f"x{len(self.inputs)}"
+        data = self.inputs[name] = torch.randn(shape, dtype=torch.float64, generator=self.generator)
+        self.values.append((self.g.input(name, shape, "float64"), data.clone().requires_grad_()))
+        return self.values[-1]
+
+    def unary(self, x, t):
+        op = self.random.choice(["gelu", "silu", "sigmoid", "tanh", "hardswish"])
+        return getattr(self.g, op)(x), getattr(F, op)(t)
+
+    def binary(self, x, t):
+        if self.random.random() < 0.5:
+            y, u = self.random.choice([value for value in self.values if value[1].shape == t.shape])
+        else:
+            shape = [self.random.choice([1, size if size > 1 else 2]) for size in t.shape]
+            y, u = self.input(shape[self.random.randint(0, len(shape)) :])
+        op = self.random.choice(["add", "sub", "mul"])
+        return getattr(self.g, op)(x, y), getattr(torch, op)(t, u)
+
+    def reduce(self, x, t):
+        axes = self.random.sample(range(t.dim()), self.random.randint(1, t.dim()))
+        op = self.random.choice(["sum", "mean"])
+        return getattr(self.g, op)(x, axes), getattr(torch, op)(t, axes, True)
+
+    def transpose(self, x, t):
+        axes = self.random.sample(range(t.dim()), t.dim())
+        return self.g.transpose(x, axes), t.permute(axes)
+
+    def reshape(self, x, t):
+        shape = self.random.sample(t.shape, t.dim())
+        shape = self.random.choice([shape, [-1, *shape[2:]], [*shape[:2], 1, *shape[2:]][:8]])
+        return self.g.reshape(x, shape), t.reshape(shape)
+
+    def matmul(self, x, t):
+        if t.dim() < 2:
+            return self.unary(x, t)
+        batch = [self.random.choice([1, size]) for size in t.shape[self.random.randint(0, t.dim() - 2) : -2]]
+        w, u = self.input([*batch, t.shape[-1], self.random.randint(1, 3)])
+        return self.g.matmul(x, w), t @ u
+
+    def window(self, channels):
+        groups = self.random.choice([1, channels])
+        return {"stride": self.random.randint(1, 2), "padding": 1, "groups": groups}, self.random.randint(1, 3)
+
+    def conv(self, x, t):
+        options, taps = self.window(t.shape[1])
+        w, u = self.input([2 * options["groups"], t.shape[1] // options["groups"], taps, 3])
+        return self.g.conv(x, w, **options), F.conv2d(t, u, **options)
+
+    def dgrad(self, x, t):
+        options, _ = self.window(t.shape[1])
+        w, u = self.input([t.shape[1], 2, 3, 3])
+        want = F.conv_transpose2d(t, u, **options)
+        return self.g.dgrad(x, w, want.shape, **options), want
+
+    def pool(self, x, t):
+        stride, counts = self.random.randint(1, 3), self.random.random() < 0.5
+        ours = self.g.avg_pool(x, 2, stride=stride, padding=1, count_padding=counts)
+        return ours, F.avg_pool2d(t, 2, stride, 1, False, counts)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_random_gradients(order):
+    for seed in range(60):
+        pair = Pair(seed)
+        y, want = pair.values[-1]
+        for _ in range(order):
+            # A derivative may be written in its op's operand or in its result, so only inputs have a second one.
+            values = [(x, t) for x, t in pair.values if order == 1 or t.is_leaf]
+            dy, seeds = pair.input(want.shape)
+            got = [pair.g.gradient(y, x, dy) for x, _ in values]
+            wanted = torch.autograd.grad(want, [t for _, t in values], seeds, create_graph=True, materialize_grads=True)
+            y, want = got[0], wanted[0]
+        for i, gradient in enumerate(got):
+            pair.g.output(f"y{i}", gradient)
+        outputs = pair.g.compile("cpu")(**pair.inputs)
+        message = f"seed {seed}\n{pair.g}\n{{}}".format
+        torch.testing.assert_close(list(outputs.values()), wanted, rtol=1e-9, atol=1e-9, msg=message)
