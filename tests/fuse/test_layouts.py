@@ -1,9 +1,12 @@
+import weakref
+
 import pytest
 import torch
 from comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, randn, twins
 from torch import nn
 
 import spotweld
+from spotweld._fuse.plan import Plan
 
 SHAPE = (2, 4, 5, 6)
 LAYOUTS = {
@@ -90,6 +93,15 @@ def test_a_new_size_at_every_step():
     for size in range(2, 42):
         assert_same_step(fused, plain, randn(1 + size % 3, 4, size, 2))
     assert_one_plan(fused, randn(1, 4, 2, 1))
+
+
+def test_a_stream_of_sizes_keeps_32_plans(monkeypatch):
+    alive, make = weakref.WeakSet(), Plan.__init__
+    monkeypatch.setattr(Plan, "__init__", lambda self, *args: (alive.add(self), make(self, *args))[1])
+    model = spotweld.fuse(nn.BatchNorm1d(2))
+    for size in range(2, 50):
+        model(torch.randn(size, 2)).sum().backward()
+    assert len(alive) == 32
 
 
 def test_an_empty_batch():

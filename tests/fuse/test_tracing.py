@@ -277,6 +277,42 @@ def test_control_flow_on_shapes():
         assert_one_plan(fused, randn(2, 4, 3, width))
 
 
+def is_one_plan(y):
+    return all(node is None or "AccumulateGrad" in node.name() for node, _ in y.grad_fn.next_functions)
+
+
+@pytest.mark.parametrize("ask", [lambda x: x.shape[-2], lambda x: x.size(2)], ids=["shape", "size"])
+def test_only_the_axis_that_is_asked_for_counts(ask):
+    fused, plain = twins(Net(lambda m, x: m.block(x) * m.ask(x) * m.block[0].weight.numel(), block=block(), ask=ask))
+    assert all(is_one_plan(fused(randn(2, 4, 3, width))) for width in range(1, 13))
+    plain.load_state_dict(fused.state_dict())
+    for height in (3, 2, 3):
+        assert_same_step(fused, plain, randn(2, 4, height, 5))
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda x: x.shape[-1],
+        lambda x: x.shape[1:][2],
+        lambda x: (shape := x.shape)[0] * shape[3],
+        lambda x: x.size(dim=3),
+        lambda x: x.transpose_(2, 3).shape[2],
+    ],
+)
+def test_every_size_that_is_read_is_followed(ask):
+    model = spotweld.fuse(Net(lambda m, x: m.ask(x) * torch.ones_like(x).relu(), ask=ask))
+    for width in (5, 4):
+        assert model(torch.randn(2, 4, 3, width)).max() == ask(torch.randn(2, 4, 3, width))
+
+
+def test_changing_sizes_end_the_tracing_until_they_settle():
+    model = spotweld.fuse(Net(lambda m, x: m.block(x) * x.numel(), block=block()).double())
+    whole = [is_one_plan(model(randn(2, 4, 1, width))) for width in (*range(1, 13), 8, 13)]
+    assert whole == [True] * 8 + [False] * 4 + [True, False]
+    assert [is_one_plan(model(randn(*X))) for _ in range(64)][-2:] == [True, True]
+
+
 def test_a_rejected_input_does_not_end_fusion():
     def forward(m, x):
         if x.shape[1] != 4:

@@ -87,9 +87,12 @@ class Interpreter:
 
     def _choose(self, position: int, values: list[Any]) -> tuple[Stretch | str, list[Tensor], list[int]]:
         choices = self._choices[position]
+        registers = None
         for index, choice in enumerate(choices):
-            tensors = [values[register] for register in choice.registers]
-            signature, pointers = _signature(tensors)
+            if choice.registers != registers:  # The plans for different sizes take the same ones.
+                registers = choice.registers
+                tensors = [values[register] for register in registers]
+                signature, pointers = _signature(tensors)
             if signature == choice.signature:
                 if index:
                     self._choices[position] = (choice, *choices[:index], *choices[index + 1 :])

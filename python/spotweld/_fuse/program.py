@@ -6,7 +6,7 @@ import enum
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ class Register:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """Stands for `make(parts)`, a container that `map_leaves` does not enter."""
+    """Stands for `make(parts)`, a container in a program's result that `map_leaves` does not enter."""
 
     make: Callable[[Any], Any]
     parts: Any
@@ -43,6 +43,12 @@ class Op:
     writes: int
     name: str
     label: str  # The path of the module that made the call.
+    # Each register's position in `args`, unless some are nested or keywords. Most calls need no more than this.
+    places: list[tuple[int, int]] | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        places = [(place, arg.index) for place, arg in enumerate(self.args) if type(arg) is Register]
+        object.__setattr__(self, "places", places if len(places) == len(self.reads) else None)
 
 
 class Excluded(functools.partial[Any]):
@@ -94,6 +100,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 def fill(template: Any, lookup: Callable[[int], Any]) -> Any:
     """Replaces each register in `template` with what it holds."""
+    if type(template) is Register:
+        return lookup(template.index)
 
     def resolve(leaf: Any) -> Any:
         if type(leaf) is Register:
@@ -105,5 +113,10 @@ def fill(template: Any, lookup: Callable[[int], Any]) -> Any:
 
 def evaluate(op: Op, values: list[Any]) -> None:
     """Runs an op in PyTorch."""
-    lookup = values.__getitem__
-    values[op.writes] = op.function(*fill(op.args, lookup), **fill(op.kwargs, lookup))
+    if op.places is None:
+        args, kwargs = fill((op.args, op.kwargs), values.__getitem__)
+    else:
+        args, kwargs = list(op.args), op.kwargs
+        for place, register in op.places:
+            args[place] = values[register]
+    values[op.writes] = op.function(*args, **kwargs)

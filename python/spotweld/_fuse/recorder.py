@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from spotweld._fuse import calls, records
 from spotweld._fuse.program import Op, Program, Record, Refusal, Register, evaluate, is_constant, map_leaves
+from spotweld._fuse.sizes import Dependence, axis_read
 
 _EMPTY = torch.empty(0, device="meta")
 _SPLITS = {getattr(owner, name) for owner in (torch, Tensor) for name in ("chunk", "split", "unbind")}
@@ -24,8 +26,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.label = ""
-        # The property of the given tensors on which the program depends, if the forward asked for any.
-        self.depends_on: str | None = None
+        self.dependence = Dependence()
         self._modes = calls.modes()
         self._given: list[tuple[torch.Size, torch.dtype]] = []
         self._symbols: list[Tensor] = []
@@ -56,7 +57,7 @@ class Recorder(TorchFunctionMode):
 
     def program(self, result: Any, holders: list[dict[str, Any]], names: list[str]) -> Program:
         returned: list[int] = []
-        template = self._template(result, returned)
+        template = self._template(result, returned, is_result=True)
         last_use = [0] * len(self._symbols)
         for position, op in enumerate(self._ops):
             for index in (*op.reads, op.writes):
@@ -74,7 +75,7 @@ class Recorder(TorchFunctionMode):
         try:
             name, kwargs = calls.name(func), kwargs or {}
             if name in calls.QUERIES:
-                return func(self._meta(args[0], calls.QUERIES[name]), *args[1:], **kwargs)
+                return func(self._asked(name, args, sys._getframe(1)), *args[1:], **kwargs)
             if func is torch._assert and is_constant(args):
                 return func(*args, **kwargs)
             if calls.is_identity(func, kwargs):
@@ -101,19 +102,31 @@ class Recorder(TorchFunctionMode):
         self._symbols.append(symbol)
         return symbol
 
-    def _template(self, value: Any, reads: list[int]) -> Any:
+    def _template(self, value: Any, reads: list[int], is_result: bool = False) -> Any:
         def convert(leaf: object) -> object:
             if register := self._registers.get(id(leaf)):
                 reads.append(register.index)
                 return register
-            if records.is_record(type(leaf)):
+            if is_result and records.is_record(type(leaf)):
                 make, parts = records.take_apart(leaf)
-                return Record(make, self._template(parts, reads))
+                return Record(make, self._template(parts, reads, is_result))
             if not is_constant(leaf):
                 raise Refusal(f"it uses or returns a value that a trace cannot follow ({type(leaf).__name__})")
             return leaf
 
         return map_leaves(convert, value)
+
+    def _asked(self, name: str, args: tuple[Any, ...], caller: FrameType) -> Tensor:
+        """A tensor that gives the answer to a query about `args[0]`."""
+        register = self._registers[id(args[0])].index
+        if (
+            calls.QUERIES[name] != "shape"
+            or register >= len(self._given)
+            or any(op.writes == register for op in self._ops)
+        ):
+            return self._meta(args[0], calls.QUERIES[name])
+        self.dependence.of_one.add((register, axis_read(name, args, caller)))
+        return _EMPTY.new_empty(self._given[register][0])
 
     def _meta(self, symbol: Tensor, wanted: str) -> Tensor:
         """A tensor of the symbol's shape. Most forwards never ask, so the ops are only replayed on demand."""
@@ -128,6 +141,6 @@ class Recorder(TorchFunctionMode):
             if op.name.startswith("squeeze"):  # Its result's rank depends on sizes.
                 wanted = "shape"
         self._replayed = len(self._ops)
-        self.depends_on = "shape" if self.depends_on == "shape" else wanted
+        self.dependence.add_all(wanted)
         meta: Tensor = self._metas[self._registers[id(symbol)].index]
         return meta

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from operator import attrgetter
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from spotweld._fuse.guard import Guard
 from spotweld._fuse.interpreter import Interpreter
 from spotweld._fuse.observer import observers
 from spotweld._fuse.program import Refusal, is_constant
+from spotweld._fuse.sizes import Dependence
 from spotweld._fuse.trace import Forward, Tracer
 
 MAX_TRACES = 8
@@ -33,14 +33,11 @@ class _Trace(NamedTuple):
     key: object
     guard: Guard
     outcome: Interpreter | str
-    depends_on: str | None  # "shape" or "ndim", if the forward asked a tensor for it.
+    dependence: Dependence
     sizes: list[object]
 
     def load(self, tensors: list[Tensor]) -> list[Any]:
         return tensors if isinstance(self.outcome, str) else self.outcome.load(tensors)
-
-    def measure(self, values: list[Any]) -> list[object]:
-        return list(map(attrgetter(self.depends_on), values)) if self.depends_on else []
 
 
 class Region(Forward):
@@ -52,7 +49,8 @@ class Region(Forward):
         self.rewrites = rewrites
         self.exclude = exclude
         self._traces: tuple[_Trace, ...] = ()
-        self._misses = 0
+        self._misses = 0  # Less the hits since, so that a rare hit among changing sizes does not restart the tracing.
+        self._untraced = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy belongs to the module's copy, and traces anew. Saved models name this class, so it must not move.
@@ -99,18 +97,21 @@ class Region(Forward):
         for index, trace in enumerate(traces):
             if trace.key == key and trace.guard.holds():
                 values = trace.load(tensors)
-                if trace.measure(values) == trace.sizes:
+                if trace.dependence.measure(values) == trace.sizes:
                     if index:
                         self._traces = (trace, *traces[:index], *traces[index + 1 :])
-                    self._misses = 0
+                    if self._misses > 0:
+                        self._misses -= 1
                     return trace.outcome, values
 
         if is_disabled():  # A model that was saved fused, or a layer that fuses itself.
             return DISABLED, []
         # Tracing at every call would cost more than fusion saves.
-        self._misses += 1
-        if self._misses > MAX_TRACES and self._misses % _RETRY_PERIOD:
-            return "its attributes or arguments change from call to call", []
+        self._misses = min(self._misses + 1, 2 * MAX_TRACES)
+        if self._misses > MAX_TRACES:
+            self._untraced += 1
+            if self._untraced % _RETRY_PERIOD:
+                return "its attributes, arguments or sizes change from call to call", []
         trace = self._trace(key, args, kwargs, tensors)
         self._traces = (trace, *traces[: MAX_TRACES - 1])
         return trace.outcome, trace.load(tensors)
@@ -120,12 +121,12 @@ class Region(Forward):
         outcome: Interpreter | str
         try:
             outcome = Interpreter(tracer.trace(self.module, args, kwargs).excluding(self.exclude), self.rewrites)
-            depends_on = tracer.recorder.depends_on
+            dependence = tracer.recorder.dependence
         except Refusal as refusal:
             # A forward that raised may only have disliked this input's shape.
-            outcome, depends_on = str(refusal), "shape" if refusal.__cause__ else None
-        trace = _Trace(key, tracer.guard, outcome, depends_on, [])
-        return trace._replace(sizes=trace.measure(trace.load(tensors)))
+            outcome, dependence = str(refusal), Dependence("shape" if refusal.__cause__ else None)
+        trace = _Trace(key, tracer.guard, outcome, dependence, [])
+        return trace._replace(sizes=dependence.measure(trace.load(tensors)))
 
 
 class LayerRegion(Region):
