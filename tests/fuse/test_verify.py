@@ -20,10 +20,10 @@ def model():
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("dtype", TYPES)
-def test_rounding_passes_and_nothing_changes(device, dtype, training):
-    subject, x = spotweld.fuse(model().to(device).train(training)), torch.randn(X, device=device, requires_grad=True)
+def test_rounding_passes_and_nothing_changes(dtype, training):
+    subject, x = spotweld.fuse(model().train(training)), torch.randn(X, requires_grad=True)
     before = copy.deepcopy((subject.state_dict(), x, torch.get_rng_state()))
-    with torch.autocast(device, dtype, dtype is not None):
+    with torch.autocast("cpu", dtype, dtype is not None):
         spotweld.verify(subject, x)
     torch.testing.assert_close((subject.state_dict(), x, torch.get_rng_state()), before, rtol=0, atol=0)
     assert x.grad is None and all(weight.grad is None for weight in subject.parameters())
@@ -44,6 +44,13 @@ def test_slices_nan_and_in_place_ops_pass(mode):
         x[0, 0, 0, 0] = torch.nan
         spotweld.verify(subject, x)
     assert x.nan_to_num().min() < 0
+
+
+@pytest.mark.gpu
+def test_rounding_passes_on_a_gpu():
+    subject = disturb(nn.Sequential(nn.Conv2d(16, 16, 3, bias=False), nn.BatchNorm2d(16), nn.ReLU(), nn.Dropout()))
+    with torch.autocast("cuda", torch.bfloat16):
+        spotweld.verify(subject.cuda(), torch.randn(8, 16, 8, 8, device="cuda"))
 
 
 def plant(monkeypatch, fault):
@@ -96,6 +103,18 @@ def test_a_fault_is_named(monkeypatch, fault, message, dtype):
     where = r"verify: \(model\) \(plan 2, from 2\.0\.0 to 2\.1\) differs from PyTorch: "
     with torch.autocast("cpu", dtype, dtype is not None), pytest.raises(spotweld.Error, match=where + message):
         spotweld.verify(model(), torch.randn(X))
+
+
+def test_a_gradient_that_is_off_only_once_passes(monkeypatch):
+    scales = [2]
+
+    def once(y, _):
+        scale = scales.pop() if scales else 1
+        return scale * y - (scale - 1) * y.detach()
+
+    plant(monkeypatch, once)
+    spotweld.verify(model(), torch.randn(X))
+    assert not scales
 
 
 def test_a_forward_that_a_recording_gets_wrong_is_named():

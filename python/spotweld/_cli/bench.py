@@ -43,9 +43,7 @@ def bench(
         with torch.autocast(device, getattr(torch, dtype), dtype != "float32"), torch.set_grad_enabled(training):
             outputs = tree_leaves(subject(*inputs))
         if training:
-            torch.stack(
-                [y.float().mean() for y in outputs if isinstance(y, Tensor) and y.requires_grad]
-            ).sum().backward()
+            torch.autograd.backward([y.float().mean() for y in outputs if isinstance(y, Tensor) and y.requires_grad])
 
     contenders: dict[str, Callable[[nn.Module], Any]] = {"PyTorch": lambda plain: plain}
     contenders |= {"torch.compile": torch.compile} if compile else {}

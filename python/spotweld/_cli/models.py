@@ -31,7 +31,7 @@ def find_model(name: str) -> Found:
     known: list[str] = []
     for library in installed:
         names = importlib.import_module(f"{library}.models").list_models()
-        if short.partition(".")[0] in names:  # In timm, a dot starts the name of the weights.
+        if (short.partition(".")[0] if library == "timm" else short) in names:  # A dot starts the name of the weights.
             return _LIBRARIES[library](short)
         known += names
     hints = [f"{library} is not installed" for library in wanted if library not in installed]
@@ -54,7 +54,6 @@ def _channels_last(model: nn.Module) -> nn.Module:
 def _from_torchvision(name: str) -> Found:
     from torchvision import models
 
-    name = name.partition(".")[0]
     builder = models.get_model_builder(name)
     task = builder.__module__.split(".")[2]
     offline = {"weights_backbone": None} if "weights_backbone" in inspect.signature(builder).parameters else {}
@@ -84,9 +83,13 @@ def _target(size: int, device: str) -> dict[str, Tensor]:
 def _from_timm(name: str) -> Found:
     import timm
 
-    model = timm.create_model(name)
-    channels, size, _ = timm.data.resolve_model_data_config(model)["input_size"]
-    return Found(f"timm/{name}", _channels_last(model), size, lambda *sizes: (_images(*sizes, channels),))
+    model: Any = timm.create_model(name)
+    channels, size, _ = model.pretrained_cfg.get("input_size", (3, 224, 224))
+
+    def inputs(batch: int, size: int, device: str) -> tuple[Any, ...]:
+        return (_images(batch, size, device, channels),)
+
+    return Found(f"timm/{name}", _channels_last(model), size, inputs)
 
 
 _LIBRARIES = {"torchvision": _from_torchvision, "timm": _from_timm}

@@ -113,7 +113,7 @@ def _draw_ops(group: Element, items: Iterable[Unfused]) -> int:
 
 
 def _write(parent: Element, x: int, y: int, text: str, style: str = "", right: int = _WIDTH - 2 * _MARGIN) -> None:
-    room = int((right - 2 * x) / _CHARACTER)
+    room = int((right - x) / _CHARACTER) - 1
     text = "".join(character if character.isprintable() else " " for character in text)  # XML has no escape for these.
     _add(parent, "text", style, x=x, y=y).text = text if len(text) <= room else text[: room - 3] + "..."
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 
 from spotweld._fuse import calls, norm
 from spotweld._fuse.interpreter import EXCLUDED, Interpreter
@@ -116,7 +116,9 @@ class _Tripwire(TorchFunctionMode):
     @staticmethod
     def lifted() -> AbstractContextManager[object]:
         """A region would take a tripwire for someone who wants to see each op."""
-        return _pop_mode_temporarily() if type(_get_current_function_mode()) is _Tripwire else nullcontext()
+        modes = torch._C._len_torch_function_stack()
+        on_top = modes and type(torch._C._get_function_stack_at(modes - 1)) is _Tripwire
+        return _pop_mode_temporarily() if on_top else nullcontext()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

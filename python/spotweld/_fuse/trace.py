@@ -91,7 +91,7 @@ class Tracer:
         return Sealed(f"its submodule {path} {reason}")
 
     def _attributes(self, holder: dict[str, Any], path: str) -> dict[str, Any]:
-        copies = {}
+        copies: dict[str, Any] = {}
         for name, value in holder.items():
             if type(value) in (Tensor, nn.Parameter):
                 self._holders.append(holder)
