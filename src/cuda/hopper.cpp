@@ -23,6 +23,13 @@ double soft_max(std::initializer_list<double> times) {
   return std::sqrt(std::sqrt(sum));
 }
 
+double arithmetic(const Program& program) {
+  double work = 0;
+  for (const Instruction& instruction : program.code)
+    work += std::max(1.0, static_cast<double>(formula(instruction.op).size()) / 16);
+  return work;
+}
+
 bool suits_hopper(const Context& context, const Operand& operand) {
   const DType dtype = context.plan.buffers[operand.access.buffer].dtype;
   return context.hardware.capability == 90 && (is_half(dtype) || is_quantized(dtype)) &&
@@ -50,11 +57,11 @@ std::optional<int64_t> halo_width(const Operand& x, const Filter& filter, int64_
 }
 
 void add_matrix_map(Arguments& arguments, const Plan& plan, const Access& dense, const Shape& shape, int box_rows) {
-  const auto columns = static_cast<uint64_t>(channels(shape));
+  const auto columns = static_cast<uint64_t>(to_index(channels(shape)));
   const DType dtype = plan.buffers[dense.buffer].dtype;
   arguments.add_map({.dtype = dtype,
                      .rank = 2,
-                     .sizes = {columns, static_cast<uint64_t>(rows(shape))},
+                     .sizes = {columns, static_cast<uint64_t>(to_index(rows(shape)))},
                      .byte_strides = {size_of(dtype) * columns},
                      .box = {box_columns(dtype), static_cast<uint32_t>(box_rows)}},
                     dense.buffer, dense.offset * size_of(dtype));
@@ -70,7 +77,7 @@ void add_im2col_map(Arguments& arguments, const Plan& plan, const Operand& x, co
       .lower = {filter.w.lower(), filter.h.lower()},
       .upper = {static_cast<int>(upper_corner(filter.w, x.shape[2], width)),
                 static_cast<int>(upper_corner(filter.h, x.shape[1], height))}};
-  for (int axis = 0; axis < 4; ++axis) layout.sizes[axis] = x.shape[3 - axis];
+  for (int axis = 0; axis < 4; ++axis) layout.sizes[axis] = to_index(x.shape[3 - axis]);
   for (int axis = 0; axis < 3; ++axis) {
     // The plan gives an axis of size 1 no stride.
     const int64_t stride = x.access.strides[2 - axis];

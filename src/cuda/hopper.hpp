@@ -8,6 +8,11 @@ namespace spotweld::cuda {
 /// The time of things that overlap, though never perfectly.
 double soft_max(std::initializer_list<double> times);
 
+/// In units of a simple op. A long formula stands for a transcendental function.
+double arithmetic(const Program& program);
+/// Up to this, a thread can have several chunks' values under way without running out of registers.
+constexpr double kLightArithmetic = 5.5;
+
 /// Whether a tensor is 8- or 16-bit rows of whole 16-byte pieces, on a GPU that has wgmma. SPOTWELD_PORTABLE=1 says no.
 bool suits_hopper(const Context& context, const Operand& operand);
 

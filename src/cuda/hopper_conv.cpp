@@ -19,7 +19,6 @@ struct Tile {
   int pixels = 0;
   bool halo = false;
   bool resident = false;
-  bool paired = false;
   int pixel_stages = 2;
   int weight_stages = 2;
   int slots = 2;
@@ -40,14 +39,6 @@ struct Staged {
 
   [[nodiscard]] int bytes() const { return tiles * kBoxBytes + masks * kBox * 8; }
 };
-
-/// In units of a simple op. A long formula stands for a transcendental function.
-double arithmetic(const Program& program) {
-  double work = 0;
-  for (const Instruction& instruction : program.code)
-    work += std::max(1.0, static_cast<double>(formula(instruction.op).size()) / 16);
-  return work;
-}
 
 struct Cross {
   CrossBox box;
@@ -91,19 +82,18 @@ class Planner {
     const auto suits = [&](const Product& product) {
       const Filter filter = make_filter(product);
       return product.groups == 1 && suits_hopper(context_, product.x) &&
-             fits_im2col(product.x, filter, height_, width_) && (!filter.transposed || (is_half(type_of(product.w)) && output_[3] % 8 == 0));
+             fits_im2col(product.x, filter, height_, width_) &&
+             (!filter.transposed || (is_half(type_of(product.w)) && output_[3] % 8 == 0));
     };
     const int ports = length(routes_.loads) + length(kernel_.stores) + 4 * length(kernel_.reductions);
     if (!crosses_.empty() && (routes_.stores[0] != Route::kVector || !kernel_.stores[0].strides.empty())) return false;
-    return kernel_.real == DType::Float32 && ports <= kMaxPorts &&
-           std::ranges::all_of(products_, suits) && !candidates().empty();
+    return kernel_.real == DType::Float32 && ports <= kMaxPorts && std::ranges::all_of(products_, suits) &&
+           !candidates().empty();
   }
 
   Launch launch(Context& context) {
     Launch launch;
     const Tile tile = choose_tile(candidates(), context, launch);
-    if (std::getenv("X_SHOW"))  // EXPERIMENT
-      fmt::print("TILE {}x{} r{} steps{} px{} w{} s{} in{}+{} cyc {:.1f}\n", tile.channels, tile.pixels, tile.resident, steps_, tile.pixel_stages, tile.weight_stages, tile.slots, in_.tiles, in_.masks, tile.cycles / 1755);
     if (is_dense(tile)) use_tma();
     context.set_parts(kernel_, tile.row_blocks * (tile.channels == kBox ? 2 : 1));
     for (const Cross& cross : crosses_) {
@@ -117,17 +107,18 @@ class Planner {
     std::vector<std::string> filters;
     for (const Product& product : products_) filters.push_back(to_source(make_filter(product)));
     const std::string definitions = fmt::format(
-        "{}\nusing Kernel = HopperConv<{}, {}, ConvTile{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}, Program, {}>;\n"
+        "{}\nusing Kernel = HopperConv<{}, {}, ConvTile{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}, Program, "
+        "{}>;\n"
         "using Arguments = Kernel::Arguments;\n"
         "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
         program.definition("Program"), type_name(type_of(products_[0].x)), type_name(type_of(products_[0].w)),
         tile.channels, tile.pixels, tile.halo, tile.resident, batches_ > 1, quarters_, tile.pixel_stages,
-        tile.weight_stages, tile.slots, crosses_.size(), tile.cross_stages, std::getenv("X_AHEAD") != nullptr, tile.paired, fmt::join(filters, ", "),
-        launch.arguments.size(), launch.shape.shared_bytes);
+        tile.weight_stages, tile.slots, crosses_.size(), tile.cross_stages, has_light_epilogue(tile),
+        fmt::join(filters, ", "), launch.arguments.size(), launch.shape.shared_bytes);
     const std::string name =
-        fmt::format("{}_{}x{}{}{}{}{}", products_[0].transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
-                    tile.halo ? "_halo" : "", tile.resident ? "_resident" : "", tile.paired ? "_paired" : "", crosses_.empty() ? "" : "_wgrad");
-    launch.source = make_source(name, "hopper_conv.cuh", definitions, tile.paired ? "384, 1) __cluster_dims__(2" : "384, 1", "Kernel(args).run()");
+        fmt::format("{}_{}x{}{}{}{}", products_[0].transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
+                    tile.halo ? "_halo" : "", tile.resident ? "_resident" : "", crosses_.empty() ? "" : "_wgrad");
+    launch.source = make_source(name, "hopper_conv.cuh", definitions, "384, 1", "Kernel(args).run()");
     return launch;
   }
 
@@ -142,6 +133,19 @@ class Planner {
   /// Whether pixels are computed in the order of memory.
   [[nodiscard]] bool is_dense(const Tile& tile) const { return !tile.halo && phases_ == 1 && batches_ == 1; }
   [[nodiscard]] int64_t channel_tiles(const Tile& tile) const { return ceil_div(output_[3], tile.channels); }
+
+  /// What the epilogue keeps in registers, in no particular unit.
+  [[nodiscard]] int epilogue_load() const {
+    return length(kernel_.program.loads) + 2 * length(kernel_.stores) + 3 * length(kernel_.reductions);
+  }
+  [[nodiscard]] bool moves_elements() const {
+    return contains(routes_.loads, Route::kElement) || contains(routes_.stores, Route::kElement);
+  }
+  [[nodiscard]] bool has_light_epilogue(const Tile& tile) const {
+    if (std::getenv("X_ROLLED")) return false;  // EXPERIMENT
+    return tile.channels > kBox && in_.tiles == 0 && crosses_.empty() && !moves_elements() && epilogue_load() <= 6 &&
+           arithmetic(kernel_.program) <= kLightArithmetic;
+  }
 
   /// Tensors of 16 bits pass through the slots, and so do stores of 8.
   Route stage(Route route, BufferId id, Staged& staged, int limit) const {
@@ -209,13 +213,6 @@ class Planner {
       rings.push_back({&tile.cross_stages, 0.7 * tile.pixels / kBox});
     }
     if (!fits()) return false;
-    if (std::getenv("X_SLOTS") && tile.channels > kBox) {  // EXPERIMENT
-      Tile old = tile;
-      tile.slots = std::max(2, chunks);
-      tile.pixel_stages = 3;
-      if (!tile.resident) tile.weight_stages = 3;
-      if (!fits()) tile = old;
-    }
     while (!rings.empty()) {
       constexpr int kMaxDepth = 8;
       const auto ring =
@@ -239,7 +236,9 @@ class Planner {
     const double work =
         arithmetic(kernel_.program) + in_.tiles + 2 * (in_.masks + out_.masks + length(kernel_.reductions));
     const double epilogue = chunks * (713 + 136 * work + (is_dense(tile) ? 0 : 144) + 568 * length(crosses_));
-    const double compute = takes_turns ? soft_max({multiply, (multiply + epilogue) / 2}) : multiply + 0.918 * epilogue;
+    // Handing the turn over takes time, which shows where many blocks wait for the same pixels.
+    const double turn = multiply + (channel_tiles(tile) > 2 ? 450 : 0);
+    const double compute = takes_turns ? soft_max({turn, (turn + epilogue) / 2}) : multiply + 0.918 * epilogue;
 
     const double weight_loads = tile.resident ? 0 : steps;
     const double staged = 2 * (in_.tiles + out_.tiles) * outputs + length(crosses_) * chunks * kBoxBytes;
@@ -261,9 +260,7 @@ class Planner {
   [[nodiscard]] std::vector<Tile> candidates() const {
     const auto padded = products_.size() == 1 ? halo_width(products_[0].x, first_, height_, width_) : std::nullopt;
     // The widest accumulator leaves few registers for a large epilogue.
-    const int load = length(kernel_.program.loads) + 2 * length(kernel_.stores) + 3 * length(kernel_.reductions);
-    const bool by_element = contains(routes_.loads, Route::kElement) || contains(routes_.stores, Route::kElement);
-    const int widest = load > 18 || by_element ? 128 : 256;
+    const int widest = epilogue_load() > 18 || moves_elements() ? 128 : 256;
     std::vector<Tile> tiles;
     for (const bool halo : {false, true}) {
       for (const int channels : {128, 64}) {
@@ -283,8 +280,6 @@ class Planner {
               std::clamp<int64_t>(context_.hardware.multiprocessors / channel_tiles(tile), 1, tile.row_tiles);
           if (!kernel_.reductions.empty() || !crosses_.empty())
             tile.row_blocks = std::min(tile.row_blocks, context_.max_parts);
-          tile.paired = std::getenv("X_PAIR") != nullptr && batches_ == 1 && channel_tiles(tile) % 2 == 0 &&
-                        std::ranges::all_of(products_, [](const Product& p) { return p.window == Window{}; });
           add_best_variant(tile, tiles);
         }
       }
@@ -302,7 +297,9 @@ class Planner {
       variant->cycles = cycles(*variant);
       if (!best || variant->cycles < best->cycles) best = *variant;
     }
-    if (const char* want = std::getenv("X_TILE"); want && best && fmt::format("{}x{}", tile.channels, tile.pixels) == want) best->cycles /= 100;  // EXPERIMENT
+    if (const char* want = std::getenv("X_TILE");
+        want && best && fmt::format("{}x{}", tile.channels, tile.pixels) == want)
+      best->cycles /= 100;  // EXPERIMENT
     if (best) tiles.push_back(*best);
   }
 
@@ -311,7 +308,7 @@ class Planner {
     const Plan& plan = context_.plan;
     for (const Product& product : products_) {
       if (const Filter filter = make_filter(product); filter.is_matrix) {
-        add_matrix_map(arguments, plan, product.x.access, product.x.shape, tile.pixels / (tile.paired ? 2 : 1));
+        add_matrix_map(arguments, plan, product.x.access, product.x.shape, tile.pixels);
       } else {
         add_im2col_map(arguments, plan, product.x, filter, height_, tile.width,
                        tile.halo ? (tile.pixels + kHalo) / 2 : tile.pixels);

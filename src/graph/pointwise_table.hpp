@@ -3,7 +3,7 @@
 // - The value is an expression of the numbers a, b, c of type Real, which both engines compile. A condition is 0 or 1.
 //   It may repeat a call, which the compilers make only once.
 // - The gradients, one per operand, are expressions of the tensors a, b, c, the result y and its gradient g. At a kink
-//   they are PyTorch's. pointwise_gradient.cpp has the functions that they call.
+//   they are PyTorch 2.11's. pointwise_gradient.cpp has the functions that they call.
 // A backward op takes dy, then the operands of its forward op.
 #pragma once
 
@@ -56,8 +56,8 @@
   X(LeakyRelu,    "leaky_relu",    2, Float,  a > 0 ? a : a * b,                                                       \
                                               (if_positive(a, g, g * b), if_positive(a, zero, g * a)))                 \
   X(Clamp,        "clamp",         3, Common, SPOTWELD_CLAMP(a, b, c),    (clamp_gradients(g, a, b, c)))               \
-  X(Sigmoid,      "sigmoid",       1, Float,  SPOTWELD_SIGMOID(a),        (call(SigmoidBackward, g, a)))               \
-  X(Tanh,         "tanh",          1, Float,  tanh(a),                    (call(TanhBackward, g, a)))                  \
+  X(Sigmoid,      "sigmoid",       1, Float,  SPOTWELD_SIGMOID(a),        (g * y * (-y + 1)))                          \
+  X(Tanh,         "tanh",          1, Float,  tanh(a),                    (g * (-y * y + 1)))                          \
   X(Silu,         "silu",          1, Float,  a / (1 + exp(-a)),          (call(SiluBackward, g, a)))                  \
   X(Gelu,         "gelu",          1, Float,  a * SPOTWELD_PHI(a),        (call(GeluBackward, g, a)))                  \
   X(GeluTanh,     "gelu_tanh",     1, Float,  a * SPOTWELD_PHI_TANH(a),   (call(GeluTanhBackward, g, a)))              \

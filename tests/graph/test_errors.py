@@ -122,3 +122,10 @@ def test_bad_call_runs_nothing(device: str, message: str, fault: Callable[[dict]
     with refused(message):
         executable.run(**call)
     assert all(torch.equal(block.bytes, old) for block, old in zip(blocks, before, strict=True))
+
+
+def test_a_depth_beyond_the_gpus_limit_is_refused() -> None:
+    graph = _core.Graph()
+    graph.output("y", _core.conv(graph.input("x", (8, 2**32), "float16"), graph.input("w", (8, 2**32), "float16")))
+    with pytest.raises(_core.Error, match="4294967296 rows or channels; the limit is"):
+        _core.Executable(graph, "sm_90")

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import spotweld
 from spotweld.nn import BatchNorm2d
 from support.modules import assert_matches, disturb, image, precisions
 
@@ -101,3 +102,9 @@ def test_bad_input_changes_no_state(inputs, error, message):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         BatchNorm2d(**{"num_features": 3, **options})
+
+
+def test_conversion_does_not_drop_an_activation():
+    assert type(nn.SyncBatchNorm.convert_sync_batchnorm(BatchNorm2d(8))) is nn.SyncBatchNorm
+    with pytest.raises(spotweld.Error, match="would drop its activation"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(BatchNorm2d(8, activation="relu")))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.types import Device
 
+from spotweld._core import Error
 from spotweld._fuse import norm
 from spotweld._fuse.ops.operands import check_residual
 from spotweld.nn._arguments import activation_named, require_flags, require_image, require_positive
@@ -54,6 +56,13 @@ class BatchNorm2d(Layer, nn.BatchNorm2d):
             residual = check_residual(residual, x, "BatchNorm2d")
         y = norm.batch_norm(self, x, self.process_group)
         return activate(y if residual is None else y + residual)
+
+    @functools.cached_property
+    def qconfig(self) -> Any:
+        """`convert_sync_batchnorm` asks for this before it swaps a norm, which is the one chance to stop it."""
+        if self.activation in (None, "none"):
+            raise AttributeError("qconfig")
+        raise Error("BatchNorm2d: converting this layer would drop its activation; set its process_group instead")
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"  # type: ignore[no-untyped-call]

@@ -47,7 +47,7 @@ class Epilogue {
   template <class Value>
   __forceinline__ void compute(const Value* d, const ChunkRows& chunk) {
     u32 bits_in[at_least_one(Loads::kSize)];
-    u32 bits_out[at_least_one(Stores::kSize)] = {};
+    u32 bits_out[at_least_one(Stores::kSize)][2] = {};  // Two chains of dependent instructions, not one.
     const u32 present = kReductions > 0 ? present_pixels(chunk) : 0;
     if constexpr (Slots::kAreUsed) slots_.shared.ring.wait(use_);
     unrolled<Loads::kSize>([&]<int I>() {
@@ -80,12 +80,12 @@ class Epilogue {
         program_.run(in[i], out[i]);
       }
       unrolled<Stores::kSize>([&]<int I>() { write<I>(out, quarter, bits_out[I], chunk); });
-      unrolled<kReductions>([&]<int I>() { reduce<I>(out, present >> 8 * quarter); });
+      unrolled<kReductions>([&]<int I>() { reduce<I>(out, quarter, present); });
     }
 
     unrolled<Stores::kSize>([&]<int I>() {
       if constexpr (Stores::template At<I>::kIsBit) {
-        const u32 by_pixel = transpose_bits(bits_out[I]);
+        const u32 by_pixel = transpose_bits(bits_out[I][0] | bits_out[I][1]);
 #pragma unroll
         for (int e = 0; e < 2; ++e)
           slots_.template mask<Out, I>(use_)[2 * lane_index() + e][warp()] = u16(by_pixel >> 16 * e);
@@ -112,7 +112,6 @@ class Epilogue {
 
   /// Hands the slot back to the mover.
   void release() {
-    if constexpr (In::kMaps + Out::kMaps > 0) fence_async_proxy();
     __syncwarp();
     if constexpr (Slots::kAreUsed) slots_.shared.ring.release(use_++);
   }
@@ -192,7 +191,7 @@ class Epilogue {
   }
 
   template <int I>
-  __forceinline__ void write(const float (&out)[8][kOutputs<Program>], int quarter, u32& bits,
+  __forceinline__ void write(const float (&out)[8][kOutputs<Program>], int quarter, u32 (&bits)[2],
                              const ChunkRows& chunk) const {
     using Store = typename Stores::template At<I>;
     if constexpr (kIsTile<Store>) {
@@ -205,7 +204,7 @@ class Epilogue {
       for (int i = 0; i < 8; ++i) {
         const Element at(quarter, i);
         if constexpr (Store::kIsBit) {
-          if (out[i][I] != 0) bits |= at.bit();
+          if (out[i][I] != 0) bits[at.e] |= at.bit();
         } else if (const int row = at.row(chunk); row >= 0 && own_channel(at.h) < program_.columns) {
           *store_address<I>(program_, row, own_channel(at.h)) = narrow<typename Store::Type>(out[i][I]);
         }
@@ -214,14 +213,19 @@ class Epilogue {
   }
 
   template <int I>
-  __forceinline__ void reduce(const float (&out)[8][kOutputs<Program>], u32 present) {
+  __forceinline__ void reduce(const float (&out)[8][kOutputs<Program>], int quarter, u32 present) {
     constexpr int kOutput = Stores::kSize + I;
-    const bool valid[] = {(present & 1) != 0, (present & 2) != 0, (present & 16) != 0, (present & 32) != 0};
+    const auto among = [&](u32 pixels) {
+      u32 bits = present & pixels << 8 * quarter;
+      asm("" : "+r"(bits));  // The compiler would turn the test into three instructions.
+      return bits;
+    };
+    const bool valid[] = {among(1) != 0, among(2) != 0, among(16) != 0, among(32) != 0};
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const float values[] = {out[2 * h][kOutput], out[2 * h + 1][kOutput], out[2 * h + 4][kOutput],
                               out[2 * h + 5][kOutput]};
-      get<I>(results_)[h].add(values, valid, __popc(present & 0x33));
+      get<I>(results_)[h].add(values, valid, __popc(among(0x33)));
     }
   }
 

@@ -17,9 +17,6 @@ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" 
 inline void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 inline void arrive_named(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
-/// Both blocks of a cluster of two, which is a *pair*.
-inline void sync_pair() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
 template <int kRegisters>
 void give_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -33,13 +30,6 @@ class Barrier {
  public:
   void init(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)); }
   void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
-  /// At the barrier in the same place in one of a pair's blocks.
-  void arrive_at(int block) {
-    asm volatile("{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at];}"
-                 :
-                 : "r"(address()), "r"(block)
-                 : "memory");
-  }
   /// Arrives, and also holds the phase open until TMA has delivered so many bytes.
   void expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
@@ -68,9 +58,8 @@ class Barrier {
   u64 state_;
 };
 
-/// Guards a ring of buffers. Both sides number its uses from 0. A pair's blocks fill each other's stages, so a stage
-/// is free only once both are done with it.
-template <int kStages, bool kIsPaired = false>
+/// Guards a ring of buffers. Both sides number its uses from 0.
+template <int kStages>
 struct Ring {
   Barrier full[kStages];
   Barrier empty[kStages];
@@ -78,7 +67,7 @@ struct Ring {
   void init(int producers, int consumer_warps) {
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].init(producers);
-      empty[stage].init(kIsPaired ? 2 * consumer_warps : consumer_warps);
+      empty[stage].init(consumer_warps);
     }
   }
 
@@ -91,12 +80,7 @@ struct Ring {
   void wait(u32 use) { full[stage(use)].wait(use / kStages & 1); }
   /// Every consuming warp calls this.
   void release(u32 use) {
-    if (kIsPaired && lane_index() < 2) empty[stage(use)].arrive_at(lane_index());
-    if (!kIsPaired && lane_index() == 0) empty[stage(use)].arrive();
-  }
-  /// Keeps a block alive until the other has nothing more to tell it.
-  void drain(u32 uses) {
-    for (int stage = 0; stage < kStages; ++stage) acquire(uses + stage);
+    if (lane_index() == 0) empty[stage(use)].arrive();
   }
 };
 
@@ -116,25 +100,11 @@ struct alignas(64) TensorMap {
 
   void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
-  void prefetch(int column, int row) const {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(this), "r"(column), "r"(row));
-  }
-
   void load(u32 to, Barrier& barrier, int column, int row) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
         :
         : "r"(to), "l"(this), "r"(barrier.address()), "r"(column), "r"(row)
-        : "memory");
-  }
-
-  /// Into the same place in both blocks of a pair, and announced on the barrier of each.
-  void load_for_pair(u32 to, Barrier& barrier, int column, int row) const {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%0], [%1, {%3, %4}], [%2], %5;"
-        :
-        : "r"(to), "l"(this), "r"(barrier.address()), "r"(column), "r"(row), "h"(u16(3))
         : "memory");
   }
 

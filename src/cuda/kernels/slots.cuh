@@ -103,8 +103,7 @@ class Mover {
  public:
   explicit Mover(const Slots& slots) : slots_(slots), program_(slots.args.program) {}
 
-  /// The inputs of `kAhead` more chunks than the slots hold are brought as far as the L2 cache.
-  template <int kAhead, class RowsOf>
+  template <class RowsOf>
   __forceinline__ void run(int chunks, RowsOf rows_of) const {
     // With slots to spare, one store may still be on its way while the next starts.
     constexpr int kLag = Out::kMaps > 0 && Slots::kSlots > 3 ? 1 : 0;
@@ -112,13 +111,13 @@ class Mover {
     for (int done = -Slots::kSlots + kLag; done < chunks; ++done) {
       if (done >= 0) {
         slots_.shared.ring.acquire(done + Slots::kSlots);
+        // Here it orders the warpgroup's accesses too, and does not hold up its next chunk.
+        if constexpr (In::kMaps + Out::kMaps > 0) fence_async_proxy();
         send(done, rows_of(done));
         if (Out::kMaps > 0 && lane_index() == 0) await_stores_read<kLag>();
         __syncwarp();
       }
-      const int next = done + Slots::kSlots - kLag;
-      if (next < chunks) fetch(next, rows_of(next));
-      if (kAhead > 0 && next + kAhead < chunks) prefetch(rows_of(next + kAhead));
+      if (const int next = done + Slots::kSlots - kLag; next < chunks) fetch(next, rows_of(next));
     }
     if (Out::kMaps > 0 && lane_index() == 0) await_stores();
   }
@@ -147,19 +146,6 @@ class Mover {
       }
     });
     full.arrive_after_copies();
-  }
-
-  __forceinline__ void prefetch(const ChunkRows& chunk) const {
-    unrolled<Program::Loads::kSize>([&]<int I>() {
-      using Load = typename Program::Loads::template At<I>;
-      if constexpr (Load::kIsBit) {
-        if (chunk.rows[0] < 0 || slots_.channel >= program_.columns) return;
-        const Bit* word = load_pointer<I>(program_) + Bit::byte_offset(chunk.rows[0], slots_.channel, program_.rows);
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(word));
-      } else if constexpr (Load::kRoute == Route::kTile) {
-        if (lane_index() == 0) slots_.args.loads[In::template kMapIndex<I>].prefetch(slots_.channel, chunk.first);
-      }
-    });
   }
 
   __forceinline__ void send(u32 use, const ChunkRows& chunk) const {
