@@ -58,13 +58,9 @@ def apart_from_ddp(group: ProcessGroup) -> ProcessGroup:
     a rank that runs a stretch in PyTorch would start its buckets between other norms than a rank that runs a plan.
     """
     ddp = active_ddp()
-    if ddp is not None and ddp.process_group is group and group not in _twins:
-        _twins[group] = distributed.new_group(
-            distributed.get_process_group_ranks(group),
-            _timeout(group),
-            distributed.get_backend(group),
-            use_local_synchronization=group.size() < distributed.get_world_size(),
-        )
+    is_new = ddp is not None and ddp.process_group is group and group not in _twins
+    if is_new and group.size() == distributed.get_world_size():  # Making a group takes every rank of the world.
+        _twins[group] = distributed.new_group(timeout=_timeout(group), backend=distributed.get_backend(group))
     return _twins.get(group, group)
 
 

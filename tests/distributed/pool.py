@@ -24,7 +24,9 @@ def in_group(size, function, *args):
     return function(_ranks.aligned_group(size), *args)
 
 
-def _serve(rank, size, store, pipe):
+def _serve(rank, size, gpu, store, pipe):
+    if not gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{store}", TIMEOUT, size, rank)
@@ -40,9 +42,10 @@ def _serve(rank, size, store, pipe):
 class Pool:
     """Starts at its first use, and again after a failure, which may have left ranks waiting."""
 
-    def __init__(self, size, method="forkserver"):
-        self.size = size
-        self._context = multiprocessing.get_context(method)
+    def __init__(self, size, gpu=False):
+        self.size, self.gpu = size, gpu
+        # Should an import touch CUDA in the fork server, its children could not.
+        self._context = multiprocessing.get_context("spawn" if gpu else "forkserver")
         self._processes, self._pipes = [], []
 
     def run(self, function, *args, ranks=None, dying=()):
@@ -66,12 +69,12 @@ class Pool:
     def _start(self):
         # Imported once, before the fork. DDP needs Dynamo.
         self._context.set_forkserver_preload(
-            ["pytest", "torch._dynamo", "torch.testing", "spotweld.apex.contrib.bottleneck"]
+            ["pytest", "torch._dynamo", "torchvision", "spotweld.apex.contrib.bottleneck"]
         )
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = self._context.Pipe()
-            arguments = rank, self.size, f"{self._folder.name}/store", theirs
+            arguments = rank, self.size, self.gpu, f"{self._folder.name}/store", theirs
             self._processes.append(self._context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)

@@ -7,6 +7,7 @@ import torch
 from splitting import EXACT, Block, Frozen, alike, assert_matches_whole, randn, rows_after, share, step, total
 from torch import distributed, nn
 
+import spotweld
 from spotweld import _ranks
 from spotweld.apex.contrib import bottleneck
 from spotweld.apex.contrib.bottleneck.bottleneck import spatial_bottleneck_function
@@ -106,8 +107,9 @@ def reference_block(stride):
 
 def spatial(group, kind, heights, stride):
     args = group.size(), group.rank(), None, exchanger(kind, group), 1 + stride, False
-    model = bottleneck.SpatialBottleneck(4, 3, 4, stride, spatial_parallel_args=args)
+    model = bottleneck.SpatialBottleneck(4, 3, 4, stride, spatial_parallel_args=args).double()
     x = randn(2, 4, sum(heights), 5)
+    assert len(spotweld.explain(model, share(x, heights, group, 2)).plans) == 4  # One more makes the norms' scales.
     assert_matches_whole(*alike(model, reference_block(stride)), x, group, heights, 2, rows_after(heights, stride))
 
 

@@ -63,7 +63,7 @@ def test_shared_norms_with_an_empty_rank_match_one_process(among):
 
 
 def test_shared_norms_in_a_part_of_the_world(among):
-    among(2, like_one_process, (0, 3))
+    among(2, like_one_process, (1, 3))
 
 
 def events(group):

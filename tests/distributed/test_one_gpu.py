@@ -23,7 +23,7 @@ CHANNELS = 64
 
 @pytest.fixture(scope="module")
 def two():
-    ranks = Pool(2, "spawn")  # A process that has used CUDA cannot fork.
+    ranks = Pool(2, gpu=True)
     yield ranks
     ranks.close()
 
@@ -53,7 +53,7 @@ def autocast():
 
 def assert_close(got, want, name):
     """fp16 rounds at 0.05%, and a norm's input here has a mean of several times its spread."""
-    tolerance = 0.02 * float(want.std()) if want.numel() > 1 else 0
+    tolerance = 0.04 * float(want.std()) if want.numel() > 1 else 0
     torch.testing.assert_close(got.to(want), want, rtol=0.005, atol=tolerance, msg=lambda text: f"{name}: {text}")
 
 

@@ -69,6 +69,7 @@ def events(group):
     model, x, log = blocks(group, 2)[0], randn(2, 4, 3, 4).requires_grad_(), []
     report = spotweld.explain(model, x, 3 * group.rank())
     assert len(report.plans) == 3 and [item.op for item in report.unfused] == ["forward"], report
+    spotweld.verify(model, x, 3 * group.rank())
     real_send, real_run = _ranks.send_halos, Plan._run
 
     def send(*args):

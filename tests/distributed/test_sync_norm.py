@@ -15,6 +15,7 @@ from splitting import EXACT, Residual, Shared, alike, assert_matches_whole, gath
 from torch import distributed, nn
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision.models.resnet import Bottleneck, ResNet
 
 import spotweld
 from spotweld import _core, _ranks
@@ -110,6 +111,20 @@ def one_plan(group):
 
 def test_one_plan_with_one_collective_for_each_norm_and_direction(among):
     among(2, one_plan)
+
+
+def resnet(group):
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(ResNet(Bottleneck, [1, 1, 1, 1], 10, width_per_group=4), group)
+    report = spotweld.explain(model, torch.randn(1 + group.rank(), 3, 16, 16))
+    assert len(report.plans) == 1 and not report.unfused, report
+    return [(kernel.backward, *kernel.modules) for kernel in report.plans[0].kernels if kernel.ops == ("all_gather",)]
+
+
+def test_a_resnet_is_one_plan_with_one_order_of_collectives(among):
+    first, second = among(2, resnet)
+    forward = [name for backward, name in first if not backward]
+    assert first == second == [(False, name) for name in forward] + [(True, name) for name in reversed(forward)]
+    assert len(set(forward)) == 17
 
 
 def odd_one_out(group, how):

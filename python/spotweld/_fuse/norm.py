@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -110,7 +110,10 @@ def _check(x: Tensor, vectors: tuple[Tensor | None, ...], options: Options) -> N
 
 def _apply(*args: Any) -> Any:
     """A compiler must neither move the collectives nor replace them."""
-    return (torch.compiler.disable(_SyncNorm.apply) if torch.compiler.is_compiling() else _SyncNorm.apply)(*args)
+    apply: Callable[..., Any] = _SyncNorm.apply
+    if torch.compiler.is_compiling():
+        apply = torch.compiler.disable(apply)  # type: ignore[no-untyped-call]
+    return apply(*args)
 
 
 def _gather(group: ProcessGroup | None, *vectors: Tensor) -> tuple[Tensor, ...]:

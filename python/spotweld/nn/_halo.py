@@ -27,7 +27,7 @@ Send = Callable[[Tensor, Tensor], Arrival]
 def outside_traces(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """Calls a function that talks to other ranks, which neither `fuse` nor a compiler may record."""
     if torch.compiler.is_compiling():
-        function = torch.compiler.disable(function)
+        function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
     elif isinstance(_get_current_function_mode(), Recorder):  # type: ignore[no-untyped-call]
         raise Refusal("it exchanges halos with other ranks")
     return function(*args)
@@ -100,6 +100,6 @@ class _Arrive(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, y: Tensor, above: Tensor, below: Tensor) -> tuple[Tensor | None, ...]:
         # A backward pass that stops at the convolution's weight would never wait for them.
-        if ctx.departure is not None and torch._C._will_engine_execute_node(ctx.departure):  # type: ignore[attr-defined]
+        if ctx.departure is not None and torch._C._will_engine_execute_node(ctx.departure):
             ctx.transfer.start(above, below)
         return None, None, y

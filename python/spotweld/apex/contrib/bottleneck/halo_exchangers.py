@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,10 @@ __all__ = [
 ]
 
 
+def _new_stream(_exchanger: object) -> torch.cuda.Stream | None:
+    return torch.cuda.Stream() if torch.cuda.is_available() else None  # type: ignore[no-untyped-call]
+
+
 class HaloExchanger:
     """A rank's place among the global `ranks`. A subclass adds `left_right_halo_exchange`."""
 
@@ -35,9 +40,13 @@ class HaloExchanger:
         self.left_zero, self.right_zero = left is None, right is None
         self.wrap_around_left_rank_in_group = (rank_in_group - 1) % len(ranks)
         self.wrap_around_right_rank_in_group = (rank_in_group + 1) % len(ranks)
-        # For subclasses. The exchangers here leave streams to torch.distributed.
-        streams = (torch.cuda.Stream() if torch.cuda.is_available() else None for _ in range(3))  # type: ignore[no-untyped-call]
-        self.stream1, self.stream2, self.stream3 = streams
+
+    # For subclasses, and made at their first use. The exchangers here leave streams to torch.distributed.
+    stream1, stream2, stream3 = (functools.cached_property(_new_stream) for _ in range(3))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> HaloExchanger:
+        """Neither a group nor a stream can be copied, so a block's copy shares its exchanger."""
+        return self
 
 
 class _Asynchronous(HaloExchanger):

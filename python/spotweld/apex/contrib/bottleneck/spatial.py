@@ -47,7 +47,7 @@ def spatial_bottleneck_function(
             f"got {len(conv)}, {len(scale)} and {len(bias)}"
         )
     stages = list(zip(conv, scale, bias, strict=True))
-    return _halo.outside_traces(_forward_slab, *place, explicit_nhwc, stride_1x1, x, stages)
+    return _halo.outside_traces(_split_block, *place, explicit_nhwc, stride_1x1, x, stages)
 
 
 class SpatialBottleneck(Bottleneck):
@@ -85,8 +85,9 @@ class SpatialBottleneck(Bottleneck):
             norms = [norm for _, norm in self._stages]
             buffers = [v for norm in norms for v in (norm.weight, norm.bias, norm.running_mean, norm.running_var)]
             scale, bias = _fused(_scales_and_biases, tuple(norm.eps for norm in norms), *buffers)
-        args = *self.spatial_parallel_args, self.explicit_nhwc, self.stride, scale, bias, None, None, x, *self.w_conv
-        return spatial_bottleneck_function(*args)
+        size, rank, _, exchanger, _, _ = self.spatial_parallel_args
+        stages = list(zip(self.w_conv, scale, bias, strict=True))
+        return _split_block(size, rank, exchanger, self.explicit_nhwc, self.stride, x, stages)
 
 
 def _check_place(size: int, rank: int, exchanger: object, method: int) -> None:
@@ -98,8 +99,14 @@ def _check_place(size: int, rank: int, exchanger: object, method: int) -> None:
         raise TypeError(f"SpatialBottleneck: a group of {size} needs a halo exchanger, got {exchanger!r}")
 
 
-def _forward_slab(
-    size: int, rank: int, exchanger: HaloExchanger, nhwc: bool, stride: int, x: Tensor, stages: list[tuple[Tensor, ...]]
+def _split_block(
+    size: int,
+    rank: int,
+    exchanger: HaloExchanger,
+    nhwc: bool,
+    stride: int,
+    x: Tensor,
+    stages: Sequence[Sequence[Tensor]],
 ) -> Tensor:
     """Each of `stages` is a weight, a scale and a bias."""
     require_image("SpatialBottleneck", x, "N, H, W, C" if nhwc else "N, C, H, W")
@@ -120,8 +127,12 @@ def _forward_slab(
 
 def _scales_and_biases(eps: tuple[float, ...], *buffers: Tensor) -> tuple[list[Tensor], list[Tensor]]:
     weights, biases, means, variances = (buffers[i::4] for i in range(4))
-    scales = [weight * (variance + e).rsqrt() for weight, variance, e in zip(weights, variances, eps, strict=True)]
-    return scales, [bias - mean * scale for bias, mean, scale in zip(biases, means, scales, strict=True)]
+
+    def scales() -> list[Tensor]:
+        return [weight * (variance + e).rsqrt() for weight, variance, e in zip(weights, variances, eps, strict=True)]
+
+    # Written twice and computed once: a plan would end at an op that reads one of its results.
+    return scales(), [bias - mean * scale for bias, mean, scale in zip(biases, means, scales(), strict=True)]
 
 
 def _one_by_one(nhwc: bool, stride: int, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
