@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import pickle
 from unittest import mock
 
@@ -10,6 +11,7 @@ import torch
 from splitting import EXACT, Block, Frozen, alike, assert_matches_whole, gathers, randn, rows_after, share, total
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import spotweld
 from spotweld import _ranks
@@ -103,6 +105,38 @@ def partial_gradients(group):
 
 def test_backward_may_stop_short_of_the_halos(among):
     among(2, partial_gradients)
+
+
+def habits(group):
+    (model, reference), x = blocks(group, 2), randn(2, 4, 7, 4)
+    model, reference = model.eval(), reference.eval()
+    if group.rank() == 1:
+        x, model = x.to(memory_format=torch.channels_last), model.to(memory_format=torch.channels_last)
+    with torch.inference_mode():
+        torch.testing.assert_close(model(share(x, (3, 4), group, 2)), share(reference(x), (2, 2), group, 2), **EXACT)
+    (want,) = torch.autograd.grad(reference(x.requires_grad_()).sum(), x)
+    slab = share(x.detach(), (3, 4), group, 2).requires_grad_()
+    for call in (functools.partial(checkpoint, model, use_reentrant=False), torch.compile(model, backend="eager")):
+        (got,) = torch.autograd.grad((call(slab) + call(slab)).sum(), slab)
+        torch.testing.assert_close(got, 2 * share(want, (3, 4), group, 2), **EXACT)
+
+
+def test_eval_mode_layouts_checkpointing_and_compile(among):
+    among(2, habits)
+
+
+def lose_a_neighbour():
+    model, x = blocks(None, frozen=True)[0], randn(1, 4, 2, 2)
+    y = model(x)
+    total(y, _ranks.world())
+    if _ranks.world().rank() == 1:
+        os._exit(1)
+    with pytest.raises(RuntimeError, match=r"Connection (closed|reset)|Broken pipe"):
+        y.sum().backward()
+
+
+def test_a_lost_neighbour_gives_an_error(pair):
+    pair.run(lose_a_neighbour, dying=[1])
 
 
 def in_a_model(group):

@@ -275,7 +275,7 @@ def lose_a_rank(how):
     if group.rank() == 1:
         return os._exit(1) if how == "dies" else None
     start = time.monotonic()
-    with pytest.raises(RuntimeError, match=r"Connection (closed|reset)|Timed out"):
+    with pytest.raises(RuntimeError, match=r"Connection (closed|reset)|Broken pipe|Timed out"):
         y.sum().backward()
     return time.monotonic() - start
 

@@ -102,7 +102,7 @@ def _check_place(size: int, rank: int, exchanger: object, method: int) -> None:
 def _split_block(
     size: int,
     rank: int,
-    exchanger: HaloExchanger,
+    exchanger: object,
     nhwc: bool,
     stride: int,
     x: Tensor,
