@@ -22,8 +22,6 @@ from spotweld.nn._batch_norm import BatchNorm2d
 from spotweld.nn._bottleneck import Bottleneck
 from spotweld.nn._layer import Layer
 
-__all__ = ["SpatialBottleneck"]
-
 
 class SpatialBottleneck(Bottleneck):
     """A `Bottleneck` of which each rank of `process_group` has some rows, the first rank the top ones.

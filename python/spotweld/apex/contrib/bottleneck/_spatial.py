@@ -15,8 +15,6 @@ from spotweld.nn import _halo
 from spotweld.nn._arguments import require_image
 from spotweld.nn._layer import call_fused
 
-__all__ = ["SpatialBottleneck", "spatial_bottleneck_function"]
-
 _fused: Callable[..., Any] = call_fused  # These formulas return several tensors.
 
 
