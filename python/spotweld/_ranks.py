@@ -47,7 +47,7 @@ def aligned_group(size: int) -> ProcessGroup | None:
         return everyone
     groups = _aligned.setdefault(everyone, {})
     if size not in groups:
-        groups[size] = distributed.new_subgroups(size, timeout=_timeout(everyone))[0]  # type: ignore[no-untyped-call]
+        groups[size] = distributed.new_subgroups(size, timeout=_timeout(everyone))[0]
     return groups[size]
 
 
@@ -60,7 +60,9 @@ def apart_from_ddp(group: ProcessGroup) -> ProcessGroup:
     ddp = active_ddp()
     is_new = ddp is not None and ddp.process_group is group and group not in _twins
     if is_new and group.size() == distributed.get_world_size():  # Making a group takes every rank of the world.
-        _twins[group] = distributed.new_group(timeout=_timeout(group), backend=distributed.get_backend(group))
+        twin = distributed.new_group(timeout=_timeout(group), backend=distributed.get_backend(group))
+        assert isinstance(twin, ProcessGroup)
+        _twins[group] = twin
     return _twins.get(group, group)
 
 

@@ -43,8 +43,8 @@ def convolve(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`interior(slab)`, and the halos from above and below that arrived meanwhile."""
     transfer = _Transfer(send)
-    slab = _Depart.apply(transfer, slab, first, last)  # type: ignore[no-untyped-call]
-    return _Arrive.apply(transfer, slab.grad_fn, interior(slab))  # type: ignore[no-untyped-call,no-any-return]
+    slab = _Depart.apply(transfer, slab, first, last)
+    return _Arrive.apply(transfer, slab.grad_fn, interior(slab))  # type: ignore[no-any-return]
 
 
 def mend_seams(y: Tensor, weight: Tensor, stride: int, above: Tensor | None, below: Tensor | None) -> Tensor:

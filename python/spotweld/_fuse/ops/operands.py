@@ -6,8 +6,6 @@ every size. So these are ops, which a trace records and a plan absorbs.
 
 from __future__ import annotations
 
-from typing import cast
-
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
@@ -23,7 +21,7 @@ def check_residual(residual: Tensor, x: Tensor, layer: str) -> Tensor:
     if not isinstance(residual, (Tensor, torch.fx.Proxy)):
         raise TypeError(f"{layer}: expected the residual to be a tensor, got {type(residual).__name__}")
     if has_torch_function_unary(residual):
-        return cast(Tensor, handle_torch_function(check_residual, (residual,), residual, x, layer))
+        return handle_torch_function(check_residual, (residual,), residual, x, layer)
     if residual.shape != x.shape or residual.device != x.device or not residual.is_floating_point():
         raise ValueError(
             f"{layer}: expected a floating residual of shape {tuple(x.shape)} on {x.device}, "
@@ -44,7 +42,7 @@ def autocast(x: Tensor) -> Tensor:
     if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
         return x
     if has_torch_function_unary(x):
-        return cast(Tensor, handle_torch_function(autocast, (x,), x))
+        return handle_torch_function(autocast, (x,), x)
     device = x.device.type
     if device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and x.dtype == torch.float32:
         return x.to(torch.get_autocast_dtype(device))

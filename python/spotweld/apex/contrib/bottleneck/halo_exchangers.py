@@ -102,6 +102,7 @@ class HaloExchangerAllGather(_Asynchronous):
         gathered = message.new_empty(self.group_size, *message.shape)
         group = _ranks.apart_from_ddp(self.comm)
         work = distributed.all_gather_into_tensor(gathered.view(-1), message.view(-1), group, async_op=True)
+        assert work is not None
 
         def arrive() -> tuple[Tensor, Tensor]:
             work.wait()
@@ -165,7 +166,7 @@ class HaloPadder:
                 f"HaloPadder: expected a 4D tensor with a halo's {half_halo} elements along axis {axis}, "
                 f"got shape {tuple(y.shape)}"
             )
-        return _Pad.apply(self, y, axis, half_halo)  # type: ignore[no-untyped-call,no-any-return]
+        return _Pad.apply(self, y, axis, half_halo)  # type: ignore[no-any-return]
 
     def wait(self) -> None:
         while self._pending:
