@@ -26,12 +26,13 @@ Routes layer_routes(const Context& context, const Kernel& kernel) {
 }
 
 bool is_narrow_layer(const Context& context, const Kernel& kernel) {
-  if (!is_hopper_conv(context, {&kernel, 1}) || std::get<Convolution>(kernel.core).products.size() > 1) return false;
+  const auto* convolution = std::get_if<Convolution>(&kernel.core);
+  if (convolution == nullptr || convolution->products.size() > 1) return false;
   const Product& product = only_product(kernel);
   const auto is_column = [](Route route) { return route == Route::kColumn || route == Route::kColumnVector; };
   return product.window == Window{} && product.batches == 1 &&
          is_half(context.plan.buffers[product.x.access.buffer].dtype) && boxes_of(product.x.shape) <= kMaxChainChunks &&
-         boxes_of(kernel.shape) <= kChainBoxes && kernel.reductions.empty() &&
+         boxes_of(kernel.shape) <= kChainBoxes && kernel.reductions.empty() && is_hopper_conv(context, {&kernel, 1}) &&
          std::ranges::all_of(layer_routes(context, kernel).loads, is_column);
 }
 

@@ -75,7 +75,6 @@ class Planner {
       }
     }
     choose_routes();
-    bytes_ = summarize(context.plan, {stages.begin(), stages.end()}).bytes;
   }
 
   [[nodiscard]] bool is_legal() const {
@@ -88,10 +87,11 @@ class Planner {
     const int ports = length(routes_.loads) + length(kernel_.stores) + 4 * length(kernel_.reductions);
     if (!crosses_.empty() && (routes_.stores[0] != Route::kVector || !kernel_.stores[0].strides.empty())) return false;
     return kernel_.real == DType::Float32 && ports <= kMaxPorts && std::ranges::all_of(products_, suits) &&
-           !candidates().empty();
+           (crosses_.empty() || !candidates().empty());
   }
 
-  Launch launch(Context& context) {
+  Launch launch(Context& context, const Step& stages) {
+    bytes_ = summarize(context.plan, stages).bytes;
     Launch launch;
     const Tile tile = choose_tile(candidates(), context, launch);
     if (is_dense(tile)) use_tma();
@@ -142,7 +142,6 @@ class Planner {
     return contains(routes_.loads, Route::kElement) || contains(routes_.stores, Route::kElement);
   }
   [[nodiscard]] bool has_light_epilogue(const Tile& tile) const {
-    if (std::getenv("X_ROLLED")) return false;  // EXPERIMENT
     return tile.channels > kBox && in_.tiles == 0 && crosses_.empty() && !moves_elements() && epilogue_load() <= 6 &&
            arithmetic(kernel_.program) <= kLightArithmetic;
   }
@@ -236,8 +235,9 @@ class Planner {
     const double work =
         arithmetic(kernel_.program) + in_.tiles + 2 * (in_.masks + out_.masks + length(kernel_.reductions));
     const double epilogue = chunks * (713 + 136 * work + (is_dense(tile) ? 0 : 144) + 568 * length(crosses_));
-    // Handing the turn over takes time, which shows where many blocks wait for the same pixels.
-    const double turn = multiply + (channel_tiles(tile) > 2 ? 450 : 0);
+    // A mask's shuffles are slow beside the other warpgroup's products, which shows where those are the limit.
+    const bool shuffles = in_.masks + out_.masks > 0 && in_.tiles == 0 && channel_tiles(tile) > 2;
+    const double turn = multiply + (shuffles ? 450 : 0);
     const double compute = takes_turns ? soft_max({turn, (turn + epilogue) / 2}) : multiply + 0.918 * epilogue;
 
     const double weight_loads = tile.resident ? 0 : steps;
@@ -297,9 +297,6 @@ class Planner {
       variant->cycles = cycles(*variant);
       if (!best || variant->cycles < best->cycles) best = *variant;
     }
-    if (const char* want = std::getenv("X_TILE");
-        want && best && fmt::format("{}x{}", tile.channels, tile.pixels) == want)
-      best->cycles /= 100;  // EXPERIMENT
     if (best) tiles.push_back(*best);
   }
 
@@ -355,6 +352,8 @@ bool is_hopper_conv(const Context& context, std::span<const Kernel> stages) {
   return std::holds_alternative<Convolution>(stages[0].core) && Planner(context, stages).is_legal();
 }
 
-Launch launch_hopper_conv(Context& context, const Step& stages) { return Planner(context, stages).launch(context); }
+Launch launch_hopper_conv(Context& context, const Step& stages) {
+  return Planner(context, stages).launch(context, stages);
+}
 
 }  // namespace spotweld::cuda

@@ -34,6 +34,32 @@ bool keeps_apart(const Shape& shape, const Strides& strides) {
   return true;
 }
 
+/// Of the attributes, it takes those in which any number of otherwise equal nodes may differ.
+std::size_t hash_node(Op op, const std::vector<NodeId>& args, const Shape& shape, const Attribute& attribute) {
+  auto hash = static_cast<std::size_t>(op);
+  const auto mix = [&](std::size_t value) { hash = (std::rotl(hash, 23) ^ value) * 0x9e3779b97f4a7c15; };
+  std::ranges::for_each(args, mix);
+  std::ranges::for_each(shape, mix);
+  if (const auto* number = std::get_if<Number>(&attribute)) mix(number->bits);
+  if (const auto* input = std::get_if<InputInfo>(&attribute)) mix(std::hash<std::string>{}(input->name));
+  if (const auto* scalar = std::get_if<std::string>(&attribute)) mix(std::hash<std::string>{}(*scalar));
+  if (const auto* map = std::get_if<IndexMap>(&attribute)) {
+    for (const Coordinate& coordinate : *map) {
+      mix(coordinate.offset);
+      std::ranges::for_each(coordinate.steps, mix);
+    }
+  }
+  const auto mix_window = [&](const Window& window) {
+    for (const WindowAxis& axis : window) {
+      for (const int64_t value : {axis.size, axis.stride, axis.dilation, axis.before, axis.after}) mix(value);
+    }
+  };
+  if (const auto* window = std::get_if<Window>(&attribute)) mix_window(*window);
+  if (const auto* term = std::get_if<Term>(&attribute)) mix_window(term->window);
+  if (const auto* terms = std::get_if<std::vector<Term>>(&attribute)) mix_window(terms->front().window);
+  return hash;
+}
+
 }  // namespace
 
 double Node::number() const { return std::bit_cast<double>(as<Number>().bits); }
@@ -97,15 +123,19 @@ void Graph::update(Tensor input, Tensor value) {
 Tensor Graph::add(Op op, const std::vector<Tensor>& args, const Shape& shape, DType dtype, Attribute attribute) {
   check_shape(name(op), shape);
   std::vector<NodeId> ids;
+  ids.reserve(args.size());
   for (const Tensor arg : args) {
     check(arg.graph == this, "{}: its operands belong to different graphs", name(op));
     ids.push_back(arg.id);
   }
-  std::tuple key{ids, op, shape, dtype, attribute};
-  const auto next = known_.lower_bound(key);
-  if (next != known_.end() && next->first == key) return {this, next->second};
+  const std::size_t hash = hash_node(op, ids, shape, attribute);
+  for (auto [known, end] = known_.equal_range(hash); known != end; ++known) {
+    const Node& node = nodes_[known->second];
+    if (node.op == op && node.args == ids && node.shape == shape && node.dtype == dtype && node.attribute == attribute)
+      return {this, known->second};
+  }
   check_room(name(op));
-  known_.emplace_hint(next, std::move(key), size());
+  known_.emplace(hash, size());
   nodes_.push_back({op, std::move(ids), shape, dtype, std::move(attribute), label_});
   return {this, size() - 1};
 }

@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 #include <string>
-#include <tuple>
+#include <unordered_map>
 #include <variant>
 #include <vector>
 
@@ -145,8 +145,8 @@ class Graph {
   void check_room(std::string_view who) const;
 
   int max_ops_ = kMaxOps;
-  std::deque<Node> nodes_;  // A deque keeps references valid while the graph grows.
-  std::map<std::tuple<std::vector<NodeId>, Op, Shape, DType, Attribute>, NodeId> known_;
+  std::deque<Node> nodes_;                              // A deque keeps references valid while the graph grows.
+  std::unordered_multimap<std::size_t, NodeId> known_;  ///< By the hash of what a node computes.
   std::vector<NodeId> inputs_;
   std::vector<NodeId> scalars_;
   std::vector<Output> outputs_;
