@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import spotweld
 from spotweld.apex.contrib.cudnn_gbn import GroupBatchNorm2d
 from spotweld.apex.contrib.groupbn import BatchNorm2d_NHWC
 from support.modules import Precision, assert_matches, disturb, image, like, precisions
@@ -99,3 +100,9 @@ def test_misuse():
         GroupBatchNorm2d(3, 1)(x[0])
     with pytest.raises(RuntimeError, match="init_process_group"):
         GroupBatchNorm2d(4, 2)
+
+
+@pytest.mark.parametrize("relu", [False, True])
+def test_conversion_does_not_drop_the_layout(relu):
+    with pytest.raises(spotweld.Error, match="would drop its layout"):
+        nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(BatchNorm2d_NHWC(4, relu)))

@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -102,6 +104,13 @@ def test_bad_input_changes_no_state(inputs, error, message):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         BatchNorm2d(**{"num_features": 3, **options})
+
+
+def test_only_conversion_meets_its_guard():
+    layer = BatchNorm2d(8, activation="relu")
+    assert not hasattr(layer, "qconfig") and "activation" in dict(inspect.getmembers(layer))
+    layer.qconfig = None
+    assert layer.qconfig is None
 
 
 def test_conversion_does_not_drop_an_activation():

@@ -67,3 +67,8 @@ def test_torchvisions_keys_in_their_order(frozen):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         Bottleneck(8, 2, 8, **options)
+
+
+def test_frozen_norms_refuse_an_image_without_a_batch():
+    with pytest.raises(ValueError, match="4D input"):
+        Bottleneck(4, 4, 4, frozen_norm=True)(torch.randn(4, 4, 5))

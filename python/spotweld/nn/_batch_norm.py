@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any
+import sys
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,27 @@ from spotweld.nn._arguments import activation_named, require_flags, require_imag
 from spotweld.nn._layer import Layer
 
 
+class ConversionGuard:
+    """A norm's `qconfig`. `convert_sync_batchnorm` asks for that before a swap, which is the one chance to stop it.
+
+    Whoever else asks finds no such attribute.
+    """
+
+    def __get__(self, layer: Any, kind: type | None = None) -> NoReturn:
+        converting = layer is not None and sys._getframe(1).f_code.co_name == "convert_sync_batchnorm"
+        if converting and (loss := layer._lost_in_conversion()):
+            raise Error(f"{type(layer).__name__}: converting this layer would drop {loss}")
+        raise AttributeError("qconfig")
+
+
 class BatchNorm2d(Layer, nn.BatchNorm2d):
     """`activation(batch_norm(x) + residual)`, with the arguments and the state of `torch.nn.BatchNorm2d`.
 
     `activation` is None, "none", "relu", "sigmoid", "gelu" or "gelu_tanh". With a `process_group`, training takes its
     statistics from all of the group's ranks.
     """
+
+    qconfig = ConversionGuard()
 
     def __init__(
         self,
@@ -57,12 +72,8 @@ class BatchNorm2d(Layer, nn.BatchNorm2d):
         y = norm.batch_norm(self, x, self.process_group)
         return activate(y if residual is None else y + residual)
 
-    @functools.cached_property
-    def qconfig(self) -> Any:
-        """`convert_sync_batchnorm` asks for this before it swaps a norm, which is the one chance to stop it."""
-        if self.activation in (None, "none"):
-            raise AttributeError("qconfig")
-        raise Error("BatchNorm2d: converting this layer would drop its activation; set its process_group instead")
+    def _lost_in_conversion(self) -> str | None:
+        return None if self.activation in (None, "none") else "its activation; set its process_group instead"
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"  # type: ignore[no-untyped-call]
@@ -83,6 +94,7 @@ class FrozenBatchNorm2d(Layer):
             self.register_buffer(name, torch.full((num_features,), value, **factory))
 
     def forward(self, x: Tensor) -> Tensor:
+        require_image("FrozenBatchNorm2d", x)
         return norm.normalize(x, self.weight, self.bias, self.running_mean, self.running_var, None, False, 0, self.eps)
 
     def extra_repr(self) -> str:

@@ -7,6 +7,7 @@ from torch import Tensor
 from spotweld._fuse.ops.operands import check_residual
 from spotweld.apex.contrib._norm import RankGroupNorm, world_rank
 from spotweld.nn._arguments import require_image, require_positive
+from spotweld.nn._batch_norm import ConversionGuard
 
 __all__ = ["BatchNorm2d_NHWC"]
 
@@ -18,6 +19,8 @@ class BatchNorm2d_NHWC(RankGroupNorm):
 
     The last three arguments tune Apex's launches, and have no effect.
     """
+
+    qconfig = ConversionGuard()
 
     def __init__(
         self,
@@ -47,3 +50,6 @@ class BatchNorm2d_NHWC(RankGroupNorm):
         if z is not None:
             y = y + z
         return (y.relu() if self.fuse_relu else y).contiguous()
+
+    def _lost_in_conversion(self) -> str:
+        return "its layout and any ReLU; construct it with a bn_group instead"
