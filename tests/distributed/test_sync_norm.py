@@ -19,6 +19,7 @@ from torchvision.models.resnet import Bottleneck, ResNet
 
 import spotweld
 from spotweld import _core, _ranks
+from spotweld._fuse import tolerance
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -111,6 +112,24 @@ def one_plan(group):
 
 def test_one_plan_with_one_collective_for_each_norm_and_direction(among):
     among(2, one_plan)
+
+
+def verified(group):
+    model, x = blocks(group)[0], randn(2 + group.rank(), 4, 3, 3).requires_grad_()
+    doubts = ["a ReLU rounded the other way"] * group.rank()
+    real = tolerance.wrong_gradient
+    with (
+        mock.patch.object(tolerance, "wrong_gradient", lambda *args: doubts.pop() if doubts else real(*args)),
+        gathers() as lengths,
+    ):
+        spotweld.verify(model, x)
+    assert not doubts
+    return lengths
+
+
+def test_verify_keeps_in_step_with_a_rank_that_tries_again(among):
+    first, second = among(2, verified)
+    assert first and first == second
 
 
 def resnet(group):

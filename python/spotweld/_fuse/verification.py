@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from spotweld import _core
+from spotweld import _core, _ranks
 from spotweld._fuse import calls, tolerance
 from spotweld._fuse.install import require_module, unfuse
 from spotweld._fuse.interpreter import Interpreter
@@ -60,7 +60,7 @@ class _Verifier(Observer):
         self._names = {id(tensor): self.path(name) for name, tensor in tensors}
         with same_random_numbers(values):
             plain_args, plain_kwargs = copy_tensors((args, kwargs))
-            wanted = tree_leaves(unfuse(copy_module(self.module)).forward(*plain_args, **plain_kwargs))
+            wanted = tree_leaves(_plain_copy(self.module).forward(*plain_args, **plain_kwargs))
         with same_random_numbers(values):
             registers = copy_tensors(values) + [None] * (len(program.last_use) - len(values))
             _in_pytorch(program.ops, registers)
@@ -87,7 +87,10 @@ class _Verifier(Observer):
         given, eps = list(map(leaves.get, range(len(values)))), tolerance.narrowest_eps(inputs.values())
 
         # In a small tensor, one ReLU that rounds the other way looks like a wrong gradient. But it does not recur.
-        first = None
+        first, passed = None, False
+        # The runs may make collectives, so every rank must make as many, whatever it finds.
+        world = _ranks.world()
+        is_alone = world is None or world.size() == 1
         for attempt in range(_ATTEMPTS):
             given = _nudged(given, eps**0.5, attempt) if attempt else given
             runs = (
@@ -95,6 +98,8 @@ class _Verifier(Observer):
                 _try(functools.partial(_in_pytorch, ops), copy_tensors(given), stretch.outputs),
                 _try(functools.partial(_in_pytorch, ops), list(map(_widen, copy_tensors(given))), stretch.outputs),
             )
+            if passed:
+                continue
             ours, theirs, exact = runs
             results = (Trial(names[i], *(run.values[i] for run in runs)) for i in exact.values)
             if fault := tolerance.wrong_value(results, eps):
@@ -104,10 +109,20 @@ class _Verifier(Observer):
                 for i in reversed(exact.gradients)
             }
             of_weights = [gradients.pop(i) for i in list(gradients) if i in weights]
-            if not (fault := tolerance.wrong_gradient(of_weights, gradients.values(), eps)):
-                return None
-            first = first or fault
-        return first
+            fault = tolerance.wrong_gradient(of_weights, gradients.values(), eps)
+            first, passed = first or fault, not fault
+            if passed and is_alone:
+                break
+        return None if passed else first
+
+
+def _plain_copy(model: nn.Module) -> nn.Module:
+    """It runs in PyTorch, with a fused model's collectives. `nn.SyncBatchNorm`'s own forward needs a GPU."""
+    twin = unfuse(copy_module(model))
+    for module in twin.modules():
+        if calls.norm_layer(module) is calls.sync_norm_layer and "forward" not in vars(module):
+            vars(module)["forward"] = functools.partial(calls.sync_norm_layer, module)
+    return twin
 
 
 def _in_plan(stretch: Stretch, registers: list[Any]) -> None:
