@@ -1,11 +1,14 @@
 """`conv_bias_relu` and `bottleneck`."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 
-from spotweld.apex.contrib.bottleneck import Bottleneck
+from spotweld.apex.contrib.bottleneck import Bottleneck, HaloExchangerNoComm, SpatialBottleneck
 from spotweld.apex.contrib.bottleneck.bottleneck import FrozenBatchNorm2d, bottleneck_function, conv1x1, conv3x3
 from spotweld.apex.contrib.conv_bias_relu import ConvBias, ConvBiasMaskReLU, ConvBiasReLU, ConvFrozenScaleBiasReLU
 from support.modules import Call, Precision, assert_matches, disturb, image, is_fused, precisions
@@ -157,3 +160,16 @@ def test_the_frozen_norm_has_no_eps_unless_asked():
 def test_what_apexs_bottleneck_refuses(options):
     with pytest.raises(RuntimeError, match=next(iter(options))):
         Bottleneck(8, 4, 8, **options)
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_pruned_weight_stays_current_where_its_module_is_not_called(split):
+    place = (2, 0, None, HaloExchangerNoComm([0, 1], 0), 1, False) if split else None
+    block = SpatialBottleneck(4, 3, 4, explicit_nhwc=True, spatial_parallel_args=place).double()
+    plain, x = copy.deepcopy(block), torch.randn(2, 5, 5, 4, dtype=torch.float64)
+    block(x)
+    prune.l1_unstructured(block.conv2, "weight", 0.5)
+    for _ in range(2):
+        block.conv2.weight_orig.data.add_(1)
+        plain.conv2.weight.data.copy_(block.conv2.weight_orig * block.conv2.weight_mask)
+        torch.testing.assert_close(block(x), plain(x))

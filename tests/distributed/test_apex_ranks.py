@@ -157,7 +157,7 @@ def test_misuse():
     def block(*args):
         return bottleneck.SpatialBottleneck(4, 3, 4, 2, spatial_parallel_args=args)
 
-    with pytest.raises(ValueError, match="spatial_method must be 1, 2 or 3, got 0"):
+    with pytest.raises(AssertionError, match="spatial_method must be 1, 2 or 3, got 0"):
         block(2, 0, None, swapper, 0, False)
     with pytest.raises(TypeError, match="needs a halo exchanger"):
         block(2, 0, None, None, 1, False)

@@ -170,3 +170,19 @@ def bad_slabs(group):
 
 def test_bad_slabs(among):
     among(2, bad_slabs)
+
+
+def swapped(group):
+    for name, options in (
+        ("conv2", {"kernel_size": 3, "padding": 2, "dilation": 2}),
+        ("conv2", {"kernel_size": 3, "padding": 1, "padding_mode": "reflect"}),
+        ("conv3", {"kernel_size": 3, "padding": 1}),
+    ):
+        block = SpatialBottleneck(4, 4, 4, process_group=group)
+        setattr(block, name, nn.Conv2d(4, 4, **options))
+        with pytest.raises(ValueError, match=f"{name} must stay a plain"):
+            block(torch.randn(1, 4, 3, 3))
+
+
+def test_a_convolution_with_another_window_is_refused(among):
+    among(2, swapped)

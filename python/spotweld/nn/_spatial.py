@@ -80,6 +80,7 @@ class SpatialBottleneck(Bottleneck):
         return _halo.outside_traces(self._forward_slab, x, first_row, group)
 
     def _forward_slab(self, x: Tensor, first_row: int | None, group: ProcessGroup) -> Tensor:
+        self._check_windows()
         early, late = self.conv1.stride[0], self.conv2.stride[0]
         if first_row is None and early * late > 1:
             first_row = _find_first_row(x, early * late, group)
@@ -96,6 +97,19 @@ class SpatialBottleneck(Bottleneck):
         has_bottom = below is not None and (slab.shape[2] - 1 - late_skip) % late == 0
         result: Tensor = tail(x, y, top if has_top else None, bottom if has_bottom else None, skip, late_skip > 0)
         return result
+
+    def _check_windows(self) -> None:
+        """A convolution that was swapped for one with another window would be wrong at the seams."""
+        for name, conv in self.named_modules():
+            if isinstance(conv, nn.Conv2d):
+                size, padding = (3, 1) if name == "conv2" else (1, 0)
+                fits = conv.kernel_size == (size, size) and conv.padding == (padding, padding)
+                plain = (conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), 1, "zeros")
+                if not fits or (size > 1 and not plain):
+                    raise ValueError(
+                        f"SpatialBottleneck: {name} must stay a plain {size}x{size} convolution "
+                        f"with a padding of {padding}, got {conv}"
+                    )
 
 
 def _rows_to_skip(rank: int, first_row: int, height: int, stride: int) -> int:

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from spotweld.nn import _batch_norm
 from spotweld.nn._arguments import require_image, require_positive
@@ -51,6 +54,14 @@ def _block(stage: Stage, x: Tensor, nhwc: bool, projects: bool) -> Tensor:
 
 def _as_nchw(x: Tensor, nhwc: bool) -> Tensor:
     return x.permute(0, 3, 1, 2) if nhwc else x
+
+
+def _current_weight(conv: nn.Conv2d) -> Tensor:
+    """For a convolution whose module is not called. Pruning and the older weight norms renew theirs in a hook."""
+    for hook in conv._forward_pre_hooks.values():
+        if isinstance(hook, (BasePruningMethod, SpectralNorm, WeightNorm)):
+            hook(conv, ())
+    return conv.weight
 
 
 def _affine(y: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
@@ -152,7 +163,9 @@ class Bottleneck(Layer):
 
     def _stage(self, i: int, x: Tensor) -> Tensor:
         conv, norm = self._stages[i]
-        y: Tensor = conv._conv_forward(x, _as_nchw(conv.weight, True), None) if self.explicit_nhwc else conv(x)
+        y: Tensor = (
+            conv._conv_forward(x, _as_nchw(_current_weight(conv), True), None) if self.explicit_nhwc else conv(x)
+        )
         if self._has_scales:
             return _affine(y, getattr(self, f"_scale{i}"), getattr(self, f"_bias{i}"))
         normalized: Tensor = norm(y)

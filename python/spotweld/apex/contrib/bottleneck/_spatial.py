@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld.apex.contrib.bottleneck._block import Bottleneck, _affine, _as_nchw, bottleneck_function
+from spotweld.apex.contrib.bottleneck._block import Bottleneck, _affine, _as_nchw, _current_weight, bottleneck_function
 from spotweld.apex.contrib.bottleneck.halo_exchangers import HaloExchanger, _send
 from spotweld.nn import _halo
 from spotweld.nn._arguments import require_image
@@ -84,7 +84,7 @@ class SpatialBottleneck(Bottleneck):
             buffers = [v for norm in norms for v in (norm.weight, norm.bias, norm.running_mean, norm.running_var)]
             scale, bias = _fused(_scales_and_biases, tuple(norm.eps for norm in norms), *buffers)
         size, rank, _, exchanger, _, _ = self.spatial_parallel_args
-        stages = list(zip(self.w_conv, scale, bias, strict=True))
+        stages = list(zip([_current_weight(conv) for conv, _ in self._stages], scale, bias, strict=True))
         return _split_block(size, rank, exchanger, self.explicit_nhwc, self.stride, x, stages)
 
 
@@ -92,7 +92,7 @@ def _check_place(size: int, rank: int, exchanger: object, method: int) -> None:
     if not 0 <= rank < size:
         raise ValueError(f"SpatialBottleneck: a group of {size} has no rank {rank}")
     if size > 1 and method not in (1, 2, 3):
-        raise ValueError(f"SpatialBottleneck: spatial_method must be 1, 2 or 3, got {method!r}")
+        raise AssertionError(f"SpatialBottleneck: spatial_method must be 1, 2 or 3, got {method!r}")
     if size > 1 and not hasattr(exchanger, "left_right_halo_exchange"):
         raise TypeError(f"SpatialBottleneck: a group of {size} needs a halo exchanger, got {exchanger!r}")
 
