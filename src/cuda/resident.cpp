@@ -148,10 +148,10 @@ class Passes {
 
   /// The rows that a thread has in flight; 0 if not even one leaves it enough registers.
   [[nodiscard]] int unroll() const {
-    // The finisher's operands wait in registers through the first pass.
+    // A thread has as many registers as with two streaming blocks.
     const auto fits = [&](int rows) {
-      return std::max(live_values(reduce_, split(), kVectorWidth, rows) + length(finish_.program.loads),
-                      live_values(apply_, split(), kVectorWidth, rows)) <= kRoomForTwoBlocks + 16;
+      return std::max(live_values(reduce_, split(), kVectorWidth, rows),
+                      live_values(apply_, split(), kVectorWidth, rows)) <= kRoomForTwoBlocks + kVectorWidth;
     };
     int rows = 4;
     while (rows > 0 && !fits(rows)) rows /= 2;

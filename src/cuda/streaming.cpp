@@ -13,11 +13,13 @@ bool is_contraction(const Kernel& kernel) {
   return std::holds_alternative<Convolution>(kernel.core) || std::holds_alternative<WeightGradient>(kernel.core);
 }
 
-/// Gathering a window's taps, or summing in fp64, takes more registers than two blocks could have.
-bool has_large_core(const Kernel& kernel) {
+/// Gathering a window's taps or single bytes, or summing in fp64, takes more registers than two blocks could have.
+bool has_large_core(const Plan& plan, const Kernel& kernel) {
   const auto* convolution = std::get_if<Convolution>(&kernel.core);
-  const auto has_taps = [](const Product& product) { return product.window != Window{}; };
-  return (convolution != nullptr && std::ranges::any_of(convolution->products, has_taps)) ||
+  const auto is_large = [&](const Product& product) {
+    return product.window != Window{} || is_quantized(plan.buffers[product.x.access.buffer].dtype);
+  };
+  return (convolution != nullptr && std::ranges::any_of(convolution->products, is_large)) ||
          (is_contraction(kernel) && kernel.real == DType::Float64);
 }
 
@@ -72,7 +74,8 @@ class Job {
     program_.emplace(context, kernel_, matrix, routes);
     definitions = fmt::format("{}{}using Type = Job<{}, Program, {}, {}>;\n", core.definitions,
                               program_->definition("Program"), core.type, width, unroll);
-    fits_twice = live_values(kernel_, split, width, unroll) <= kRoomForTwoBlocks && !has_large_core(kernel_);
+    fits_twice =
+        live_values(kernel_, split, width, unroll) <= kRoomForTwoBlocks && !has_large_core(context.plan, kernel_);
     const int values = std::max(is_contraction(kernel_) ? 2 * kPortableDepth * kPortablePitch : 0,
                                 kernel_.reductions.empty() ? 0 : 3 * width * kStreamingThreads);
     shared_bytes = values * size_of(kernel_.real);

@@ -96,10 +96,12 @@ class Resident {
   template <class... Singles>
   __forceinline__ void run(const Singles&... singles) const {
     await_previous_kernel();
-    // Before the barrier, since after it another block may overwrite a running statistic.
+    Results<typename Reduce::Reductions, kWidth> results;
+    reduce(results);
+    // These load now: the merging hides that, and after the barrier another block may overwrite a running statistic.
     const Reader<Finish, 1> finish_reader(args_.finish, args_.merging, min(merged_column(), args_.apply.columns - 1));
-    reduce();
     Reader<Apply, kWidth> apply_reader(args_.apply, args_.merging, column_);
+    unrolled<Reduce::Reductions::kSize>([&]<int I>() { write_part<I>(get<I>(results)); });
     sync_grid();
 
     finish(finish_reader);
@@ -151,9 +153,8 @@ class Resident {
     return reinterpret_cast<typename Load<I>::Type*>(start) + (u * kResidentThreads + threadIdx.x) * kWidth;
   }
 
-  __forceinline__ void reduce() const {
+  __forceinline__ void reduce(Results<typename Reduce::Reductions, kWidth>& results) const {
     const Reader<Reduce, kWidth> reader(args_.reduce, args_.merging, column_);
-    Results<typename Reduce::Reductions, kWidth> results;
 #pragma unroll 1
     for (int turn = 0; turn < turns_; ++turn) {
       const Rows rows = rows_of(turn);
@@ -165,7 +166,6 @@ class Resident {
       reduce_rows(results, out, rows.valid);
       if (turn < args_.residence.kept_turns) unrolled<Apply::Loads::kSize>([&]<int I>() { keep<I>(turn, in, out); });
     }
-    unrolled<Reduce::Reductions::kSize>([&]<int I>() { write_part<I>(get<I>(results)); });
   }
 
   template <int I, class Inputs, class Outputs>
