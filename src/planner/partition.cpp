@@ -117,7 +117,10 @@ class Partitioner {
     for (const NodeId id : earlier) {
       const Node& node = graph_[id];
       const auto is_at_hand = [&](NodeId arg) {
-        return states_[arg].is_free || graph_[arg].shape != node.shape || (states_[arg].view && earlier.contains(arg));
+        const auto& view = states_[arg].view;
+        // The caller may overwrite an external buffer that this segment would not otherwise read.
+        const bool is_own_vector = view && view->buffer >= plan_.externals && graph_[arg].shape != node.shape;
+        return states_[arg].is_free || is_own_vector || (view && earlier.contains(arg));
       };
       const bool is_cheap = is_pointwise(node.op) && rows(node.shape) > 1 && std::ranges::all_of(node.args, is_at_hand);
       if (is_cheap && !states_[id].view) states_[id].home = -1;

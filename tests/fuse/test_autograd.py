@@ -259,3 +259,22 @@ def test_in_place_op_through_a_view():
 
     _, unfused = check_mixed(Net(forward, block=block()), randn(2, 4, 5, 5))
     assert unfused == ["flatten", "relu_", "add"]
+
+
+def test_backward_does_not_read_a_parameter_that_pytorch_would_not() -> None:
+    class Gate(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.b = nn.Parameter(torch.linspace(-1, 1, 8, dtype=torch.float64))
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return nn.functional.gelu(x + self.b) * x
+
+    x = torch.randn(6, 8, dtype=torch.float64, requires_grad=True)
+    gradients = []
+    for model in (Gate(), spotweld.fuse(Gate())):
+        y = model(x)
+        with torch.no_grad():
+            model.b.add_(1)
+        gradients.append(torch.autograd.grad(y.sum(), x))
+    torch.testing.assert_close(*gradients)
