@@ -92,6 +92,28 @@ def test_buckets_are_reduced_between_plans_that_end_at_block_borders(among):
     assert among(2, events)[0] == [19, "reduce", 19, "reduce", 18, "reduce", 54]
 
 
+def compiled(group):
+    plain = disturb(network(depth=4).double())
+    fused, x, log = spotweld.fuse(copy.deepcopy(plain)), share(randn(4, 4, 3, 3), (2, 2), group), []
+    wrapped = wrap(fused, group, blocks=2)
+    wrapped.register_comm_hook(group, lambda state, bucket: log.append("reduce") or allreduce_hook(state, bucket))
+    torch.compiler.reset()
+    wrapped, real = torch.compile(wrapped, backend="aot_eager"), Plan.differentiate
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 1)  # Dynamo wants it to be the smallest.
+        train(wrapped, [x, x])
+        log.clear()
+        patch.setattr(Plan, "differentiate", lambda *args: log.append("plan") or real(*args))
+        train(wrapped, [x])
+    train(wrap(plain, group), [x, x, x])
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict(), **EXACT)
+    return log
+
+
+def test_buckets_are_reduced_between_plans_under_compile(among):
+    assert among(2, compiled)[0] == ["plan", "reduce", "plan", "reduce"]
+
+
 class Checkpointed(nn.Module):
     def __init__(self):
         super().__init__()

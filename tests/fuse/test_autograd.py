@@ -178,12 +178,11 @@ NEEDS_TORCHSCRIPT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason=
 @pytest.mark.parametrize(
     "convert",
     [
-        lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True),
         lambda model, x: torch.export.export(model, (x,)).module(),
         pytest.param(lambda model, x: torch.jit.trace(model, x), marks=NEEDS_TORCHSCRIPT),
         lambda model, x: torch.fx.symbolic_trace(model),
     ],
-    ids=["compile", "export", "trace", "fx"],
+    ids=["export", "trace", "fx"],
 )
 def test_other_tracers_see_the_plain_model(convert):
     assert_same(lambda model, x: loss(convert(model, x)(x)).backward(), block().eval())
@@ -194,15 +193,6 @@ def test_other_tracers_see_the_plain_model(convert):
 def test_scripting_is_an_error():
     with pytest.raises(AttributeError, match=r"needs `spotweld\.unfuse` first"):
         torch.jit.script(spotweld.fuse(block()))
-
-
-def test_compile_with_graph_breaks():
-    def forward(m, x):
-        y = m.conv(x)
-        return y * y.detach().abs().max().tolist() ** -1
-
-    model = nn.Sequential(*[Net(forward, conv=nn.Conv2d(4, 4, 2 * size + 1, padding=size)) for size in range(12)])
-    assert_same(lambda model, x: loss(torch.compile(model, backend="eager")(x)).backward(), model)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

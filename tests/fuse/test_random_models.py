@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from comparison import Net, assert_same_step, randn, twins
+from comparison import EXACT, Net, assert_same_step, randn, step, twins
 from torch import nn
 from torch.nn import functional
 from torchvision.ops import FrozenBatchNorm2d
@@ -44,8 +44,7 @@ def forward(m, x):
     return [values[index] for index in m.returned]
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_random_model(seed):
+def random_case(seed):
     draw = random.Random(seed)
     layers = nn.ModuleList(draw.choice(LAYERS)() for _ in range(8))
     steps = [(0, None, 0, 0)]
@@ -55,7 +54,20 @@ def test_random_model(seed):
     layers[0] = nn.Conv2d(WIDTH, WIDTH, 1)
     fused, plain = twins(Net(forward, layers=layers, steps=steps, returned=(1, draw.randrange(len(steps)), -1)))
     x = randn(2, WIDTH, WIDTH, WIDTH, grad=draw.random() < 0.5)
-    x = x.contiguous(memory_format=draw.choice((torch.contiguous_format, torch.channels_last)))
+    return fused, plain, x.contiguous(memory_format=draw.choice((torch.contiguous_format, torch.channels_last)))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_model(seed):
+    fused, plain, x = random_case(seed)
     report = spotweld.explain(fused, x)
     assert report.plans and all(item.op != "forward" for item in report.unfused), report
     assert_same_step(fused, plain, x)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_model_under_compile(seed):
+    torch.compiler.reset()
+    fused, plain, x = random_case(seed)
+    fused.compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(step(fused, x), step(plain, x), **EXACT)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from spotweld import _core
 from spotweld._fuse import layout
 from spotweld._fuse.layout import Order, Sizes
+from spotweld._fuse.outline import Outline, outline
 from spotweld._fuse.plan import Backward, Collective, Plan, Spec
 from spotweld._fuse.program import Refusal
 
@@ -57,6 +57,7 @@ class Builder:
         self.values: dict[int, Value] = {}
         self.collectives: list[Collective] = []  # Indexed by a norm's tag.
         self._tensors = tensors
+        self._outlines: dict[int, Outline] = {}
         self._inputs: list[Value] = []
         self._declared: list[int] = []
         self._updates: dict[Value, _core.Tensor] = {}
@@ -67,29 +68,25 @@ class Builder:
 
     def value(self, register: int) -> Value:
         if register not in self.values:
-            tensor = self._tensors[register]
+            tensor = self._outlines[register] = outline(self._tensors[register])
             self._check(tensor)
             leaves = 1 << register if tensor.requires_grad and torch.is_grad_enabled() else 0
-            value = Value(tuple(tensor.shape) or (1,), tensor.stride() or (1,), tensor.dtype, leaves, register)
+            value = Value(tensor.shape or (1,), tensor.strides or (1,), tensor.dtype, leaves, register)
             self.values[register] = value
             self._inputs.append(value)
-            self._addresses[tensor.data_ptr()] += 1
+            self._addresses[tensor.address] += 1
         return self.values[register]
 
-    def _check(self, tensor: Any) -> None:
-        if type(tensor) not in (Tensor, nn.Parameter):
-            raise Refusal(f"an operand is not a plain tensor ({type(tensor).__name__})")
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
-            raise Refusal("an operand is sparse, nested or lazily negated")
+    def _check(self, tensor: Outline) -> None:
         if tensor.device != self.device:
             raise Refusal("its operands are on different devices")
-        if tensor.numel() == 0 or tensor.data_ptr() == 0:
+        if 0 in tensor.shape or tensor.address == 0:
             raise Refusal("an operand is empty")
-        if tensor.data_ptr() % tensor.element_size():
+        if tensor.address % tensor.dtype.itemsize:
             raise Refusal("an operand's elements are misaligned")
-        if tensor.data_ptr() in self._updated_addresses:
+        if tensor.address in self._updated_addresses:
             raise Refusal("an operand is also a running statistic")
-        if tensor.dim() == 0 and tensor.dtype != torch.int64:
+        if not tensor.shape and tensor.dtype != torch.int64:
             raise Refusal("an operand has no axes")
 
     def read(self, value: Value, order: Order | None = None) -> _core.Tensor:
@@ -100,7 +97,7 @@ class Builder:
         if value.tensor is None:
             assert value.register is not None
             shape, strides = layout.permute(value.shape, order), layout.permute(value.strides, order)
-            aligned = self._tensors[value.register].data_ptr() % 16 == 0
+            aligned = self._outlines[value.register].is_aligned
             value.tensor = self.graph.input(f"input{value.register}", shape, core_type(value.dtype), strides, aligned)
             value.order = order
             self._declared.append(value.register)
@@ -124,7 +121,7 @@ class Builder:
         """Overwrites a running statistic."""
         if state.register is None or 0 in state.strides:
             raise Refusal("a running statistic has no memory of its own")
-        address = self._tensors[state.register].data_ptr()
+        address = self._outlines[state.register].address
         if self._addresses[address] > 1:
             raise Refusal("a running statistic is also another operand")
         self._updated_addresses.add(address)
@@ -157,9 +154,10 @@ class Builder:
         )
         names = [f"input{register}" for register in self._declared] + [f"output{register}" for register in outputs]
         names += [f"seed{i}" for i in seeded] + [f"gradient{leaf.register}" for leaf in leaves]
-        inputs = [self._tensors[register] for register in self._declared]
+        inputs = [self._outlines[register] for register in self._declared]
+        states = sorted(position[state.register] for state in self._updates if state.register is not None)
         specs = [self._spec(value) for value in values]
-        return Plan(self.graph, executable, names, inputs, specs, backward, self.collectives)
+        return Plan(self.graph, executable, names, inputs, states, specs, backward, self.collectives)
 
     @property
     def inputs(self) -> list[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from spotweld import _core
 from spotweld._fuse import ops, overlap
 from spotweld._fuse.builder import Builder
 from spotweld._fuse.plan import Plan
-from spotweld._fuse.program import Program, Refusal, fill
+from spotweld._fuse.program import Op, Program, Refusal, fill
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,19 @@ class Stretch:
     plan: Plan
 
 
-def lower(program: Program, start: int, tensors: Sequence[Any], rewrites: Mapping[str, bool]) -> Stretch:
+def _require_gain(stretch: list[Op]) -> None:
+    work = ops.work(stretch)
+    if len(work) < 2 and ops.HEAVY.isdisjoint(work):
+        raise Refusal("there is nothing to fuse it with")
+
+
+def lower(
+    program: Program,
+    start: int,
+    tensors: Sequence[Any],
+    rewrites: Mapping[str, bool],
+    require_gain: Callable[[list[Op]], None] = _require_gain,
+) -> Stretch:
     """Raises a `Refusal` if the op at `start` stays in PyTorch."""
     device = _device(tensors[program.ops[start].reads[0]])
     builder = Builder(tensors, device)
@@ -41,10 +53,7 @@ def lower(program: Program, start: int, tensors: Sequence[Any], rewrites: Mappin
             # The refused op may have left inputs and updates in the graph, so begin again without it.
             builder, stop, end = Builder(tensors, device), start, ops.end_without_aliases(program, start, stop)
 
-    stretch = program.ops[start:stop]
-    work = [lowering for op in stretch if (lowering := ops.LOWERINGS[op.function]) not in ops.VIEWS]
-    if len(work) < 2 and ops.HEAVY.isdisjoint(work):
-        raise Refusal("there is nothing to fuse it with")
+    require_gain(program.ops[start:stop])
     outputs = [i for i, value in builder.values.items() if not value.is_input and program.last_use[i] >= stop]
     if not outputs:
         raise Refusal("its result is not used")

@@ -14,9 +14,9 @@ from torch.distributed import ProcessGroup
 
 from spotweld import _core, _ranks
 from spotweld._fuse.layout import Sizes
+from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline
 
 _BLOCK_ALIGNMENT = 256
-_TENSOR_ALIGNMENT = 16
 
 
 class Spec(NamedTuple):
@@ -39,6 +39,14 @@ class Backward:
     seeded: list[int]  # The outputs that take one.
     reaches: list[list[bool]]  # For each leaf and seeded output, whether the output depends on the leaf.
 
+    def reached(self, grads: Sequence[Tensor | None], gradients: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        """A leaf behind unused outputs gets no gradient rather than zeros: optimizers treat the two differently."""
+        given = [grads[output] is not None for output in self.seeded]
+        if all(given):
+            return gradients
+        reached = [any(map(min, given, reaches)) for reaches in self.reaches]
+        return [gradient if keep else None for gradient, keep in zip(gradients, reached, strict=True)]
+
 
 class Plan:
     """A call's tensors are numbered as `names` is: inputs, outputs, seeds, gradients."""
@@ -48,79 +56,81 @@ class Plan:
         graph: _core.Graph,
         executable: _core.Executable,
         names: list[str],
-        inputs: Sequence[Tensor],
+        inputs: Sequence[Outline],
+        states: list[int],
         outputs: list[Spec],
         backward: Backward,
         collectives: list[Collective],
     ) -> None:
         self.graph = graph
         self.executable = executable
+        self.states = states  # The inputs that forward overwrites.
+        self.outputs = outputs
+        self.backward = backward
+        self.saved_bytes = executable.saved_bytes
         self._device = inputs[0].device
-        self._outputs = outputs
-        self._backward = backward
         self._collectives = collectives
-        self._saved_bytes = executable.saved_bytes
         self._workspace_bytes = [executable.workspace_bytes(segment) for segment in range(executable.segments)]
 
         number = {name: index for index, name in enumerate(names)}
         externals = [number[name] for name in executable.externals]
         self._uses = [[externals[use] for use in executable.uses(segment)] for segment in range(executable.segments)]
 
+        self._inputs = [Spec(tensor.shape, tensor.strides, tensor.dtype) for tensor in inputs]
+        self._input_alignments = [TENSOR_ALIGNMENT if x.is_aligned else x.dtype.itemsize for x in inputs]
+
         # Backward sees the tensors that forward kept for it, then the seeds and the gradients.
-        specs = [Spec(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in inputs] + outputs
+        specs, alignments = self._inputs + outputs, self._input_alignments + [TENSOR_ALIGNMENT] * len(outputs)
         self._kept = [use for use in self._uses[1] if use < len(specs)] if backward.leaves else []
         self._expected = [specs[use] for use in self._kept] + [outputs[output] for output in backward.seeded]
         if backward.leaves:
             seen = {use: index for index, use in enumerate([*self._kept, *range(len(specs), len(names))])}
             self._uses[1] = [seen[use] for use in self._uses[1]]
-        aligned = [tensor.data_ptr() % _TENSOR_ALIGNMENT == 0 for tensor in inputs] + [True] * len(outputs)
-        self._alignments = [_TENSOR_ALIGNMENT if aligned[use] else 1 for use in self._kept]
-        self._alignments += [_TENSOR_ALIGNMENT] * len(backward.seeded)
+        self._alignments = [alignments[use] for use in self._kept] + [TENSOR_ALIGNMENT] * len(backward.seeded)
 
     def __call__(self, inputs: list[Tensor], pointers: list[int]) -> Sequence[Tensor]:
         """`pointers` are the inputs' addresses."""
-        if not self._backward.leaves:
-            return self._forward(pointers)[0]
-        return _apply((self, inputs, pointers), *map(inputs.__getitem__, self._backward.leaves))
+        if not self.backward.leaves:
+            return self.forward(pointers)[0]
+        return _apply((self, inputs, pointers), *map(inputs.__getitem__, self.backward.leaves))
 
-    def record(self, ctx: Any, inputs: list[Tensor], pointers: list[int]) -> tuple[Tensor, ...]:
-        """Runs forward, and leaves in `ctx` what backward needs."""
-        outputs, saved = self._forward(pointers)
+    def conform_inputs(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Copies those that are not laid out as the plan expects."""
+        return list(map(self._conform, inputs, self._inputs, self._input_alignments))
+
+    def forward(self, pointers: list[int]) -> tuple[list[Tensor], Tensor | None]:
+        """The outputs and the saved block."""
+        outputs = self._allocate(self.outputs)
+        saved = self._block(self.saved_bytes) if self.saved_bytes else None
+        self._run(0, pointers + list(map(Tensor.data_ptr, outputs)), saved)
+        return outputs, saved
+
+    def record(self, ctx: Any, inputs: list[Tensor], outputs: list[Tensor], saved: Tensor | None) -> tuple[Tensor, ...]:
+        """Leaves in `ctx` what backward needs."""
         tensors = inputs + outputs
         ctx.save_for_backward(saved, *[tensors[index] for index in self._kept])
         ctx.set_materialize_grads(False)
-        if len(self._backward.seeded) < len(outputs):
-            ctx.mark_non_differentiable(*[y for index, y in enumerate(outputs) if index not in self._backward.seeded])
+        if len(self.backward.seeded) < len(outputs):
+            ctx.mark_non_differentiable(*[y for index, y in enumerate(outputs) if index not in self.backward.seeded])
         return tuple(outputs)
 
-    def differentiate(self, kept: Sequence[Tensor], grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        backward = self._backward
+    def differentiate(self, kept: Sequence[Any], grads: Sequence[Tensor | None]) -> list[Tensor]:
+        backward = self.backward
         saved, *tensors = kept
         # Backward works in the saved block, so a graph that will be used again lends it a copy.
         if saved is not None and (
             torch._C._autograd._get_current_graph_task_keep_graph() or saved.data_ptr() % _BLOCK_ALIGNMENT
         ):
-            saved = self._block(self._saved_bytes).copy_(saved)
+            saved = self._block(self.saved_bytes).copy_(saved)
         seeds = [grads[output] for output in backward.seeded]
-        given = [seed is not None for seed in seeds]
         tensors += [
-            self._allocate([self._outputs[output]])[0].zero_() if seed is None else seed
+            self._allocate([self.outputs[output]])[0].zero_() if seed is None else seed
             for output, seed in zip(backward.seeded, seeds, strict=True)
         ]
         tensors = list(map(self._conform, tensors, self._expected, self._alignments))
         gradients = self._allocate(backward.gradients)
         self._run(1, list(map(Tensor.data_ptr, tensors + gradients)), saved)
-        if all(given):
-            return gradients
-        # A leaf behind unused outputs gets no gradient rather than zeros: optimizers treat the two differently.
-        reached = [any(map(min, given, reaches)) for reaches in backward.reaches]
-        return [gradient if keep else None for gradient, keep in zip(gradients, reached, strict=True)]
-
-    def _forward(self, pointers: list[int]) -> tuple[list[Tensor], Tensor | None]:
-        outputs = self._allocate(self._outputs)
-        saved = self._block(self._saved_bytes) if self._saved_bytes else None
-        self._run(0, pointers + list(map(Tensor.data_ptr, outputs)), saved)
-        return outputs, saved
+        return gradients
 
     def _run(self, segment: int, pointers: list[int], saved: Tensor | None) -> None:
         size = self._workspace_bytes[segment]
@@ -174,17 +184,21 @@ class Plan:
         return copy
 
 
+def require_first_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise _core.Error("backward: a fused model has no second derivatives, so create_graph must be False")
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Plan, list[Tensor], list[int]], *_leaves: Tensor) -> tuple[Tensor, ...]:
         ctx.plan, inputs, pointers = call
-        return call[0].record(ctx, inputs, pointers)
+        return call[0].record(ctx, inputs, *call[0].forward(pointers))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise _core.Error("backward: a fused model has no second derivatives, so create_graph must be False")
-        return None, *ctx.plan.differentiate(ctx.saved_tensors, grads)
+        require_first_derivative()
+        return None, *ctx.plan.backward.reached(grads, ctx.plan.differentiate(ctx.saved_tensors, grads))
 
 
 # `Function.apply` would first walk over every argument in Python, for transforms that never get this far.

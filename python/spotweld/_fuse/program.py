@@ -72,6 +72,16 @@ class Program:
         return replace(self, ops=ops)
 
 
+def last_uses(ops: list[Op], registers: int, returned: Iterable[int]) -> list[int]:
+    last_use = [0] * registers
+    for position, op in enumerate(ops):
+        for index in (*op.reads, op.writes):
+            last_use[index] = position
+    for index in returned:
+        last_use[index] = len(ops)
+    return last_use
+
+
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path and name else path or name
 

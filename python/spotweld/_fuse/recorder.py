@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from spotweld._fuse import calls, records
-from spotweld._fuse.program import Op, Program, Record, Refusal, Register, evaluate, is_constant, map_leaves
+from spotweld._fuse.program import Op, Program, Record, Refusal, Register, evaluate, is_constant, last_uses, map_leaves
 from spotweld._fuse.sizes import Dependence, axis_read
 
 _EMPTY = torch.empty(0, device="meta")
@@ -58,12 +58,7 @@ class Recorder(TorchFunctionMode):
     def program(self, result: Any, holders: list[dict[str, Any]], names: list[str]) -> Program:
         returned: list[int] = []
         template = self._template(result, returned, is_result=True)
-        last_use = [0] * len(self._symbols)
-        for position, op in enumerate(self._ops):
-            for index in (*op.reads, op.writes):
-                last_use[index] = position
-        for index in returned:
-            last_use[index] = len(self._ops)
+        last_use = last_uses(self._ops, len(self._symbols), returned)
         return Program(holders, names, self._ops, template, frozenset(returned), last_use)
 
     def __torch_function__(

@@ -68,6 +68,10 @@ class Region(Forward):
         raise AttributeError(f"a fused forward has no {name}; torch.jit.script needs `spotweld.unfuse` first")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            from spotweld._fuse.compiler import traced_forward
+
+            return traced_forward(self, args, kwargs)
         if torch.compiler.is_compiling():
             return calls.plain_forward(self.module)(self.module, *args, **kwargs)
         if observer := observers.get():
@@ -133,12 +137,15 @@ class LayerRegion(Region):
     """The one that a layer gives itself. It does not mean that `fuse` was called. Saved models name this class."""
 
 
+def is_transformed() -> bool:
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
 def _is_intercepted() -> bool:
     """Whether something wants to see each op, which a plan would hide from it."""
     modes = torch._C._len_torch_function_stack()
     return bool(
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        is_transformed()
         or torch._C._get_tracing_state()
         or torch._C._len_torch_dispatch_stack()
         or (modes and any(type(torch._C._get_function_stack_at(i)) is not DeviceContext for i in range(modes)))

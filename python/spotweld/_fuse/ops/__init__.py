@@ -2,7 +2,7 @@
 
 from spotweld._fuse.ops import activations, arithmetic, contractions, norms, operands, pooling, slabs, views  # noqa: F401
 from spotweld._fuse.ops.aliases import end_without_aliases
-from spotweld._fuse.ops.common import HEAVY, LOWERINGS, VIEWS
-from spotweld._fuse.ops.contractions import capability
+from spotweld._fuse.ops.common import HEAVY, LOWERINGS, work
+from spotweld._fuse.ops.contractions import CONTRACTIONS, capability
 
-__all__ = ["HEAVY", "LOWERINGS", "VIEWS", "capability", "end_without_aliases"]
+__all__ = ["CONTRACTIONS", "HEAVY", "LOWERINGS", "capability", "end_without_aliases", "work"]

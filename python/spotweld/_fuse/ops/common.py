@@ -12,7 +12,7 @@ from spotweld import _core
 from spotweld._fuse import layout
 from spotweld._fuse.builder import FLOATS, Builder, Value
 from spotweld._fuse.layout import Order, Sizes
-from spotweld._fuse.program import Refusal
+from spotweld._fuse.program import Op, Refusal
 
 Pair = int | Sequence[int]
 Lowering = Callable[..., Value]
@@ -34,6 +34,10 @@ def lowers(*functions: Callable[..., Any], kind: set[Lowering] | None = None) ->
         return lowering
 
     return register
+
+
+def work(ops: Sequence[Op]) -> list[Lowering]:
+    return [lowering for op in ops if (lowering := LOWERINGS[op.function]) not in VIEWS]
 
 
 def require(condition: object, reason: str = "PyTorch rejects its operands") -> None:

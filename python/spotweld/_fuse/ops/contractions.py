@@ -84,3 +84,6 @@ def linear(b: Builder, input: Value, weight: Value, bias: Value | None = None) -
     require(input.shape[-1] == weight.shape[1])
     order = layout.row_major(input.rank)
     return _contract(b, input, weight, bias, (order, (0, 1), order), _core.Window())
+
+
+CONTRACTIONS = {conv2d, linear}

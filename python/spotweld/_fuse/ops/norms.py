@@ -134,6 +134,22 @@ def batch_norm(
     return normalize(b, input, weight, bias, running_mean, running_var, None, training, momentum, eps)
 
 
+@lowers(torch.batch_norm, kind=HEAVY)
+def torch_batch_norm(
+    b: Builder,
+    input: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Value:
+    return batch_norm(b, input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
 @lowers(calls.batch_norm_layer, kind=HEAVY)
 def batch_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Value | None) -> Value:
     require_float(x, *((4,) if type(module) is nn.BatchNorm2d else (2, 3)))

@@ -1,0 +1,122 @@
+"""A plan's forward and backward as PyTorch operators, which a compiler calls without looking inside."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spotweld._fuse.plan import Plan, Spec, require_first_derivative
+
+_library = torch.library.Library("spotweld", "FRAGMENT")  # type: ignore[no-untyped-call]
+_lock = threading.Lock()
+# Compiled code names a plan by a string, and does not say when it is dropped. So these live as long as the process.
+_plans: dict[str, Plan] = {}
+
+
+def call(plan: Plan, inputs: list[Tensor]) -> Sequence[Tensor]:
+    if not plan.backward.leaves:
+        return _forward(plan, inputs)[1:]
+    return _Compiled.apply(plan, inputs, *[inputs[leaf] for leaf in plan.backward.leaves])  # type: ignore[no-untyped-call, no-any-return]
+
+
+class _Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, inputs: list[Tensor], *_leaves: Tensor) -> tuple[Tensor, ...]:
+        ctx.plan = plan
+        saved, *outputs = _forward(plan, inputs)
+        return plan.record(ctx, inputs, outputs, saved)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        require_first_derivative()
+        plan: Plan = ctx.plan
+        # Traced here, a change of layout joins the kernel that computes the gradient.
+        seeds = [
+            grad if grad is None or grad.stride() == spec.strides else _empty(spec, grad).copy_(grad)
+            for grad, spec in zip(grads, plan.outputs, strict=True)
+        ]
+        gradients = _apply("backward", len(plan.backward.leaves), _name(plan), list(ctx.saved_tensors), seeds)
+        return None, None, *plan.backward.reached(grads, gradients)
+
+
+def _forward(plan: Plan, inputs: list[Tensor]) -> Sequence[Tensor]:
+    """The saved block, then the outputs."""
+    states = [inputs[index] for index in plan.states]
+    operands = [tensor for index, tensor in enumerate(inputs) if index not in plan.states]
+    return _apply("forward", 1 + len(plan.outputs), _name(plan), operands, states)
+
+
+def _run_forward(name: str, operands: list[Tensor], states: list[Tensor]) -> list[Tensor]:
+    plan = _plans[name]
+    given = list(operands)
+    for index, state in zip(plan.states, states, strict=True):
+        given.insert(index, state)
+    # A compiler guards on sizes and strides, but not on addresses.
+    inputs = plan.conform_inputs(given)
+    outputs, saved = plan.forward(list(map(Tensor.data_ptr, inputs)))
+    for index in plan.states:
+        if inputs[index] is not given[index]:
+            given[index].copy_(inputs[index])
+    return [outputs[0].new_empty(0, dtype=torch.uint8) if saved is None else saved, *outputs]
+
+
+def _trace_forward(name: str, operands: list[Tensor], _states: list[Tensor]) -> list[Tensor]:
+    plan = _plans[name]
+    return [_empty(spec, operands[0]) for spec in (Spec((plan.saved_bytes,), (1,), torch.uint8), *plan.outputs)]
+
+
+def _run_backward(name: str, kept: list[Tensor], grads: list[Tensor | None]) -> list[Tensor]:
+    saved, *tensors = kept
+    return _plans[name].differentiate([saved if saved.numel() else None, *tensors], grads)
+
+
+def _trace_backward(name: str, kept: list[Tensor], _grads: list[Tensor | None]) -> list[Tensor]:
+    return [_empty(spec, kept[0]) for spec in _plans[name].backward.gradients]
+
+
+_PASSES: dict[str, tuple[str, Callable[..., list[Tensor]], Callable[..., list[Tensor]]]] = {
+    "forward": ("str plan, Tensor[] operands, Tensor(a!)[] states", _run_forward, _trace_forward),
+    "backward": ("str plan, Tensor[] kept, Tensor?[] grads", _run_backward, _trace_backward),
+}
+
+
+def _apply(direction: str, results: int, *args: Any) -> Sequence[Tensor]:
+    with _lock:
+        operator = _operator(direction, results)
+    outputs = operator(*args)
+    return outputs if results > 1 else [outputs]
+
+
+@functools.cache
+def _operator(direction: str, results: int) -> Any:
+    """One for each number of results, since a compiler takes no list from an op that overwrites an operand."""
+    name, (parameters, run, trace) = f"{direction}_{results}", _PASSES[direction]
+
+    def unlisted(function: Callable[..., list[Tensor]]) -> Callable[..., Any]:
+        return lambda *args: tuple(function(*args)) if results > 1 else function(*args)[0]
+
+    schema = f"{name}({parameters}) -> ({', '.join(['Tensor'] * results)})"
+    _library.define(schema, tags=torch.Tag.needs_exact_strides)  # type: ignore[no-untyped-call]
+    _library.impl(name, unlisted(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"spotweld::{name}", unlisted(trace), lib=_library)
+    return getattr(torch.ops.spotweld, name).default
+
+
+@functools.cache
+def _name(plan: Plan) -> str:
+    """Inductor's disk cache finds code by its ops' arguments, so the name must tell apart what the plan returns."""
+    results = repr((plan.saved_bytes, plan.outputs, plan.backward.gradients))
+    with _lock:
+        name = f"{len(_plans)}-{hashlib.sha256(results.encode()).hexdigest()[:16]}"
+        _plans[name] = plan
+    return name
+
+
+def _empty(spec: Spec, like: Tensor) -> Tensor:
+    return like.new_empty_strided(spec.shape, spec.strides, dtype=spec.dtype)

@@ -1,0 +1,77 @@
+"""Runs a program on the tensors that a compiler traces with, which have no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from spotweld._fuse import calls, ops
+from spotweld._fuse.compiler import operators
+from spotweld._fuse.lower import Stretch, lower
+from spotweld._fuse.outline import Outline, is_strided
+from spotweld._fuse.program import Op, Program, Refusal, evaluate, fill
+from spotweld._fuse.region import is_transformed
+
+_PLAIN = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+_STORAGE_SPACING = 1 << 48
+
+
+def staged(program: Program, rewrites: Mapping[str, bool]) -> Callable[..., Any]:
+    """It plans when the backend traces it, and so under the grad mode and the autocast of its place in the graph."""
+    choices: dict[object, Stretch | None] = {}  # A backend traces several times.
+
+    def choose(position: int, values: list[Any]) -> Stretch | None:
+        outlines = _outlines(values, program, position)
+        key = position, calls.modes(), tuple(outlines)
+        if key not in choices:
+            try:
+                choices[key] = lower(program, position, outlines, rewrites, _require_gain)
+            except Refusal:
+                choices[key] = None
+        return choices[key]
+
+    def spotweld_program(*tensors: Tensor) -> Any:
+        values: list[Any] = [*tensors, *[None] * (len(program.last_use) - len(tensors))]
+        plain = not is_transformed() and all(type(tensor) in _PLAIN and is_strided(tensor) for tensor in tensors)
+        position = 0
+        while position < len(program.ops):
+            if plain and (stretch := choose(position, values)):
+                outputs = operators.call(stretch.plan, [values[register] for register in stretch.inputs])
+                for register, output in zip(stretch.outputs, outputs, strict=True):
+                    values[register] = output
+                position = stretch.stop
+            else:
+                evaluate(program.ops[position], values)
+                position += 1
+        return fill(program.result, values.__getitem__)
+
+    return spotweld_program
+
+
+def _require_gain(stretch: list[Op]) -> None:
+    """The compiler fuses all else itself, also with what comes before and after."""
+    work = ops.work(stretch)
+    if len(work) < 2 or ops.CONTRACTIONS.isdisjoint(work):
+        raise Refusal("it fuses nothing with a convolution or a linear layer")
+
+
+def _outlines(values: list[Any], program: Program, position: int) -> list[Outline | None]:
+    """Each storage gets a made-up, aligned address. Reading a symbolic size makes the compiler guard on its value."""
+    starts: dict[int, int] = {}
+
+    def outline(tensor: Tensor) -> Outline:
+        start = starts.setdefault(tensor.untyped_storage()._cdata, (len(starts) + 1) * _STORAGE_SPACING)
+        shape, strides = tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
+        address = start + int(tensor.storage_offset()) * tensor.element_size()
+        return Outline(shape, strides, tensor.dtype, tensor.device, tensor.requires_grad, address)
+
+    with torch._C.DisableTorchFunction():
+        return [
+            outline(value) if value is not None and program.last_use[register] >= position else None
+            for register, value in enumerate(values)
+        ]

@@ -1,0 +1,169 @@
+"""`torch.compile(spotweld.fuse(model))`: plans run inside the compiled graph, and the compiler takes the rest."""
+
+import copy
+
+import pytest
+import torch
+import torch._inductor.config
+from comparison import EXACT, Net, block, disturb, randn, step, twins
+from torch import nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+import spotweld
+from spotweld._fuse.plan import Plan
+
+
+@pytest.fixture(autouse=True)
+def forget_compiled_code():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Grows by one for each plan's forward pass."""
+    log, forward = [], Plan.forward
+    monkeypatch.setattr(Plan, "forward", lambda plan, *args: log.append(plan) or forward(plan, *args))
+    return log
+
+
+def compiled_twins(model, backend="aot_eager", fullgraph=True, dynamic=None, **options):
+    fused, plain = twins(model, **options)
+    fused.compile(backend=backend, fullgraph=fullgraph, dynamic=dynamic)
+    return fused, plain
+
+
+def assert_same(fused, plain, *inputs):
+    torch.testing.assert_close(step(fused, *inputs), step(plain, *inputs), **EXACT)
+
+
+def mixed():
+    """Two plans, around ops that Spotweld does not know."""
+
+    def forward(m, x):
+        y = m.first(x)
+        return 2 - m.second(m.depthwise(y).sin() + y) / 3
+
+    return Net(forward, first=block(8), depthwise=nn.Conv2d(8, 8, 3, padding=1, groups=8), second=block(8))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})  # These take long.
+def test_plans_run_inside_one_graph(backend, plans):
+    models = compiled_twins(mixed(), backend)
+    for _ in range(2):
+        assert_same(*models, randn(3, 8, 5, 5))
+    assert len(plans) == 4 and len(set(plans)) == 2
+
+
+def test_changes_of_mode_and_weights(plans):
+    models, x = compiled_twins(block()), randn(3, 4, 5, 5)
+    for training, grad in [(True, True), (False, True), (False, False), (True, False), (True, True)]:
+        for model in models:
+            model.train(training)[0].weight.data.mul_(1.5)
+        with torch.set_grad_enabled(grad):
+            assert_same(*models, x)
+    assert len(plans) == 5
+
+
+def test_a_misaligned_input(plans):
+    models, memory = compiled_twins(block()), randn(301, grad=False)
+    for start in (0, 1):
+        assert_same(*models, memory[start : start + 300].view(3, 4, 5, 5))
+    assert len(plans) == 2
+
+
+def test_two_calls_and_a_retained_graph(plans):
+    x, results = randn(3, 4, 5, 5), []
+    for model in compiled_twins(Net(lambda m, x: m.block(x).sin() * m.block(x), block=block().eval())):
+        y = model(x).sin().sum()
+        results.append([torch.autograd.grad(y, [x, *model.parameters()], retain_graph=True) for _ in range(2)])
+    torch.testing.assert_close(*results, **EXACT)
+    assert len(plans) == 2
+
+
+def test_a_compiled_function_fuses_only_the_fused_model(plans):
+    (fused, plain), other, x = twins(block()), block().double().eval(), randn(3, 4, 5, 5)
+    got = torch.compile(lambda x: other(fused(other(x))), backend="aot_eager", fullgraph=True)(x)
+    torch.testing.assert_close(got, other(plain(other(x))), **EXACT)
+    assert [len(plan.backward.leaves) for plan in plans] == [1 + len(list(fused.parameters()))]
+
+
+def test_excluded_modules_stay_with_the_compiler(plans):
+    models = compiled_twins(nn.Sequential(block(), nn.Sequential(block(), block())), exclude=["1.0"])
+    assert_same(*models, randn(3, 4, 5, 5))
+    assert [len(plan.backward.leaves) for plan in plans] == [1 + len(list(block().parameters()))] * 2
+
+
+@pytest.mark.parametrize("model", [nn.Conv2d(4, 4, 1), nn.Sequential(nn.BatchNorm2d(4), nn.ReLU())])
+def test_the_compiler_keeps_what_has_no_contraction_to_fuse_with(model, plans):
+    assert_same(*compiled_twins(model), randn(3, 4, 5, 5))
+    assert not plans
+
+
+def test_new_sizes_get_plans_until_dynamo_would_stop_recompiling(plans):
+    models, counts = compiled_twins(block()), []
+    with torch._dynamo.config.patch(recompile_limit=4):
+        for batch in (3, 2, 4, 5, 6, 7):
+            assert_same(*models, randn(batch, 4, 5, 5))
+            counts.append(len(plans))
+    assert counts == [1, 2, 2, 2, 2, 2]
+
+
+def test_dynamic_sizes_stay_dynamic(plans):
+    models = compiled_twins(block(), dynamic=True)
+    assert_same(*models, randn(3, 4, 5, 5))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(*models, randn(2, 4, 6, 6))
+    assert not plans
+
+
+def test_graph_breaks(plans):
+    def forward(m, x):
+        y = m.layers(x)
+        return y * y.detach().abs().max().tolist() ** -1
+
+    layers = [nn.Sequential(nn.Conv2d(4, 4, 2 * size + 1, padding=size), nn.Tanh()) for size in range(12)]
+    model = nn.Sequential(*[Net(forward, layers=each) for each in layers])
+    assert_same(*compiled_twins(model, "eager", fullgraph=False), randn(3, 4, 5, 5))
+    assert plans
+
+
+def test_a_checkpoint_updates_statistics_as_under_the_compiler_alone():
+    model = Net(lambda m, x: m.last(checkpoint(m.first, x, use_reentrant=False)), first=block(), last=block())
+    fused, plain = compiled_twins(model)
+    plain.compile(backend="aot_eager", fullgraph=True)
+    assert_same(fused, plain, randn(3, 4, 5, 5))
+
+
+def test_a_strict_export_has_no_plan():
+    program = torch.export.export(spotweld.fuse(block().eval()), (torch.randn(3, 4, 5, 5),), strict=True)
+    assert "spotweld" not in " ".join(str(node.target) for node in program.graph.nodes)
+
+
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [
+        ("cpu", {"backend": "aot_eager"}),
+        pytest.param("cuda", {}, marks=pytest.mark.gpu),
+        pytest.param("cuda", {"mode": "reduce-overhead"}, marks=pytest.mark.gpu),
+    ],
+)
+def test_under_autocast_it_is_as_accurate_as_pytorch(device, options, plans):
+    model = disturb(mixed()).to(device, memory_format=torch.channels_last)
+    model.first[2] = model.second[2] = nn.SiLU()  # A ReLU that flips would swamp the errors.
+    exact = Net(lambda m, x: m.inner(x.double()), inner=copy.deepcopy(model).double())
+    plain = Net(torch.autocast(device, torch.bfloat16)(lambda m, x: m.inner(x)), inner=model)
+    fused = copy.deepcopy(plain)
+    spotweld.fuse(fused.inner).compile(fullgraph=True, **options)
+
+    def vectors(subject, x):
+        parts = [tree_leaves(part) for part in step(subject, x).values()]
+        return [torch.cat([each.double().flatten() for each in part]) for part in parts]
+
+    for _ in range(3):  # The third call replays a CUDA graph.
+        torch.compiler.cudagraph_mark_step_begin()
+        x = torch.randn(8, 8, 12, 12, device=device).requires_grad_()
+        for ours, theirs, want in zip(*[vectors(subject, x) for subject in (fused, plain, exact)], strict=True):
+            assert (ours - want).norm() <= 1.5 * (theirs - want).norm()
+    assert len(set(plans)) == 2
