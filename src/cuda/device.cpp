@@ -6,14 +6,11 @@
 #include "cuda/driver.hpp"
 
 namespace spotweld::cuda {
-namespace {
 
 struct LoadedKernel {
   void* function = nullptr;
   int shared_bytes = 0;
 };
-
-}  // namespace
 
 struct Device::State {
   void* context = nullptr;

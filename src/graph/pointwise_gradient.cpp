@@ -71,7 +71,7 @@ Gradients pointwise_gradients(Tensor y, Tensor g) {
 #define SPOTWELD_CASE(op, name, arity, result, value, list) \
   case op:                                                  \
     return {SPOTWELD_UNPACK list};
-    SPOTWELD_POINTWISE_OPS(SPOTWELD_CASE)
+    SPOTWELD_POINTWISE_OPS(SPOTWELD_CASE)  // NOLINT(bugprone-branch-clone): some ops share a gradient.
     default:
       return {g};  // A cast's.
   }

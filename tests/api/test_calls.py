@@ -220,7 +220,11 @@ def with_a_tangent(call, x):
 @pytest.mark.parametrize(
     ("use", "message"),
     [
-        (torch.jit.trace, "x is being traced"),
+        pytest.param(
+            lambda call, x: torch.jit.trace(call, x),
+            "x is being traced",
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript"),
+        ),
         (lambda call, x: make_fx(call)(x), "x is being traced"),
         (lambda call, x: torch.vmap(call)(x[None]), "x has no memory of its own"),
         (lambda call, x: call(FakeTensorMode().from_tensor(x)), "x has no memory of its own"),

@@ -192,7 +192,9 @@ class Purity:
         if event not in ("call", "c_call") or _is_trusted(module):
             return
         if _package(module) == "torch":
-            if frame.f_code.co_name not in _TRUSTED_FUNCTIONS:
+            if frame.f_code.co_name == "__instancecheck__":  # That of a process group imports other modules.
+                self._unvetted = frame
+            elif frame.f_code.co_name not in _TRUSTED_FUNCTIONS:
                 raise Refusal(f"it calls {module}.{frame.f_code.co_name}")
         elif event == "c_call":
             name = callee.__name__

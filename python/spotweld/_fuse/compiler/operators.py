@@ -22,7 +22,7 @@ _plans: dict[str, Plan] = {}
 def call(plan: Plan, inputs: list[Tensor]) -> Sequence[Tensor]:
     if not plan.backward.leaves:
         return _forward(plan, inputs)[1:]
-    return _Compiled.apply(plan, inputs, *[inputs[leaf] for leaf in plan.backward.leaves])  # type: ignore[no-untyped-call, no-any-return]
+    return _Compiled.apply(plan, inputs, *[inputs[leaf] for leaf in plan.backward.leaves])  # type: ignore[no-any-return]
 
 
 class _Compiled(torch.autograd.Function):
