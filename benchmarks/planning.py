@@ -83,10 +83,13 @@ def stream(name: str, model: nn.Module, count: int) -> None:
 
 
 def depth() -> None:
-    for factor in (1, 10):
+    def second_size_ms(factor: int) -> float:
         model = spotweld.fuse(resnet([factor * blocks for blocks in (3, 4, 6, 3)]))
         call_ms(model, (256, 3, 224, 224))
-        milliseconds = min(call_ms(model, (256 - less, 3, 224, 224)) for less in (1, 2, 3))
+        return call_ms(model, (255, 3, 224, 224))
+
+    for factor in (1, 10):
+        milliseconds = min(second_size_ms(factor) for _ in range(4))  # Only the first compiles.
         print(f"ResNet-50's blocks x{factor}: a new batch size takes {milliseconds:.0f} ms")
 
 
