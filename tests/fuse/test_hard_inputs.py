@@ -36,12 +36,19 @@ def test_more_axes_than_a_graph_has():
     assert_same_step(fused, plain, randn(*[2] * 8, 3))
 
 
-@pytest.mark.parametrize(("dtype", "mean"), [(torch.float32, 1e5), (torch.float16, 200)])
-def test_a_large_mean_from_a_convolution(dtype, mean):
+@pytest.mark.parametrize(
+    ("device", "dtype", "mean"),
+    [
+        ("cpu", torch.float32, 1e5),
+        ("cpu", torch.float16, 200),
+        pytest.param("cuda", torch.float16, 200, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_large_mean_from_a_convolution(device, dtype, mean):
     model = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8))
     nn.init.dirac_(model[0].weight)
-    x = (mean + torch.randn(16, 8, 16, 16)).to(dtype)
-    assert_one_plan(spotweld.fuse(model.to(dtype)), x)
+    x = (mean + torch.randn(16, 8, 16, 16)).to(device, dtype)
+    assert_one_plan(spotweld.fuse(model.to(device, dtype)), x)
     assert (model(x).float().std((0, 2, 3)) - 1).abs().max() < 0.01
 
 
@@ -65,27 +72,27 @@ def test_degenerate_statistics(degenerate, training, gram):
     torch.testing.assert_close(step(fused, x), step(plain, x), **EXACT)  # NaN would not pass.
 
 
-def test_sums_beyond_the_range_of_fp16():
-    model = spotweld.fuse(nn.Sequential(nn.BatchNorm2d(8), nn.AdaptiveAvgPool2d(1)))
-    x = (1000 + 300 * torch.randn(4, 8, 32, 32)).half()
+def test_sums_beyond_the_range_of_fp16(device):
+    model = spotweld.fuse(nn.Sequential(nn.BatchNorm2d(8), nn.AdaptiveAvgPool2d(1))).to(device)
+    x = (1000 + 300 * torch.randn(4, 8, 32, 32)).half().to(device)
     model[0].bias.data.fill_(100)
     assert_one_plan(model, x)
     y = model(x)
     y.backward(torch.full_like(y, 30_000))
     assert (y - 100).abs().max() < 0.25
     torch.testing.assert_close(model[0].running_var, (0.9 + 0.1 * x.double().var((0, 2, 3))).float())
-    torch.testing.assert_close(model[0].bias.grad, torch.full((8,), 120_000.0), rtol=2**-10, atol=0)
+    torch.testing.assert_close(model[0].bias.grad.cpu(), torch.full((8,), 120_000.0), rtol=2**-10, atol=0)
 
 
 @GRAM
-def test_a_step_that_overflows_is_skipped_and_leaves_no_trace(gram):
-    model = spotweld.fuse(disturb(bottleneck()), rewrites={"gram": gram})
-    spared, x, seed = copy.deepcopy(model), torch.randn(X), torch.randn(4, 12, 5, 5)
+def test_a_step_that_overflows_is_skipped_and_leaves_no_trace(device, gram):
+    model = spotweld.fuse(disturb(bottleneck()).to(device), rewrites={"gram": gram})
+    spared, x, seed = copy.deepcopy(model), torch.randn(X).to(device), torch.randn(4, 12, 5, 5).to(device)
 
     def train(subject, scale):
-        optimizer, scaler = torch.optim.SGD(subject.parameters(), 0.1), torch.amp.GradScaler("cpu", scale)
+        optimizer, scaler = torch.optim.SGD(subject.parameters(), 0.1), torch.amp.GradScaler(device, scale)
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(device, torch.float16):
             y = subject(x)
         scaler.scale((y * seed).sum()).backward()
         scaler.step(optimizer)
