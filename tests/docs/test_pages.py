@@ -1,0 +1,110 @@
+"""The README and the pages under docs/: their Python examples run, and their links lead somewhere."""
+
+import ast
+import inspect
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+import spotweld
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
+SIGNATURE = re.compile(r"([A-Z]\w+)\(.*\*,.*\)\n", re.DOTALL)
+
+MODEL = """
+from collections import OrderedDict
+import spotweld, torch
+from torch import nn
+
+backbone = nn.Sequential(OrderedDict(stem=nn.Conv2d(8, 16, 3), norm=nn.BatchNorm2d(16), relu=nn.ReLU()))
+model = nn.Sequential(OrderedDict(backbone=backbone, head=nn.Conv2d(16, 8, 1))).to(device)
+x = torch.randn(4, 8, 9, 9, device=device)
+"""
+# What a page takes for granted. It runs before each example, since an example may reuse a name for something else.
+PRELUDES = {
+    "README.md": f"""{MODEL}
+images = torch.ones(32, 64, 56, 56, dtype=torch.float16, device=device)
+weights = torch.ones(128, 64, 3, 3, dtype=torch.float16, device=device)
+""",
+    "docs/distributed.md": f"""{MODEL}
+if device == "cpu":
+    del backbone.norm  # PyTorch's DDP refuses a SyncBatchNorm there.
+rank, world_size, image = 0, 1, torch.randn(2, 256, 6, 6)
+""",
+    "docs/fuse.md": MODEL,
+    "docs/gram.md": MODEL,
+}
+
+
+def examples(page):
+    """Each one's code, after as many empty lines as make a traceback point into the page."""
+    text = (ROOT / page).read_text()
+    fences = [fence for fence in FENCE.finditer(text) if fence[1] == "python"]
+    return ["\n" * text.count("\n", 0, fence.start(2)) + textwrap.dedent(fence[2]) for fence in fences]
+
+
+def prose(path):
+    return FENCE.sub("", path.read_text())
+
+
+def anchors(path):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def assert_signature(name, code):
+    parameters = inspect.signature(getattr(spotweld.nn, name)).parameters.values()
+    actual = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+    written, expected = (ast.unparse(ast.parse(f"def {text}: ...")) for text in (code.strip(), f"{name}{actual}"))
+    assert written == expected
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+def test_its_examples_run(page, device, request):
+    if page == "docs/distributed.md":
+        request.getfixturevalue("one_rank")
+    torch.manual_seed(0)
+    names = {"device": device}
+    for code in examples(page):
+        if signature := SIGNATURE.fullmatch(code.lstrip()):
+            assert_signature(signature[1], code)
+        else:
+            exec(PRELUDES.get(page, ""), names)
+            exec(compile(code.replace('"cuda"', f'"{device}"'), ROOT / page, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_example_hides_behind_another_fence(page):
+    assert {fence[1] for fence in FENCE.finditer((ROOT / page).read_text())} <= {
+        "python",
+        "sh",
+        "cpp",
+        "cmake",
+        "json",
+        "",
+    }
+    assert not re.search("```|~~~", prose(ROOT / page))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_its_links_resolve(page):
+    def resolves(link):
+        file, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / file if file else ROOT / page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?://)([^)\s]+)", prose(ROOT / page))
+    assert [link for link in links if not resolves(link)] == []
