@@ -7,6 +7,7 @@ import torch
 import torch._inductor.config
 from comparison import EXACT, Net, block, disturb, randn, step, twins
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -47,7 +48,7 @@ def mixed():
     return Net(forward, first=block(8), depthwise=nn.Conv2d(8, 8, 3, padding=1, groups=8), second=block(8))
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})  # These take long.
 def test_plans_run_inside_one_graph(backend, plans):
     models = compiled_twins(mixed(), backend)
@@ -101,13 +102,30 @@ def test_the_compiler_keeps_what_has_no_contraction_to_fuse_with(model, plans):
     assert not plans
 
 
-def test_new_sizes_get_plans_until_dynamo_would_stop_recompiling(plans):
+def test_new_sizes_get_plans_for_half_of_dynamos_recompilations(plans):
     models, counts = compiled_twins(block()), []
     with torch._dynamo.config.patch(recompile_limit=4):
         for batch in (3, 2, 4, 5, 6, 7):
             assert_same(*models, randn(batch, 4, 5, 5))
             counts.append(len(plans))
     assert counts == [1, 2, 2, 2, 2, 2]
+
+
+@torch.no_grad()
+def test_new_sizes_leave_recompilations_for_other_causes():
+    models = compiled_twins(nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU()))
+    for batch in (2, 3, 4, 5, 6, 7, 8, 1):
+        assert_same(*models, randn(batch, 4, 5, 5, grad=False))
+    for batch in (2, 1):
+        assert_same(*models, randn(batch, 4, 5, 5))
+
+
+@torch.no_grad()
+def test_sizes_stay_dynamic_where_there_is_no_plan():
+    models = compiled_twins(nn.Conv2d(4, 4, 1))
+    for batch, stance in [(2, "default"), (3, "default"), (4, "fail_on_recompile")]:
+        with torch.compiler.set_stance(stance):
+            assert_same(*models, randn(batch, 4, 5, 5))
 
 
 def test_dynamic_sizes_stay_dynamic(plans):
@@ -125,8 +143,65 @@ def test_graph_breaks(plans):
 
     layers = [nn.Sequential(nn.Conv2d(4, 4, 2 * size + 1, padding=size), nn.Tanh()) for size in range(12)]
     model = nn.Sequential(*[Net(forward, layers=each) for each in layers])
-    assert_same(*compiled_twins(model, "eager", fullgraph=False), randn(3, 4, 5, 5))
+    assert_same(*compiled_twins(model, fullgraph=False), randn(3, 4, 5, 5))
     assert plans
+
+
+def with_feature():
+    return Net(lambda m, x: (y := m.first(x), m.last(y) + y.sin()), first=block(), last=block())
+
+
+def gradients_at_a_feature(model, x):
+    feature, y = model(x)
+    (first,) = torch.autograd.grad(y.sin().sum(), feature, create_graph=True)
+    return first.detach(), torch.autograd.grad(first.square().sum(), x)[0]
+
+
+def test_the_eager_backend_keeps_all_of_autograd(plans):
+    x = randn(3, 4, 5, 5)
+    torch.testing.assert_close(
+        *[gradients_at_a_feature(m, x) for m in compiled_twins(with_feature(), "eager")], **EXACT
+    )
+    assert not plans
+
+
+@torch._dynamo.config.patch(trace_autograd_ops=True)
+def test_a_graph_that_differentiates_itself():
+    (fused, plain), x = twins(with_feature().eval()), randn(3, 4, 5, 5)
+    got = torch.compile(gradients_at_a_feature, backend="aot_eager", fullgraph=True)(fused, x)
+    torch.testing.assert_close(got, gradients_at_a_feature(plain, x), **EXACT)
+
+
+def test_forward_mode_in_the_graph():
+    def tangent(m, x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(m.layers(forward_ad.make_dual(x, x.sin()))).tangent
+
+    model = Net(tangent, layers=nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh()))
+    (fused, plain), x = compiled_twins(model), randn(3, 4, 5, 5, grad=False)
+    torch.testing.assert_close(fused(x), plain(x), **EXACT)
+
+
+def test_a_detached_branch_adds_nothing_to_the_gradients(plans):
+    model = Net(lambda m, x: (y := m.block(x), (y * 0).sqrt().detach()), block=block())
+    assert_same(*compiled_twins(model), randn(3, 4, 5, 5))
+    assert len(plans) == 1
+
+
+def test_annotated_ops_stay_with_the_compiler(plans):
+    def forward(m, x):
+        with torch.fx.traceback.annotate({"stage": 0}):
+            y = m.first(x)
+        return m.last(y)
+
+    assert_same(*compiled_twins(Net(forward, first=block(), last=block())), randn(3, 4, 5, 5))
+    assert [len(plan.backward.leaves) for plan in plans] == [1 + len(list(block().parameters()))]
+
+
+@torch._functorch.config.patch(bundled_autograd_cache=True)  # As `aot_compile` sets it.
+def test_precompiled_code_has_no_plan(plans):
+    assert_same(*compiled_twins(block()), randn(3, 4, 5, 5))
+    assert not plans
 
 
 def test_a_checkpoint_updates_statistics_as_under_the_compiler_alone():

@@ -67,9 +67,10 @@ class _Backend:
 def _may_fix_sizes(inputs: list[Any]) -> bool:
     """A plan is for one size. After a smaller last batch Dynamo would use a graph for all sizes, and so lose the plans.
 
-    So the sizes are fixed again, unless the user asked for dynamic ones or Dynamo is about to stop recompiling.
+    So the sizes are fixed again, unless the user asked for dynamic ones. Half of Dynamo's recompilations are left for
+    other causes, since under `fullgraph` it is an error to run out.
     """
     config, compilation = torch._dynamo.config, CompileContext.current_compile_id()
     earlier = (compilation and compilation.frame_compile_id) or 0
     marked = any(getattr(tensor, "_dynamo_dynamic_indices", None) for tensor in inputs)
-    return config.assume_static_by_default and not marked and earlier + 2 < config.recompile_limit
+    return config.assume_static_by_default and not marked and earlier < config.recompile_limit // 2

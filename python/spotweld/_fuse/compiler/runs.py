@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from torch import Tensor, fx
+from torch import Tensor, autograd, fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
@@ -51,16 +51,36 @@ def replace(module: fx.GraphModule, may_fix_sizes: bool) -> None:
     def read(nodes: Iterable[fx.Node]) -> _Run:
         return {node: call for node in nodes if (call := _call(node, may_fix_sizes))}
 
-    known = read(module.graph.nodes)
+    if any(map(_differentiates, module.graph.nodes)):
+        return
+    known = read(module.graph.nodes).keys() - _cut_off(module.graph)
     # FX's own iterator starts over when it is exhausted, so `groupby` needs a list.
     for rewrites, nodes in groupby(list(module.graph.nodes), lambda n: n.meta[REWRITES] if n in known else None):
         if rewrites is None:
             continue
         # Each replacement changes the operands of later nodes, so those are read again.
-        for part in _parts(read(nodes)):
-            if any(LOWERINGS[known[node].function] in CONTRACTIONS for node in part):
-                _replace(read(part), rewrites)
+        for run in map(read, _parts(read(nodes))):
+            if any(LOWERINGS[call.function] in CONTRACTIONS for call in run.values()):
+                _replace(run, rewrites)
     module.recompile()
+
+
+def _differentiates(node: fx.Node) -> bool:
+    """A graph that does may want what no plan gives: a gradient from inside it, a second one, or a tangent."""
+    return node.target is autograd.grad or getattr(node.target, "__name__", None) == "_enter_dual_level"
+
+
+def _cut_off(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that require a gradient but get none. A plan would give them zeros, and zero times infinity is NaN."""
+
+    def requires_grad(node: fx.Node) -> bool:
+        return getattr(node.meta.get(EXAMPLE), "requires_grad", True)
+
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node.users and requires_grad(node) and all(user in found or not requires_grad(user) for user in node.users):
+            found.add(node)
+    return found
 
 
 def _parts(run: _Run) -> Iterator[list[fx.Node]]:
@@ -75,6 +95,8 @@ def _parts(run: _Run) -> Iterator[list[fx.Node]]:
 
 def _call(node: fx.Node, may_fix_sizes: bool) -> _Call | None:
     if REWRITES not in node.meta or node.op not in ("call_function", "call_method") or not node.all_input_nodes:
+        return None
+    if node.meta.get("custom"):  # An annotation, such as the op's stream, which a plan would lose.
         return None
     examples = [each.meta.get(EXAMPLE) for each in (node, *node.all_input_nodes)]
     if not all(type(example) is FakeTensor and is_strided(example) for example in examples):

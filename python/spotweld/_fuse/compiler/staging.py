@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -17,7 +18,8 @@ from spotweld._fuse.outline import Outline, is_strided
 from spotweld._fuse.program import Op, Program, Refusal, evaluate, fill
 from spotweld._fuse.region import is_transformed
 
-_PLAIN = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+_TRACED = (FakeTensor, FunctionalTensor)
+_PLAIN = (Tensor, nn.Parameter, *_TRACED)
 _STORAGE_SPACING = 1 << 48
 
 
@@ -37,12 +39,12 @@ def staged(program: Program, rewrites: Mapping[str, bool]) -> Callable[..., Any]
 
     def spotweld_program(*tensors: Tensor) -> Any:
         values: list[Any] = [*tensors, *[None] * (len(program.last_use) - len(tensors))]
-        plain = not is_transformed() and all(type(tensor) in _PLAIN and is_strided(tensor) for tensor in tensors)
-        position = 0
+        position, may_plan = 0, _may_plan(tensors)
         while position < len(program.ops):
-            if plain and (stretch := choose(position, values)):
-                outputs = operators.call(stretch.plan, [values[register] for register in stretch.inputs])
-                for register, output in zip(stretch.outputs, outputs, strict=True):
+            if may_plan and (stretch := choose(position, values)):
+                inputs = [values[register] for register in stretch.inputs]
+                _fix_sizes(inputs)
+                for register, output in zip(stretch.outputs, operators.call(stretch.plan, inputs), strict=True):
                     values[register] = output
                 position = stretch.stop
             else:
@@ -53,6 +55,28 @@ def staged(program: Program, rewrites: Mapping[str, bool]) -> Callable[..., Any]
     return spotweld_program
 
 
+def _may_plan(tensors: Sequence[Tensor]) -> bool:
+    # A backend that runs the graph as it is, such as "eager", promises gradients at every tensor and to any order.
+    if not any(type(tensor) in _TRACED for tensor in tensors):
+        return False
+    # Precompiled code is loaded without being traced again, in a process that lacks the plans.
+    if is_transformed() or should_bundle_autograd_cache():
+        return False
+    return all(type(tensor) in _PLAIN and is_strided(tensor) for tensor in tensors)
+
+
+def _fix_sizes(tensors: list[Tensor]) -> None:
+    """Converting a symbolic size makes the compiler guard on its value."""
+    for tensor in tensors:
+        for size in (*tensor.shape, *tensor.stride()):
+            int(size)
+
+
+def _example(size: Any) -> int:
+    """The size in this call, without a guard: what gets no plan stays dynamic."""
+    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+
+
 def _require_gain(stretch: list[Op]) -> None:
     """The compiler fuses all else itself, also with what comes before and after."""
     work = ops.work(stretch)
@@ -61,13 +85,13 @@ def _require_gain(stretch: list[Op]) -> None:
 
 
 def _outlines(values: list[Any], program: Program, position: int) -> list[Outline | None]:
-    """Each storage gets a made-up, aligned address. Reading a symbolic size makes the compiler guard on its value."""
+    """Each storage gets a made-up, aligned address."""
     starts: dict[int, int] = {}
 
     def outline(tensor: Tensor) -> Outline:
         start = starts.setdefault(tensor.untyped_storage()._cdata, (len(starts) + 1) * _STORAGE_SPACING)
-        shape, strides = tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
-        address = start + int(tensor.storage_offset()) * tensor.element_size()
+        shape, strides = tuple(map(_example, tensor.shape)), tuple(map(_example, tensor.stride()))
+        address = start + _example(tensor.storage_offset()) * tensor.element_size()
         return Outline(shape, strides, tensor.dtype, tensor.device, tensor.requires_grad, address)
 
     with torch._C.DisableTorchFunction():
