@@ -74,7 +74,7 @@ def _fix_sizes(tensors: list[Tensor]) -> None:
 
 def _example(size: Any) -> int:
     """The size in this call, without a guard: what gets no plan stays dynamic."""
-    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+    return int(size if isinstance(size, int) else size.node.hint)
 
 
 def _require_gain(stretch: list[Op]) -> None:
