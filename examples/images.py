@@ -18,6 +18,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from tqdm import tqdm
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+TEST_FOLDERS = ("val", "valid", "validation", "test")
 
 
 class DataError(Exception):
@@ -53,14 +54,17 @@ def load(source: str, size: int) -> tuple[Images, Images]:
             raise DataError("install the package dataset-fashion-mnist, or name a folder with its four .gz files")
         source = str(DEBIAN_FASHION_MNIST)
     folder = Path(source)
-    if not folder.is_dir():
-        raise DataError(f"{source} is not a folder, nor 'digits' or 'fashion-mnist'")
+    if not source or not folder.is_dir():
+        raise DataError(f"{source!r} is not a folder, nor 'digits' or 'fashion-mnist'")
     if any(folder.glob("*-ubyte.gz")):
         return read_mnist(folder, "train"), read_mnist(folder, "t10k")
-    for test in (folder / "val", folder / "test"):
-        if (folder / "train").is_dir() and test.is_dir():
-            classes = class_names(folder / "train")
-            return read_folder(folder / "train", classes, size), read_folder(test, classes, size)
+    train = folder / "train"
+    for test in (folder / name for name in TEST_FOLDERS):
+        if train.is_dir() and test.is_dir():
+            classes = class_names(train)
+            return read_folder(train, classes, size), read_folder(test, classes, size)
+    if train.is_dir() and subfolders(train):  # Without subfolders it may be the class of trains.
+        raise DataError(f"{folder} has train/, so it needs one of {', '.join(TEST_FOLDERS)} too")
     return hold_out(read_folder(folder, class_names(folder), size))
 
 

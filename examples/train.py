@@ -102,8 +102,8 @@ def accuracy(model: nn.Module, data: Images, recipe: Recipe) -> float:
 
 def at_least(lowest: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
-        if int(text) < lowest:
-            raise argparse.ArgumentTypeError(f"must be at least {lowest}")
+        if not lowest <= int(text) < 2**63:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}, and fit in 63 bits")
         return int(text)
 
     return integer
@@ -127,6 +127,8 @@ def main() -> None:
     recipe = Recipe(args.model, args.epochs, args.batch, args.image_size, args.seed)
     try:
         train, test = (images.to(DEVICE) for images in load(args.data, recipe.image_size))
+        if len(train) < 2:
+            raise DataError("batch norm needs at least two training images")
     except DataError as error:
         parser.exit(1, f"error: {error}\n")
 

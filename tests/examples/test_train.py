@@ -56,9 +56,9 @@ def write_idx(path, array):
     )
 
 
-def write_mnist(root):
+def write_mnist(root, train=48):
     """Dark images of class 0, and bright ones of class 1."""
-    for part, count in (("train", 48), ("t10k", 10)):
+    for part, count in (("train", train), ("t10k", 10)):
         labels = np.arange(count, dtype=np.uint8) % 2
         noise = np.random.default_rng(count).integers(0, 60, (count, 28, 28), dtype=np.uint8)
         write_idx(root / f"{part}-images-idx3-ubyte.gz", noise + 180 * labels[:, None, None])
@@ -106,6 +106,7 @@ LABELS = "t10k-labels-idx1-ubyte.gz"
         (lambda root: cut(root / "train-images-idx3-ubyte.gz"), "cannot read .*train-images"),
         (lambda root: (root / LABELS).unlink(), "cannot read .*t10k-labels"),
         (lambda root: write_idx(root / LABELS, np.zeros(9, np.uint8)), "10 images but 9 labels"),
+        (lambda root: write_mnist(root, train=1), "at least two training images"),
         (lambda root: write_idx(root / LABELS, np.zeros((5, 2), np.uint8)), "t10k-labels.* is not a whole IDX file"),
     ],
 )
@@ -122,6 +123,7 @@ def test_bad_mnist_files(train, tmp_path, damage, message):
         (lambda root: (root / "train/green").mkdir(), "green holds no images"),
         (lambda root: (root / "val/red").rename(root / "val/pink"), "pink is not a class of the training set"),
         (lambda root: (root / "train/red").rename(root / "red"), "at least two classes, but has 1"),
+        (lambda root: (root / "val").rename(root / "dev"), "has train/, so it needs one of val, valid"),
         (lambda root: root.rename(root.with_name("moved")), "is not a folder"),
     ],
 )

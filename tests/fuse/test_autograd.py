@@ -268,3 +268,26 @@ def test_backward_does_not_read_a_parameter_that_pytorch_would_not() -> None:
             model.b.add_(1)
         gradients.append(torch.autograd.grad(y.sum(), x))
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize(
+    "pole",
+    [torch.sqrt, torch.rsqrt, torch.reciprocal, lambda y: 2 / y, lambda y: (y + 1) / y, lambda y: (2 * y).sqrt_()],
+)
+@pytest.mark.parametrize("used", [0, 1])
+def test_a_pole_in_an_unused_output_spoils_no_gradient(pole, used):
+    def forward(m, x):
+        y = m.first(x)
+        early, good, late = pole(0 * y), m.second(y).relu(), pole(0 * y)
+        return (good, early) if used == 0 else (late + 1, good)
+
+    model = Net(forward, first=block(), second=block())
+    assert_same(lambda model, x: loss(model(x)[used]).backward(), model)
+
+
+def test_a_pole_before_every_output_stays_in_the_plan():
+    def forward(m, x):
+        y = m.first(x).sigmoid().sqrt()
+        return m.second(y), y / 2
+
+    check(Net(forward, first=block(), second=block()), randn(3, 4, 5, 5))

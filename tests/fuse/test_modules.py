@@ -164,6 +164,8 @@ def test_bad_arguments():
         spotweld.fuse(block(), rewrites={"grem": False})
     with pytest.raises(TypeError, match="True or False"):
         spotweld.fuse(block(), rewrites={"gram": "off"})
+    with pytest.raises(TypeError, match="must map names"):
+        spotweld.fuse(block(), rewrites=["gram"])
 
 
 def test_imports_stay_light():

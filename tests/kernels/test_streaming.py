@@ -166,6 +166,7 @@ def test_int64_counter(device: str, count: int) -> None:
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("large")
 def test_more_than_two_billion_elements() -> None:
     """Too large for the oracle. All samples but the last are equal, so two small evaluations give every element."""
     shape = (2049, 128, 128, 64)

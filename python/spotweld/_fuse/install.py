@@ -78,6 +78,8 @@ def _align(modules: Iterable[nn.Module]) -> None:
 
 
 def _checked(rewrites: Mapping[str, bool]) -> dict[str, bool]:
+    if not isinstance(rewrites, Mapping):
+        raise TypeError(f"fuse: rewrites must map names to True or False, got {rewrites!r}")
     for name, switch in rewrites.items():
         if name not in _core.rewrite_names():
             raise _core.Error(f"fuse: there is no rewrite {name!r}; there are {', '.join(_core.rewrite_names())}")

@@ -40,9 +40,25 @@ def lower(
 ) -> Stretch:
     """Raises a `Refusal` if the op at `start` stays in PyTorch."""
     device = _device(tensors[program.ops[start].reads[0]])
-    builder = Builder(tensors, device)
     end = min(_end(program, start), overlap.next_cut(program, start, tensors))
-    stop, end = start, ops.end_without_aliases(program, start, end)
+    while True:
+        builder, stop = _build(program, start, end, tensors, device)
+        outputs = [i for i, value in builder.values.items() if not value.is_input and program.last_use[i] >= stop]
+        pole = ops.first_avoidable_pole(program, start, stop, builder, outputs)
+        if pole is None:
+            break
+        end = max(pole, start + 1)
+
+    require_gain(program.ops[start:stop])
+    if not outputs:
+        raise Refusal("its result is not used")
+    plan = builder.finish(outputs, rewrites)
+    return Stretch(stop, builder.inputs, outputs, plan)
+
+
+def _build(program: Program, start: int, end: int, tensors: Sequence[Any], device: torch.device) -> tuple[Builder, int]:
+    """Adds as many of the ops before `end` as it can, and says where it stopped."""
+    builder, stop, end = Builder(tensors, device), start, ops.end_without_aliases(program, start, end)
     while stop < end:
         try:
             _add(builder, program, stop)
@@ -52,13 +68,7 @@ def lower(
                 raise
             # The refused op may have left inputs and updates in the graph, so begin again without it.
             builder, stop, end = Builder(tensors, device), start, ops.end_without_aliases(program, start, stop)
-
-    require_gain(program.ops[start:stop])
-    outputs = [i for i, value in builder.values.items() if not value.is_input and program.last_use[i] >= stop]
-    if not outputs:
-        raise Refusal("its result is not used")
-    plan = builder.finish(outputs, rewrites)
-    return Stretch(stop, builder.inputs, outputs, plan)
+    return builder, stop
 
 
 def _device(tensor: Any) -> torch.device:

@@ -4,5 +4,6 @@ from spotweld._fuse.ops import activations, arithmetic, contractions, norms, ope
 from spotweld._fuse.ops.aliases import end_without_aliases
 from spotweld._fuse.ops.common import HEAVY, LOWERINGS, work
 from spotweld._fuse.ops.contractions import CONTRACTIONS, capability
+from spotweld._fuse.ops.poles import first_avoidable_pole
 
-__all__ = ["CONTRACTIONS", "HEAVY", "LOWERINGS", "capability", "end_without_aliases", "work"]
+__all__ = ["CONTRACTIONS", "HEAVY", "LOWERINGS", "capability", "end_without_aliases", "first_avoidable_pole", "work"]
