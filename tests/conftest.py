@@ -1,3 +1,6 @@
+import gc
+from collections.abc import Iterator
+
 import pytest
 import torch
 
@@ -22,3 +25,17 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request: pytest.FixtureRequest) -> str:
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def seed_pytorch() -> None:
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def release_gpu_memory() -> Iterator[None]:
+    """A large case takes gigabytes, and several workers share the GPU."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()

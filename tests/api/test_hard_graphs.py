@@ -10,11 +10,6 @@ import torch.nn.functional as F
 import spotweld
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def integers(*shape):
     return torch.randint(-2, 3, shape).half()
 

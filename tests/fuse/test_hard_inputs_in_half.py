@@ -110,15 +110,6 @@ def check(model, device, x, scenario=train):
     assert_same(models, x, scenario)
 
 
-@pytest.fixture(autouse=True)
-def release_gpu_memory():
-    """Several workers share the GPU."""
-    yield
-    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
-        gc.collect()
-        torch.cuda.empty_cache()
-
-
 # Shapes and layouts
 
 

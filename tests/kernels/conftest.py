@@ -4,25 +4,12 @@ On the device "sm_90" a test only compiles its kernels for an H100, which needs 
 takes a second each, so by default it covers the small and diverse sample that is marked `sanitize`.
 """
 
-import gc
-from collections.abc import Iterator
-
 import pytest
-import torch
 
 
 @pytest.fixture(params=["cpu", "sm_90", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request: pytest.FixtureRequest) -> str:
     return request.param
-
-
-@pytest.fixture(autouse=True)
-def release_gpu_memory() -> Iterator[None]:
-    """The oracle takes up to 10 GB for a large case, and several workers share the GPU."""
-    yield
-    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
