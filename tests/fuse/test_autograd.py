@@ -91,6 +91,18 @@ def test_backward_in_eval_mode_after_train_came_between():
     assert_same(scenario)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_training_call_between_an_eval_call_and_its_backward(device, dtype):
+    """PyTorch itself fails this, so the reference is the backward pass that came first."""
+    model = spotweld.fuse(nn.Sequential(nn.BatchNorm2d(4), block()).to(device, dtype))
+    x = (3 + torch.randn(3, 4, 5, 5)).to(device, dtype).requires_grad_()
+    leaves = [x, *model.parameters()]
+    first, second = (loss(model.eval()(x)) for _ in range(2))
+    want = torch.autograd.grad(first, leaves)
+    model.train()(x)
+    torch.testing.assert_close(torch.autograd.grad(second, leaves), want, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant):
     assert_same(lambda model, x: loss(checkpoint(model, x, use_reentrant=reentrant)).backward())

@@ -111,7 +111,10 @@ def normalize(
             _track(b, running_var, variance, correction, momentum)
     else:
         assert running_mean and running_var
-        y = _core.frozen_norm(x, gain, shift, b.read(running_mean), b.read(running_var), options.eps)
+        mean = b.read(running_mean)
+        if weight and weight.leaves:  # Its gradient needs the mean, which a training call may move before backward.
+            mean = _core.pointwise("copy", [mean])
+        y = _core.frozen_norm(x, gain, shift, mean, b.read(running_var), options.eps)
     memory = order if input.rank == 5 and input.memory_order == order else image_format(input)
     return b.result(y, order, memory, input.dtype, input, weight, bias)
 
