@@ -2,6 +2,7 @@
 """Draws the scorecard's chart and rewrites its tables in the docs, from the lines that `scorecard.py --json` appends.
 
 The last line for a case and a contender wins. A case needs a line for Spotweld, and to be drawn also one for a peer.
+The families get a table of their own, and need the contenders eager, compile, spotweld and both.
 Equal input gives equal output, byte for byte, under one version of matplotlib.
 """
 
@@ -9,21 +10,20 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from cases import CASES
-from scorecard import beyond_limits
+from cases import CASES, FAMILIES
+from scorecard import CONTENDERS, OWN, beyond_limits
 
 Row = dict[str, float]
 Rows = dict[str, Row]  # of one case, by contender
 
 ROOT = Path(__file__).resolve().parents[1]
-BEGIN, END = "<!-- scorecard:begin -->", "<!-- scorecard:end -->"
 STYLES = {  # name and colour, in the order of the bars and the columns
     "eager": ("Eager", "#c4c8ce"),
     "compile": ("torch.compile", "#5b7fa6"),
@@ -40,9 +40,9 @@ def read(path: Path) -> tuple[dict[str, Rows], str]:
     gpus = {line.pop("gpu") for line in latest.values()}
     if len(gpus) != 1:
         raise ValueError(f"expected the results of one GPU, got {sorted(gpus)}")
-    cases: dict[str, Rows] = {name: {} for name in CASES}
+    cases: dict[str, Rows] = {name: {} for name in CASES | FAMILIES}
     for (case, contender), row in latest.items():
-        if case not in CASES or contender not in STYLES:
+        if case not in cases or contender not in CONTENDERS:
             raise ValueError(f"unknown case or contender: {case}, {contender}")
         cases[case][contender] = row
     return {name: rows for name, rows in cases.items() if "spotweld" in rows}, gpus.pop()
@@ -54,7 +54,7 @@ def contenders(cases: Iterable[Rows]) -> list[str]:
 
 
 def best_peer(rows: Rows, key: str) -> float | None:
-    return min((row[key] for name, row in rows.items() if name != "spotweld"), default=None)
+    return min((row[key] for name, row in rows.items() if name not in OWN), default=None)
 
 
 def digits(value: float | None) -> str:
@@ -69,7 +69,8 @@ def speedup(rows: Rows) -> str:
 def verdict(rows: Rows) -> str:
     if "eager" not in rows:
         return "not compared"
-    return "**beyond**" if beyond_limits(rows["spotweld"], rows["eager"]) else "within"
+    beyond = any(beyond_limits(rows[name], rows["eager"]) for name in OWN if name in rows)
+    return "**beyond**" if beyond else "within"
 
 
 def draw(cases: dict[str, Rows], gpu: str) -> Figure:
@@ -132,12 +133,28 @@ def tables(cases: dict[str, Rows]) -> str:
     return f"{table(times_head, times)}\n\n{table(details_head, details)}"
 
 
-def between_markers(page: str, text: str) -> str:
-    before, _, rest = page.partition(BEGIN)
-    _, found, after = rest.partition(END)
+def family_tables(families: dict[str, Rows]) -> str:
+    def times(key: str, last: str, cell: Callable[[Rows], str]) -> str:
+        head = ["Family", "Eager, ms", "torch.compile, ms", "Spotweld, ms", "Both, ms"]
+        head += ["Spotweld over eager", "Spotweld over torch.compile", "Both over torch.compile", last]
+        body = []
+        for family, rows in families.items():
+            eager, compiled, own, both = each = [rows[name][key] for name in ("eager", "compile", *OWN)]
+            ratios = [f"{ratio:.2f}x" for ratio in (eager / own, compiled / own, compiled / both)]
+            body.append([f"`{family}`", *map(digits, each), *ratios, cell(rows)])
+        return table(head, body)
+
+    share = times("loop_ms", "GPU time in Spotweld's kernels", lambda rows: f"{rows['spotweld']['own_share']:.0%}")
+    return f"{times('graph_ms', 'Errors', verdict)}\n\n{share}"
+
+
+def between_markers(page: str, name: str, text: str) -> str:
+    begin, end = f"<!-- {name}:begin -->", f"<!-- {name}:end -->"
+    before, _, rest = page.partition(begin)
+    _, found, after = rest.partition(end)
     if not found:
-        raise ValueError(f"the page needs {BEGIN} and then {END}")
-    return f"{before}{BEGIN}\n\n{text}\n\n{END}{after}"
+        raise ValueError(f"the page needs {begin} and then {end}")
+    return f"{before}{begin}\n\n{text}\n\n{end}{after}"
 
 
 def main() -> None:
@@ -148,12 +165,15 @@ def main() -> None:
     args = parser.parse_args()
     try:
         cases, gpu = read(args.results)
-        page = between_markers(args.page.read_text(), tables(cases))
+        families = {name: cases.pop(name) for name in FAMILIES if name in cases}
+        page = between_markers(args.page.read_text(), "scorecard", tables(cases))
+        if families:
+            page = between_markers(page, "families", family_tables(families))
         with matplotlib.rc_context({"svg.hashsalt": "spotweld"}):
             draw(cases, gpu).savefig(args.chart, metadata={"Date": None})
         args.page.write_text(page)
     except KeyError as error:
-        parser.exit(1, f"error: a line of {args.results} lacks {error}\n")
+        parser.exit(1, f"error: {args.results} lacks {error} for a case\n")
     except (OSError, ValueError) as error:
         parser.exit(1, f"error: {error}\n")
 

@@ -26,7 +26,7 @@ from typing import Any
 import torch
 
 import spotweld
-from cases import CASES, Case, build
+from cases import CASES, FAMILIES, Case, build
 from scorecard import Step, disturb, median_ms
 
 BYTES_PER_US = 3.02e6
@@ -156,7 +156,8 @@ def switches(text: str) -> dict[str, bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="+", choices=CASES, metavar="CASE", help=", ".join(CASES))
+    cases = CASES | FAMILIES
+    parser.add_argument("cases", nargs="+", choices=cases, metavar="CASE", help=", ".join(cases))
     parser.add_argument("--rewrites", type=switches, default={}, help="turn off (0) or force (1), as in gram=0")
     parser.add_argument("--top", type=int, metavar="N", help="only the N kernels with the largest gaps")
     parser.add_argument("--width", type=int, default=32, help="of the lists of modules and of ops")
@@ -165,7 +166,7 @@ def main() -> None:
         parser.exit(1, "error: this benchmark needs a GPU\n")
     torch.cuda.set_stream(torch.cuda.Stream())
     for name in args.cases:
-        rows, graph_ms = measure(CASES[name], args.rewrites, args.width)
+        rows, graph_ms = measure(cases[name], args.rewrites, args.width)
         report(rows, args.top)
         print(f"{name}: {graph_ms:.3f} ms as a CUDA graph on {torch.cuda.get_device_name()}\n", flush=True)
         gc.collect()

@@ -1,6 +1,7 @@
-"""What a new image size costs on the host: time, compiled kernels and memory.
+"""What a new image size costs: time on the host, compiled kernels and memory.
 
-It plans and compiles for an H100 but launches nothing, so it needs no GPU.
+Steps are forward and backward, under bf16 autocast. Without a GPU it plans and compiles for an H100 but launches
+nothing.
 """
 
 from __future__ import annotations
@@ -20,11 +21,14 @@ from unittest import mock
 import torch
 import torchvision
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import spotweld
 from spotweld import _core
 from spotweld._fuse.plan import Plan
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @contextmanager
@@ -41,23 +45,32 @@ def pretended_h100() -> Iterator[None]:
 
 
 def resnet(depths: list[int]) -> nn.Module:
-    """Its weights are never touched, so they take no memory."""
+    """Its weights are left as they are found, so that on the CPU they take no memory."""
     with torch.device("meta"):
         model = torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, depths)
-    return model.to(memory_format=torch.channels_last).to_empty(device="cpu")
+    return model.to(memory_format=torch.channels_last).to_empty(device=DEVICE)
 
 
-def call_ms(model: nn.Module, shape: tuple[int, ...]) -> float:
-    """Of this thread's own time, which other processes do not disturb."""
-    x = torch.empty(shape, memory_format=torch.channels_last)
+def step_ms(model: nn.Module, shape: tuple[int, ...]) -> float:
+    """The forward call, which plans both passes. It counts this thread's own time, which others do not disturb."""
+    x = torch.empty(shape, device=DEVICE, memory_format=torch.channels_last)
     start = time.thread_time()
-    model(x)
-    return 1e3 * (time.thread_time() - start)
+    y = model(x)
+    milliseconds = 1e3 * (time.thread_time() - start)
+    ends = [end for end in tree_leaves(y) if end.requires_grad]
+    leaves = [weight for weight in model.parameters() if weight.requires_grad]
+    torch.autograd.grad(ends, leaves, list(map(torch.empty_like, ends)))
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return milliseconds
 
 
-def resident_megabytes() -> float:
+def memory() -> str:
+    """The GPU's is all that the driver has given out, so nothing else may be running."""
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+    host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    free, total = torch.cuda.mem_get_info() if DEVICE == "cuda" else (0, 0)
+    return f"{host / 1e6:.0f} MB on the host" + (f" and {(total - free) / 1e6:.0f} MB on the GPU" if total else "")
 
 
 def stream(name: str, model: nn.Module, count: int) -> None:
@@ -66,27 +79,27 @@ def stream(name: str, model: nn.Module, count: int) -> None:
     sizes = list(dict.fromkeys([*sizes, *(size[::-1] for size in sizes)]))
     sizes = random.Random(0).sample(sizes, count)
     before = _core.cache_usage()[1]
-    call_ms(spotweld.fuse(model), (2, 3, *sizes[0]))
+    step_ms(spotweld.fuse(model), (2, 3, *sizes[0]))
     first = _core.cache_usage()[1] - before
-    times, memory = [], []
-    for size in sizes[1:]:
+    times = []
+    for seen, size in enumerate(sizes[1:], 2):
         kernels = _core.cache_usage()[1]
-        milliseconds = call_ms(model, (2, 3, *size))
+        milliseconds = step_ms(model, (2, 3, *size))
         if _core.cache_usage()[1] == kernels:
             times.append(milliseconds)
-        memory.append(resident_megabytes())
+        if seen % (count // 4) == 0:
+            print(f"{name}, after {seen} sizes: {memory()}")
     print(
-        f"{name}, {count} sizes: {first} kernels for the first and {_core.cache_usage()[1] - before} for all; "
-        f"a size that compiles nothing takes {statistics.median(times):.0f} ms, at most {max(times):.0f}; "
-        f"{memory[len(memory) // 2]:.0f} MB half way and {memory[-1]:.0f} MB at the end"
+        f"{name}: {first} kernels for the first size and {_core.cache_usage()[1] - before} for all; "
+        f"a size that compiles nothing takes {statistics.median(times):.0f} ms, at most {max(times):.0f}"
     )
 
 
 def depth() -> None:
     def second_size_ms(factor: int) -> float:
         model = spotweld.fuse(resnet([factor * blocks for blocks in (3, 4, 6, 3)]))
-        call_ms(model, (256, 3, 224, 224))
-        return call_ms(model, (255, 3, 224, 224))
+        step_ms(model, (64, 3, 224, 224))
+        return step_ms(model, (63, 3, 224, 224))
 
     for factor in (1, 10):
         milliseconds = min(second_size_ms(factor) for _ in range(4))  # Only the first compiles.
@@ -94,13 +107,11 @@ def depth() -> None:
 
 
 def steps(count: int) -> None:
-    model, memory = spotweld.fuse(resnet([3, 4, 6, 3])), []
-    x = torch.empty((256, 3, 224, 224), memory_format=torch.channels_last)
+    model = spotweld.fuse(resnet([3, 4, 6, 3]))
     for step in range(1, count + 1):
-        torch.autograd.grad(model(x).sum(), list(model.parameters()))
+        step_ms(model, (32, 3, 224, 224))
         if step in (count // 10, count):
-            memory.append(f"{resident_megabytes():.0f} MB after {step} steps")
-    print("ResNet-50:", ", ".join(memory))
+            print(f"ResNet-50, after {step} steps: {memory()}")
 
 
 def main() -> None:
@@ -108,11 +119,12 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, default=200)
     parser.add_argument("--steps", type=int, default=2000)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as os.environ["SPOTWELD_CACHE_DIR"], pretended_h100():
-        backbone = resnet_fpn_backbone(backbone_name="resnet50", weights=None).to(memory_format=torch.channels_last)
-        stream("A detector's frozen-norm ResNet-50", backbone.body, options.sizes)
-        depth()
+    machine = torch.autocast("cuda", torch.bfloat16) if DEVICE == "cuda" else pretended_h100()
+    with tempfile.TemporaryDirectory() as os.environ["SPOTWELD_CACHE_DIR"], machine:
+        backbone = resnet_fpn_backbone(backbone_name="resnet50", weights=None).body
+        stream("A detector's ResNet-50", backbone.to(DEVICE, memory_format=torch.channels_last), options.sizes)
         steps(options.steps)
+        depth()
 
 
 if __name__ == "__main__":

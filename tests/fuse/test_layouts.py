@@ -1,3 +1,4 @@
+import gc
 import weakref
 
 import pytest
@@ -102,6 +103,20 @@ def test_a_stream_of_sizes_keeps_32_plans(monkeypatch):
     for size in range(2, 50):
         model(torch.randn(size, 2)).sum().backward()
     assert len(alive) == 32
+
+
+@pytest.mark.gpu
+def test_gpu_memory_is_steady_over_sizes_and_steps():
+    model = spotweld.fuse(block(16).cuda())
+
+    def held_after(heights):
+        for height in heights:
+            with torch.autocast("cuda", torch.bfloat16):
+                model(torch.ones(2, 16, height, 8, device="cuda")).sum().backward()
+        return torch.cuda.memory_allocated()
+
+    gc.collect()  # What earlier tests left.
+    assert held_after([8]) == held_after(range(9, 50)) == held_after([8] * 200)
 
 
 def test_an_empty_batch():
