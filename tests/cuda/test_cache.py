@@ -13,14 +13,27 @@ g = _core.Graph()
 g.output("y", _core.pointwise("relu", [g.input("x", (64, 64), {dtype!r})]))
 print(_core.Executable(g, "sm_90").local_bytes())
 """
+FUSED = """
+import copy, torch, spotweld
+from torch import nn
+torch.manual_seed(0)
+plain, x = nn.Sequential(nn.BatchNorm2d(16), nn.ReLU()), torch.randn(4, 16, 7, 9)
+fused, ours = spotweld.fuse(copy.deepcopy(plain).cuda()), x.cuda()
+{fault}
+with torch.no_grad():
+    got = [fused(ours), fused.state_dict()]
+    torch.testing.assert_close(got, [plain(x), plain.state_dict()], check_device=False)
+    print([kernel.name for kernel in spotweld.explain(fused, ours).plans[0].kernels])
+"""
+FILL_THE_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
 # Root writes into read-only folders unless it gives up that power.
 AS_USER = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
 
 
-def start(cache, dtype="float32", prelude="", prefix=(), stderr=subprocess.PIPE, **variables):
+def start(cache, dtype="float32", prelude="", prefix=(), stderr=subprocess.PIPE, program=PROGRAM, **variables):
     variables = {"SPOTWELD_CACHE_DIR": cache, "SPOTWELD_DUMP_DIR": ""} | variables
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    command = [*prefix, sys.executable, "-c", prelude + PROGRAM.format(dtype=dtype)]
+    command = [*prefix, sys.executable, "-c", prelude + program.format(dtype=dtype)]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=stderr, text=True)
 
 
@@ -103,7 +116,7 @@ def test_a_read_only_cache(entry):
 
 
 def test_a_full_disk_leaves_no_partial_entry(tmp_path):
-    run(tmp_path, prelude="import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))")
+    run(tmp_path, prelude=FILL_THE_DISK)
     assert not list(tmp_path.iterdir())
 
 
@@ -121,6 +134,36 @@ def test_eight_processes_fill_one_cache(entry, tmp_path):
     run(tmp_path / "raced")
     assert winner.stat().st_mtime_ns == written
     assert machine_code(winner) == machine_code(entry)
+
+
+def start_fused(cache, fault="", **options):
+    """The fault comes once CUDA has started, and must not cut Python's own cache short."""
+    quiet = {"PYTHONWARNINGS": "ignore", "PYTHONDONTWRITEBYTECODE": 1}
+    return start(cache, program=FUSED.format(fault=fault), **quiet, **options)
+
+
+@pytest.mark.gpu
+def test_a_fused_model_runs_on_a_raced_truncated_and_read_only_cache(tmp_path):
+    for process in [start_fused(tmp_path) for _ in range(8)]:
+        finish(process)
+    good = {entry: machine_code(entry) for entry in tmp_path.iterdir()}
+    assert {entry.suffix for entry in good} == {".kernel"}
+
+    for entry in good:
+        os.truncate(entry, 100)
+    tmp_path.chmod(0o555)
+    finish(start_fused(tmp_path, prefix=AS_USER))
+    assert {entry.stat().st_size for entry in tmp_path.iterdir()} == {100}
+
+    tmp_path.chmod(0o755)
+    finish(start_fused(tmp_path))
+    assert {entry: machine_code(entry) for entry in tmp_path.iterdir()} == good
+
+
+@pytest.mark.gpu
+def test_a_fused_model_runs_on_a_full_disk(tmp_path):
+    finish(start_fused(tmp_path / "cache", FILL_THE_DISK))
+    assert not list((tmp_path / "cache").iterdir())
 
 
 @pytest.mark.parametrize(("xdg", "folder"), [("", ".cache/spotweld"), ("xdg", "xdg/spotweld")])
