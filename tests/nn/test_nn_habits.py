@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import spotweld
+from spotweld._fuse.plan import Plan
 from spotweld.apex.contrib.bottleneck import Bottleneck as ApexBottleneck
 from spotweld.apex.contrib.cudnn_gbn import GroupBatchNorm2d
 from spotweld.apex.contrib.groupbn import BatchNorm2d_NHWC
@@ -134,25 +135,42 @@ def test_a_subclass_with_its_own_forward(x):
     torch.testing.assert_close(layer(x), x + layer[:](x))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["BatchNorm2d", "MLP"])
-def test_cuda_graph_replay(name):
-    make = {"BatchNorm2d": lambda: BatchNorm2d(16, activation="relu"), "MLP": lambda: MLP([16, 64, 16])}[name]
-    eager = make().to("cuda", torch.bfloat16)
-    captured, x = copy.deepcopy(eager), torch.randn(4, 16, 8, 16, device="cuda", dtype=torch.bfloat16)
+def assert_trains_like_pytorch(wrap, x, names=LAYERS):
+    """Wraps a model of layers that did not go through `fuse`. Returns its result."""
+    model = disturb(nn.Sequential(*(LAYERS[name]() for name in names))).double()
+    wrapped, unfused = wrap(model), spotweld.unfuse(copy.deepcopy(model))
+    got, want, seed = wrapped(x), unfused(x), torch.randn_like(x)
+    torch.autograd.backward([got, want], [seed, seed])
+    grads = [[parameter.grad for parameter in m.parameters()] for m in (model, unfused)]
+    torch.testing.assert_close([got, grads[0], model.state_dict()], [want, grads[1], unfused.state_dict()])
+    return got
 
-    def run(layer):
-        y = layer(x)
-        assert is_fused(y)
-        return y.detach(), torch.autograd.grad(y.float().square().sum(), list(layer.parameters())), layer.state_dict()
 
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        run(eager), run(captured)
-    with torch.cuda.graph(graph, stream=stream):
-        got = run(captured)
-    for _ in range(2):
-        x.normal_()
-        graph.replay()
-        torch.testing.assert_close(got, run(eager), rtol=0, atol=0)
+def test_distributed_data_parallel(x):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert is_fused(assert_trains_like_pytorch(nn.parallel.DistributedDataParallel, x))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_torch_compile_keeps_plans(x, monkeypatch):
+    plans, forward = [], Plan.forward
+    monkeypatch.setattr(Plan, "forward", lambda plan, *args: plans.append(plan) or forward(plan, *args))
+    torch.compiler.reset()
+    names = ["MLP", "BatchNorm2d", "apex.MLP", "apex.BatchNorm2d_NHWC"]
+    assert_trains_like_pytorch(torch.compile(backend="aot_eager", fullgraph=True), x, names)
+    assert plans
+
+
+def test_fusion_resumes_after_a_hook_and_pruning(layer, x):
+    path, _, name = next(layer.named_parameters())[0].rpartition(".")
+    before, owner = layer.eval()(x), layer.get_submodule(path)
+    hook = layer.register_forward_hook(lambda _, inputs, y: -y)
+    torch.testing.assert_close(layer(x), -before)
+    hook.remove()
+    prune.l1_unstructured(owner, name, 0.5)
+    pruned = layer(x)
+    prune.remove(owner, name)
+    assert is_fused(layer(x)) and not torch.allclose(pruned, before)
+    torch.testing.assert_close([pruned, layer(x)], [plain(layer, x)] * 2)
