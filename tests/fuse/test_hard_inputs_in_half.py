@@ -15,9 +15,13 @@ from comparison import Net, assert_one_plan, disturb
 from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import spotweld
+from spotweld.apex.contrib.bottleneck import Bottleneck as ApexBottleneck
+from spotweld.apex.contrib.cudnn_gbn import GroupBatchNorm2d
+from spotweld.apex.contrib.groupbn import BatchNorm2d_NHWC
+from spotweld.apex.fused_dense import FusedDenseGeluDense
 from spotweld.nn import MLP, BatchNorm2d, Bottleneck
 from support.modules import is_fused
 
@@ -36,8 +40,13 @@ SMOOTH = {
     "fuse": lambda shape: spotweld.fuse(network(shape[1])),
     "BatchNorm2d": lambda shape: BatchNorm2d(shape[1], activation="gelu"),
     "MLP": lambda shape: MLP([shape[3], 32, 16], activation="gelu"),
+    "apex.BatchNorm2d_NHWC": lambda shape: BatchNorm2d_NHWC(shape[3]),
+    "apex.FusedDenseGeluDense": lambda shape: FusedDenseGeluDense(shape[3], 32, 16),
 }
-ALL = SMOOTH | {"Bottleneck": lambda shape: Bottleneck(shape[1], 16, 64, 2)}
+ALL = SMOOTH | {
+    "Bottleneck": lambda shape: Bottleneck(shape[1], 16, 64, 2),
+    "apex.Bottleneck": lambda shape: ApexBottleneck(shape[1], 16, 64, 2),
+}
 smooth = pytest.mark.parametrize("make", SMOOTH.values(), ids=list(SMOOTH))
 every = pytest.mark.parametrize("make", ALL.values(), ids=list(ALL))
 
@@ -54,7 +63,8 @@ def twins(model, device):
 
 def place(x, model):
     """A new channels-last leaf, of the model's type and on its device."""
-    layout = torch.channels_last if x.dim() == 4 else torch.contiguous_format
+    nchw = x.dim() == 4 and not isinstance(model, BatchNorm2d_NHWC)
+    layout = torch.channels_last if nchw else torch.contiguous_format
     return x.to(next(model.parameters()), memory_format=layout, copy=True).requires_grad_()
 
 
@@ -123,6 +133,7 @@ def test_a_batch_above_65535(device):
     x = data(65_537, 8, 1, 1)
     check(spotweld.fuse(nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8))), device, x)
     check(BatchNorm2d(8), device, x)
+    check(GroupBatchNorm2d(8, 1), device, x)
     check(MLP([8, 8, 8], activation="none"), device, x.flatten(1))
 
 
@@ -221,11 +232,17 @@ def test_more_than_two_billion_elements(device, shape, convolve):
 # Numbers
 
 
+def norm_layers(channels):
+    """Each with the axis of its channels."""
+    return [(BatchNorm2d(channels), 1), (GroupBatchNorm2d(channels, 1), 1), (BatchNorm2d_NHWC(channels), 3)]
+
+
 @pytest.mark.parametrize(("dtype", "mean"), [(torch.float32, 1e5), (torch.float16, 200)])
-def test_a_large_mean_in_the_norm_layer(device, dtype, mean):
+def test_a_large_mean_in_the_norm_layers(device, dtype, mean):
     x = (mean + torch.randn(16, 8, 16, 16, device=device)).to(dtype, memory_format=torch.channels_last)
-    y = BatchNorm2d(8, device=device)(x)
-    assert is_fused(y) and (y.float().std((0, 2, 3)) - 1).abs().max() < 0.01
+    for layer, axis in norm_layers(8):
+        y = layer.to(device)(x.movedim(1, axis))
+        assert is_fused(y) and (y.float().movedim(axis, 1).std((0, 2, 3)) - 1).abs().max() < 0.01
 
 
 DEGENERATE = {
@@ -246,6 +263,26 @@ def test_degenerate_statistics(device, degenerate, gram):
 
     model = network(16)[:-1]  # Behind a variance of 0, a GELU is as sharp as a ReLU.
     check(spotweld.fuse(model, rewrites={"gram": gram}), device, data(*X), scenario)
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+def test_degenerate_statistics_in_the_norm_layers(device, training):
+    for layer, axis in norm_layers(16):
+        models, x = twins(layer.train(training), device), data(*X)
+        x[:, 0] = 0
+        for model in models:
+            model.weight.data[1] = 0
+            model.running_var[::2] = 0
+        assert_same(models, x.movedim(1, axis))
+
+
+def test_sums_beyond_the_range_of_fp16_in_the_norm_layers(device):
+    x = (1000 + 300 * torch.randn(16, 8, 16, 16, device=device)).to(torch.float16, memory_format=torch.channels_last)
+    for layer, axis in norm_layers(8):
+        y = layer.to(device)(x.movedim(1, axis))
+        y.backward(torch.full_like(y, 32))
+        assert is_fused(y) and layer.bias.grad.tolist() == [32 * 16**3] * 8
+        assert_close(layer.running_var, 0.9 + 0.1 * x.cpu().double().var((0, 2, 3)))
 
 
 @every
@@ -319,7 +356,9 @@ def the_gradient_of_a_sum(model, x):
 
 
 def checkpointing(model, x):
-    return backward(checkpoint(model, x, use_reentrant=False))
+    # An unfused layer counts its batch last, so the reference's recomputation must run to the end.
+    with set_checkpoint_early_stop(x.dtype == torch.float16):
+        return backward(checkpoint(model, x, use_reentrant=False))
 
 
 def evaluation_between_writes_to_the_weights(model, x):
@@ -431,7 +470,7 @@ def test_bad_input_changes_no_state(device, make):
 def test_a_smaller_batch_after_running_out_of_memory(device):
     batch = {"cpu": 2**38, "cuda": 2**28}[device]  # Beyond the address space; a terabyte, within a GPU's limit on rows.
     fused = spotweld.fuse(nn.Sequential(nn.Conv2d(512, 512, 1, bias=False), nn.BatchNorm2d(512)))
-    for model in (fused, BatchNorm2d(512)):
+    for model in (fused, BatchNorm2d(512), GroupBatchNorm2d(512, 1)):
         models, x = twins(model, device), data(4, 512, 2, 2)
         with pytest.raises(RuntimeError, match="allocate"):
             model(place(x, model)[:1].expand(batch, -1, -1, -1))
