@@ -1,11 +1,13 @@
 """Sizes, numbers and faults that have broken other engines, through the public interface. Integers keep sums exact."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader
 
 import spotweld
 
@@ -140,6 +142,22 @@ def test_two_threads_compile_and_run_on_two_streams(device):
 
     with ThreadPoolExecutor(2) as pool:
         assert_exact(list(pool.map(work, xs)), [exact_conv(x, w) for x in xs])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_data_loader_forks_after_use(device):
+    """Its worker runs a CPU plan of the parent's and a new one, while the parent goes on with its own device."""
+    xs, w = [integers(2, 16, 7, 7) for _ in range(2)], integers(16, 16, 3, 3)
+    inherited, own = (compile_for(where, conv, xs[0], w) for where in ("cpu", device))
+    inherited(xs[0], w), own(xs[0], w)
+
+    def work(x):
+        return inherited(x, w), evaluate("cpu", conv, x, w)
+
+    gc.collect()  # The worker must not be the one to free other tests' CUDA objects.
+    loader = DataLoader(xs, None, num_workers=1, collate_fn=work, timeout=60, multiprocessing_context="fork")
+    for x, results in zip(xs, loader, strict=True):
+        assert_exact([*results, own(x, w)], [exact_conv(x, w)] * 3)
 
 
 def test_a_smaller_graph_after_running_out_of_memory(device):

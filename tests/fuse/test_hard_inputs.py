@@ -10,6 +10,9 @@ from comparison import EXACT, Net, assert_one_plan, assert_same_step, block, che
 from torch import nn
 
 import spotweld
+from spotweld._fuse import ops
+from spotweld.apex.mlp import MLP
+from spotweld.nn import BatchNorm2d
 
 X = (4, 4, 5, 5)
 GRAM = pytest.mark.parametrize("gram", [False, True], ids=["plain", "gram"])
@@ -147,6 +150,19 @@ def test_a_wrong_device_changes_no_statistic():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.gpu
+def test_an_old_gpu_is_left_to_pytorch_and_named(monkeypatch):
+    monkeypatch.setattr(ops, "capability", lambda device: (7, 5))
+    x = randn(*X).cuda()
+    for model in (nn.BatchNorm2d(4), BatchNorm2d(4)):
+        fused, plain = twins(model.cuda())
+        report = spotweld.explain(fused, x)
+        assert not report.plans and {item.reason for item in report.unfused} == {"this GPU is older than sm_80"}
+        with pytest.raises(spotweld.Error, match="older than sm_80"):
+            spotweld.fuse(copy.deepcopy(fused), strict=True)(x)
+        assert_same_step(fused, spotweld.unfuse(plain), x)
+
+
 def test_a_smaller_batch_after_running_out_of_memory():
     fused, plain = twins(block())
     with pytest.raises(RuntimeError, match="allocate"):
@@ -169,7 +185,9 @@ def test_threads_fuse_and_plan_at_once():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_data_loader_forks_after_use():
-    fused, plain = twins(block().eval().requires_grad_(False))
+    fused = nn.Sequential(spotweld.fuse(block()), BatchNorm2d(4), MLP([5, 5]))
+    disturb(fused).double().eval().requires_grad_(False)
+    plain = spotweld.unfuse(copy.deepcopy(fused))
     x = randn(*X, grad=False)
     fused(x)
     loader = torch.utils.data.DataLoader(
