@@ -1,10 +1,10 @@
-"""The norm that layers call, on one rank: traced, and as it runs in PyTorch."""
+"""The norm that layers call, on one rank: traced, and as it runs in PyTorch, where it is `torch.batch_norm`."""
 
 import copy
 
 import pytest
 import torch
-from comparison import EXACT, Net, assert_one_plan, assert_same_step, disturb, randn, step
+from comparison import EXACT, Net, assert_one_plan, assert_same_step, check, check_mixed, disturb, randn, step
 from torch import nn
 
 import spotweld
@@ -63,3 +63,27 @@ def test_wrong_channels_change_nothing(fused):
     with pytest.raises(RuntimeError, match=r"has 4 channels .* weight has shape \(5,\)"):
         caller(layer, fused)(randn(2, 4, 3, 3))
     assert layer.num_batches_tracked == 0
+
+
+def torch_batch_norm(names, training, eps=0.2):
+    """Its operands come in another order than those of `functional.batch_norm`."""
+
+    def forward(m, x):
+        state = [getattr(m.layer, name) if name in names else None for name in norm.STATE[:4]]
+        return torch.batch_norm(x, *state, training, 0.3, eps, False)
+
+    return Net(forward, layer=nn.BatchNorm2d(5))
+
+
+@pytest.mark.parametrize(
+    ("names", "training"),
+    [(norm.STATE, True), (norm.STATE, False), (("weight",), True), (norm.STATE[1:], False)],
+    ids=["train", "eval", "no statistics", "no gain"],
+)
+def test_torch_batch_norm(names, training):
+    check(torch_batch_norm(names, training), randn(3, 5, 4, 2))
+
+
+@pytest.mark.parametrize(("shape", "eps"), [((1, 5), 0.2), ((3, 5), 0.0)], ids=["one value per channel", "no eps"])
+def test_what_only_torch_batch_norm_accepts_stays_in_pytorch(shape, eps):
+    assert check_mixed(torch_batch_norm(norm.STATE, True, eps), randn(*shape)) == ([], ["batch_norm"])
