@@ -57,7 +57,7 @@ APPLIES: dict[str, dict[str, Build]] = {
     "space_to_depth": {
         "stem": lambda c: conv("w", image(c, 3), 8, square(7, 2)),
         "patches": lambda c: conv("w", image(c, 1), 8, square(4, 4, padding=0)),
-        "uneven": lambda c: conv("w", image(c, 5), 3, Window((2, 5), (3, 2), before=(0, 3), after=(2, 1))),
+        "uneven": lambda c: conv("w", image(c, 5), 3, Window((4, 5), (3, 2), before=(0, 3), after=(2, 1))),
     },
     "pad_channels": {
         "both": lambda c: conv("w", image(c, 3), 5, square(3, 2)),
@@ -79,7 +79,11 @@ DOES_NOT_APPLY: dict[str, dict[str, Build]] = {
         "padded": lambda c: norm("n", conv("w", image(c), 24, square(1, padding=1))),
     },
     "compact_dgrad": {"padded": lambda c: conv("w", image(c), 5, square(1, 2, padding=1))},
-    "space_to_depth": {"dilated": lambda c: conv("w", image(c, 3), 8, square(3, 2, dilation=2))},
+    "space_to_depth": {
+        "dilated": lambda c: conv("w", image(c, 3), 8, square(3, 2, dilation=2)),
+        "skipped_rows": lambda c: conv("w", image(c, 5), 3, Window((2, 5), (3, 2), before=(0, 3), after=(2, 1))),
+        "skipped_columns": lambda c: conv("w", image(c, 3), 8, Window((3, 3), (1, 2**15))),
+    },
     "pad_channels": {"aligned": lambda c: conv("w", image(c), 16, square(3))},
     "join_products": {"broadcast": lambda c: conv("w", image(c), 1) + conv("v", image(c, 3, "z"), 5)},
 }

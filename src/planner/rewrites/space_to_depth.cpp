@@ -68,7 +68,9 @@ Graph space_to_depth(const Graph& source, Scope scope) {
     if (node.op == Op::Wgrad ? !is_plain(graph, node) : !term || term->transposed) return {};
     const Window window = term ? term->window : node.as<Term>().window;
     const Tensor x = graph(node.args[0]);
-    if (taps(window) == 1 || window[0].dilation > 1 || window[1].dilation > 1) return {};
+    // The pixels between or within windows would be packed too, and multiplied by zeros.
+    const auto skips_pixels = [](const WindowAxis& w) { return w.dilation > 1 || w.stride > w.size; };
+    if (taps(window) == 1 || std::ranges::any_of(window, skips_pixels)) return {};
     if (channels(x->shape) >= kFewChannels || !scope.covers(x->dtype)) return {};
 
     const Packing packing(window, channels(x->shape));
