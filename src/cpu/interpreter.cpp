@@ -20,9 +20,9 @@ void map(const Instruction& instruction, const T* const* registers, int64_t coun
 template <class Real>
 void execute(const Instruction& instruction, const Real* const* registers, int64_t count, Real* y) {
   switch (instruction.op) {
-#define SPOTWELD_CASE(op, name, arity, result, value, gradients) \
-  case Op::op:                                                   \
-    return map<arity>(instruction, registers, count, y,          \
+#define SPOTWELD_CASE(op, name, arity, result, cost, value, gradients) \
+  case Op::op:                                                         \
+    return map<arity>(instruction, registers, count, y,                \
                       [](Real a, [[maybe_unused]] Real b, [[maybe_unused]] Real c) -> Real { return value; });
     SPOTWELD_POINTWISE_OPS(SPOTWELD_CASE)
 #undef SPOTWELD_CASE

@@ -23,10 +23,9 @@ double soft_max(std::initializer_list<double> times) {
   return std::sqrt(std::sqrt(sum));
 }
 
-double arithmetic(const Program& program) {
+double arithmetic_cost(const Program& program) {
   double work = 0;
-  for (const Instruction& instruction : program.code)
-    work += std::max(1.0, static_cast<double>(formula(instruction.op).size()) / 16);
+  for (const Instruction& instruction : program.code) work += cost_of(instruction.op);
   return work;
 }
 

@@ -8,8 +8,8 @@ namespace spotweld::cuda {
 /// The time of things that overlap, though never perfectly.
 double soft_max(std::initializer_list<double> times);
 
-/// In units of a simple op. A long formula stands for a transcendental function.
-double arithmetic(const Program& program);
+/// In adds.
+double arithmetic_cost(const Program& program);
 /// Up to this, a thread can have several chunks' values under way without running out of registers.
 constexpr double kLightArithmetic = 5.5;
 

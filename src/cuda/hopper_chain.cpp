@@ -104,7 +104,7 @@ bool is_hopper_chain(const Context& context, std::span<const Kernel> layers) {
 Launch launch_hopper_chain(Context& context, const Step& layers) {
   Plan& plan = context.plan;
   const ChainRoom room(context, layers);
-  const auto is_light = [](const Kernel& layer) { return arithmetic(layer.program) <= kLightArithmetic; };
+  const auto is_light = [](const Kernel& layer) { return arithmetic_cost(layer.program) <= kLightArithmetic; };
   const int groups = room.bytes(3) <= context.hardware.shared_bytes && std::ranges::all_of(layers, is_light) ? 3 : 2;
   const Operand& x = only_product(layers[0]).x;
   const int64_t blocks = std::min<int64_t>(ceil_div(rows(x.shape), kBox), context.hardware.multiprocessors);

@@ -143,7 +143,7 @@ class Planner {
   }
   [[nodiscard]] bool has_light_epilogue(const Tile& tile) const {
     return tile.channels > kBox && in_.tiles == 0 && crosses_.empty() && !moves_elements() && epilogue_load() <= 6 &&
-           arithmetic(kernel_.program) <= kLightArithmetic;
+           arithmetic_cost(kernel_.program) <= kLightArithmetic;
   }
 
   /// Tensors of 16 bits pass through the slots, and so do stores of 8.
@@ -233,7 +233,7 @@ class Planner {
     const double multiply = steps * outputs * 16 * static_cast<double>(quarters_) / kMacsPerCycle *
                             (0.833 + 13.6 / tile.pixels) * (tile.halo && channel_tiles(tile) > 2 ? 1.1 : 1);
     const double work =
-        arithmetic(kernel_.program) + in_.tiles + 2 * (in_.masks + out_.masks + length(kernel_.reductions));
+        arithmetic_cost(kernel_.program) + in_.tiles + 2 * (in_.masks + out_.masks + length(kernel_.reductions));
     const double epilogue = chunks * (713 + 136 * work + (is_dense(tile) ? 0 : 144) + 568 * length(crosses_));
     // A mask's shuffles are slow beside the other warpgroup's products, which shows where those are the limit.
     const bool shuffles = in_.masks + out_.masks > 0 && in_.tiles == 0 && channel_tiles(tile) > 2;

@@ -59,6 +59,8 @@ std::string_view name(Op op);
 Op parse_pointwise(std::string_view text);
 int arity(Op pointwise);
 Result result_of(Op pointwise);
+/// In adds.
+double cost_of(Op pointwise);
 /// A pointwise op's value as C++ source, in terms of a, b, c and their type Real.
 std::string_view formula(Op pointwise);
 

@@ -68,8 +68,8 @@ Gradients pointwise_gradients(Tensor y, Tensor g) {
   const Tensor c = arity(y->op) > 2 ? y.arg(2) : none;
   switch (y->op) {
 #define SPOTWELD_UNPACK(...) __VA_ARGS__
-#define SPOTWELD_CASE(op, name, arity, result, value, list) \
-  case op:                                                  \
+#define SPOTWELD_CASE(op, name, arity, result, cost, value, list) \
+  case op:                                                        \
     return {SPOTWELD_UNPACK list};
     SPOTWELD_POINTWISE_OPS(SPOTWELD_CASE)  // NOLINT(bugprone-branch-clone): some ops share a gradient.
     default:

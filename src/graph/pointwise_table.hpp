@@ -1,5 +1,6 @@
-// Every pointwise op: X(enumerator, name, operand count, result, value, gradients).
+// Every pointwise op: X(enumerator, name, operand count, result, cost, value, gradients).
 // - The result's type is a `Result`.
+// - The cost is 16 for an add. The Hopper cost models are fitted to these, so a change moves their choice of tiles.
 // - The value is an expression of the numbers a, b, c of type Real, which both engines compile. A condition is 0 or 1.
 //   It may repeat a call, which the compilers make only once.
 // - The gradients, one per operand, are expressions of the tensors a, b, c, the result y and its gradient g. At a kink
@@ -17,74 +18,74 @@
 #define SPOTWELD_PHI_TANH(x)         SPOTWELD_SIGMOID(SPOTWELD_CUBIC(x, 1))
 
 #define SPOTWELD_POINTWISE_OPS(X)                                                                                      \
-  X(Copy,         "copy",          1, Common, a,                          (g))                                         \
-  X(Neg,          "neg",           1, Common, -a,                         (-g))                                        \
-  X(Abs,          "abs",           1, Common, fabs(a),                    (g * call(Sign, a)))                         \
-  X(Sign,         "sign",          1, Common, a > 0 ? 1 : a < 0 ? -1 : 0, (none))                                      \
-  X(Floor,        "floor",         1, Common, floor(a),                   (none))                                      \
-  X(Ceil,         "ceil",          1, Common, ceil(a),                    (none))                                      \
-  X(Reciprocal,   "reciprocal",    1, Float,  1 / a,                      (-g * y * y))                                \
-  X(Sqrt,         "sqrt",          1, Float,  sqrt(a),                    (g / y * 0.5))                               \
-  X(Rsqrt,        "rsqrt",         1, Float,  1 / sqrt(a),                (g * y * y * y * -0.5))                      \
-  X(Exp,          "exp",           1, Float,  exp(a),                     (g * y))                                     \
-  X(Log,          "log",           1, Float,  log(a),                     (g / a))                                     \
-  X(Sin,          "sin",           1, Float,  sin(a),                     (g * call(Cos, a)))                          \
-  X(Cos,          "cos",           1, Float,  cos(a),                     (-g * call(Sin, a)))                         \
-  X(Erf,          "erf",           1, Float,  erf(a),                                                                  \
-                                              (g * call(Exp, -a * a) * 1.1283791670955126))                            \
-  X(Add,          "add",           2, Common, a + b,                      (g, g))                                      \
-  X(Sub,          "sub",           2, Common, a - b,                      (g, -g))                                     \
-  X(Mul,          "mul",           2, Common, a * b,                      (g * b, g * a))                              \
-  X(Div,          "div",           2, Float,  a / b,                      (g / b, -g * y / b))                         \
-  X(Fmod,         "fmod",          2, Common, fmod(a, b),                 (g, g * (y - a) / b))                        \
-  X(Pow,          "pow",           2, Common, pow(a, b),                  (pow_gradients(g, y, a, b)))                 \
-  X(Minimum,      "minimum",       2, Common, a < b || a != a ? a : b,    (share(g, b, a), share(g, a, b)))            \
-  X(Maximum,      "maximum",       2, Common, a > b || a != a ? a : b,    (share(g, a, b), share(g, b, a)))            \
-  X(Fma,          "fma",           3, Common, a * b + c,                  (g * b, g * a, g))                           \
-  X(Select,       "select",        3, Common, a != 0 ? b : c,                                                          \
-                                              (none, select(a, g, zero), select(a, zero, g)))                          \
-  X(Equal,        "equal",         2, Bool,   a == b ? 1 : 0,             (none, none))                                \
-  X(NotEqual,     "not_equal",     2, Bool,   a != b ? 1 : 0,             (none, none))                                \
-  X(Less,         "less",          2, Bool,   a < b ? 1 : 0,              (none, none))                                \
-  X(LessEqual,    "less_equal",    2, Bool,   a <= b ? 1 : 0,             (none, none))                                \
-  X(Greater,      "greater",       2, Bool,   a > b ? 1 : 0,              (none, none))                                \
-  X(GreaterEqual, "greater_equal", 2, Bool,   a >= b ? 1 : 0,             (none, none))                                \
-  X(Not,          "logical_not",   1, Bool,   a == 0 ? 1 : 0,             (none))                                      \
-  X(And,          "logical_and",   2, Bool,   a != 0 && b != 0 ? 1 : 0,   (none, none))                                \
-  X(Or,           "logical_or",    2, Bool,   a != 0 || b != 0 ? 1 : 0,   (none, none))                                \
-  X(Relu,         "relu",          1, Common, a <= 0 ? 0 : a,             (select(less_equal(a, zero), zero, g)))      \
-  X(LeakyRelu,    "leaky_relu",    2, Float,  a > 0 ? a : a * b,                                                       \
-                                              (if_positive(a, g, g * b), if_positive(a, zero, g * a)))                 \
-  X(Clamp,        "clamp",         3, Common, SPOTWELD_CLAMP(a, b, c),    (clamp_gradients(g, a, b, c)))               \
-  X(Sigmoid,      "sigmoid",       1, Float,  SPOTWELD_SIGMOID(a),        (g * y * (-y + 1)))                          \
-  X(Tanh,         "tanh",          1, Float,  tanh(a),                    (g * (-y * y + 1)))                          \
-  X(Silu,         "silu",          1, Float,  a / (1 + exp(-a)),          (call(SiluBackward, g, a)))                  \
-  X(Gelu,         "gelu",          1, Float,  a * SPOTWELD_PHI(a),        (call(GeluBackward, g, a)))                  \
-  X(GeluTanh,     "gelu_tanh",     1, Float,  a * SPOTWELD_PHI_TANH(a),   (call(GeluTanhBackward, g, a)))              \
-  X(Hardswish,    "hardswish",     1, Float,  a * (a <= -3 ? 0 : a < 3 ? a * Real(1.0 / 6) + Real(0.5) : 1),           \
-                                              (call(HardswishBackward, g, a)))                                         \
-  X(ReluBackward, "relu_backward", 2, Common,                                                                          \
+  X(Copy,         "copy",          1, Common, 16, a,                          (g))                                     \
+  X(Neg,          "neg",           1, Common, 16, -a,                         (-g))                                    \
+  X(Abs,          "abs",           1, Common, 16, fabs(a),                    (g * call(Sign, a)))                     \
+  X(Sign,         "sign",          1, Common, 26, a > 0 ? 1 : a < 0 ? -1 : 0, (none))                                  \
+  X(Floor,        "floor",         1, Common, 16, floor(a),                   (none))                                  \
+  X(Ceil,         "ceil",          1, Common, 16, ceil(a),                    (none))                                  \
+  X(Reciprocal,   "reciprocal",    1, Float,  16, 1 / a,                      (-g * y * y))                            \
+  X(Sqrt,         "sqrt",          1, Float,  16, sqrt(a),                    (g / y * 0.5))                           \
+  X(Rsqrt,        "rsqrt",         1, Float,  16, 1 / sqrt(a),                (g * y * y * y * -0.5))                  \
+  X(Exp,          "exp",           1, Float,  16, exp(a),                     (g * y))                                 \
+  X(Log,          "log",           1, Float,  48, log(a),                     (g / a))                                 \
+  X(Sin,          "sin",           1, Float,  48, sin(a),                     (g * call(Cos, a)))                      \
+  X(Cos,          "cos",           1, Float,  48, cos(a),                     (-g * call(Sin, a)))                     \
+  X(Erf,          "erf",           1, Float,  48, erf(a),                                                              \
+                                                  (g * call(Exp, -a * a) * 1.1283791670955126))                        \
+  X(Add,          "add",           2, Common, 16, a + b,                      (g, g))                                  \
+  X(Sub,          "sub",           2, Common, 16, a - b,                      (g, -g))                                 \
+  X(Mul,          "mul",           2, Common, 16, a * b,                      (g * b, g * a))                          \
+  X(Div,          "div",           2, Float,  16, a / b,                      (g / b, -g * y / b))                     \
+  X(Fmod,         "fmod",          2, Common, 16, fmod(a, b),                 (g, g * (y - a) / b))                    \
+  X(Pow,          "pow",           2, Common, 48, pow(a, b),                  (pow_gradients(g, y, a, b)))             \
+  X(Minimum,      "minimum",       2, Common, 23, a < b || a != a ? a : b,    (share(g, b, a), share(g, a, b)))        \
+  X(Maximum,      "maximum",       2, Common, 23, a > b || a != a ? a : b,    (share(g, a, b), share(g, b, a)))        \
+  X(Fma,          "fma",           3, Common, 16, a * b + c,                  (g * b, g * a, g))                       \
+  X(Select,       "select",        3, Common, 16, a != 0 ? b : c,                                                      \
+                                                  (none, select(a, g, zero), select(a, zero, g)))                      \
+  X(Equal,        "equal",         2, Bool,   16, a == b ? 1 : 0,             (none, none))                            \
+  X(NotEqual,     "not_equal",     2, Bool,   16, a != b ? 1 : 0,             (none, none))                            \
+  X(Less,         "less",          2, Bool,   16, a < b ? 1 : 0,              (none, none))                            \
+  X(LessEqual,    "less_equal",    2, Bool,   16, a <= b ? 1 : 0,             (none, none))                            \
+  X(Greater,      "greater",       2, Bool,   16, a > b ? 1 : 0,              (none, none))                            \
+  X(GreaterEqual, "greater_equal", 2, Bool,   16, a >= b ? 1 : 0,             (none, none))                            \
+  X(Not,          "logical_not",   1, Bool,   16, a == 0 ? 1 : 0,             (none))                                  \
+  X(And,          "logical_and",   2, Bool,   24, a != 0 && b != 0 ? 1 : 0,   (none, none))                            \
+  X(Or,           "logical_or",    2, Bool,   24, a != 0 || b != 0 ? 1 : 0,   (none, none))                            \
+  X(Relu,         "relu",          1, Common, 16, a <= 0 ? 0 : a,             (select(less_equal(a, zero), zero, g)))  \
+  X(LeakyRelu,    "leaky_relu",    2, Float,  17, a > 0 ? a : a * b,                                                   \
+                                                  (if_positive(a, g, g * b), if_positive(a, zero, g * a)))             \
+  X(Clamp,        "clamp",         3, Common, 68, SPOTWELD_CLAMP(a, b, c),    (clamp_gradients(g, a, b, c)))           \
+  X(Sigmoid,      "sigmoid",       1, Float,  19, SPOTWELD_SIGMOID(a),        (g * y * (-y + 1)))                      \
+  X(Tanh,         "tanh",          1, Float,  16, tanh(a),                    (g * (-y * y + 1)))                      \
+  X(Silu,         "silu",          1, Float,  17, a / (1 + exp(-a)),          (call(SiluBackward, g, a)))              \
+  X(Gelu,         "gelu",          1, Float,  63, a * SPOTWELD_PHI(a),        (call(GeluBackward, g, a)))              \
+  X(GeluTanh,     "gelu_tanh",     1, Float,  94, a * SPOTWELD_PHI_TANH(a),   (call(GeluTanhBackward, g, a)))          \
+  X(Hardswish,    "hardswish",     1, Float,  61, a * (a <= -3 ? 0 : a < 3 ? a * Real(1.0 / 6) + Real(0.5) : 1),       \
+                                                  (call(HardswishBackward, g, a)))                                     \
+  X(ReluBackward, "relu_backward", 2, Common, 16,                                                                      \
     b <= 0 ? 0 : a,                                                                                                    \
     (call(ReluBackward, g, b), none))                                                                                  \
-  X(LeakyReluBackward, "leaky_relu_backward", 3, Float,                                                                \
+  X(LeakyReluBackward, "leaky_relu_backward", 3, Float, 17,                                                            \
     b > 0 ? a : a * c,                                                                                                 \
     (if_positive(b, g, g * c), none, if_positive(b, zero, g * a)))                                                     \
-  X(SigmoidBackward, "sigmoid_backward", 2, Float,                                                                     \
+  X(SigmoidBackward, "sigmoid_backward", 2, Float, 51,                                                                 \
     a * SPOTWELD_SIGMOID(b) * (1 - SPOTWELD_SIGMOID(b)),                                                               \
     (call(SigmoidBackward, g, b), -g * y * call(Tanh, b * 0.5)))                                                       \
-  X(TanhBackward, "tanh_backward", 2, Float,                                                                           \
+  X(TanhBackward, "tanh_backward", 2, Float, 27,                                                                       \
     a * (1 - tanh(b) * tanh(b)),                                                                                       \
     (call(TanhBackward, g, b), g * y * call(Tanh, b) * -2))                                                            \
-  X(SiluBackward, "silu_backward", 2, Float,                                                                           \
+  X(SiluBackward, "silu_backward", 2, Float, 61,                                                                       \
     a * SPOTWELD_SIGMOID(b) * (1 + b * (1 - SPOTWELD_SIGMOID(b))),                                                     \
     (call(SiluBackward, g, b), g * a * silu_curvature(b)))                                                             \
-  X(GeluBackward, "gelu_backward", 2, Float,                                                                           \
+  X(GeluBackward, "gelu_backward", 2, Float, 122,                                                                      \
     a * (SPOTWELD_PHI(b) + b * Real(0.3989422804014327) * exp(Real(-0.5) * b * b)),                                    \
     (call(GeluBackward, g, b), g * a * gelu_curvature(b)))                                                             \
-  X(GeluTanhBackward, "gelu_tanh_backward", 2, Float,                                                                  \
+  X(GeluTanhBackward, "gelu_tanh_backward", 2, Float, 274,                                                             \
     a * SPOTWELD_PHI_TANH(b) * (1 + (1 - SPOTWELD_PHI_TANH(b)) * SPOTWELD_CUBIC(b, 3)),                                \
     (call(GeluTanhBackward, g, b), g * a * gelu_tanh_curvature(b)))                                                    \
-  X(HardswishBackward, "hardswish_backward", 2, Float,                                                                 \
+  X(HardswishBackward, "hardswish_backward", 2, Float, 61,                                                             \
     b <= -3 ? 0 : b < 3 ? a * (b * Real(1.0 / 3) + Real(0.5)) : a,                                                     \
     (call(HardswishBackward, g, b), g * a * hardswish_curvature(b)))
 // clang-format on
