@@ -1,7 +1,6 @@
 #include "api/file.hpp"
 
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -11,6 +10,7 @@
 #include "base/files.hpp"
 #include "base/fingerprint.hpp"
 #include "base/math.hpp"
+#include "base/parse.hpp"
 
 namespace spotweld::api {
 namespace {
@@ -138,11 +138,9 @@ std::vector<T> to_integers(const Json& list, std::string_view key, T lowest = 0)
 }
 
 std::uint64_t hexadecimal(const Json& object, const char* key) {
-  const std::string digits = text(object, key);
-  std::uint64_t value = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value, 16);
-  check(error == std::errc{} && end == digits.data() + digits.size(), "it is damaged: \"{}\" is not hexadecimal", key);
-  return value;
+  const auto value = parse_integer<std::uint64_t>(text(object, key), 16);
+  check(value.has_value(), "it is damaged: \"{}\" is not hexadecimal", key);
+  return *value;
 }
 
 Attribute read_attribute(const Json& json, std::string_view key) {

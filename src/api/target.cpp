@@ -1,9 +1,8 @@
 #include "api/target.hpp"
 
-#include <charconv>
-
 #include "base/check.hpp"
 #include "base/environment.hpp"
+#include "base/parse.hpp"
 #include "spotweld/version.hpp"
 
 namespace spotweld::api {
@@ -11,10 +10,7 @@ namespace {
 
 /// The number behind a prefix, as in "cuda:1".
 std::optional<int> number_after(std::string_view prefix, std::string_view text) {
-  if (!text.starts_with(prefix)) return {};
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.data() + prefix.size(), text.data() + text.size(), number);
-  return error == std::errc{} && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
+  return text.starts_with(prefix) ? parse_integer<int>(text.substr(prefix.size())) : std::nullopt;
 }
 
 /// The shared memory that a block may ask for: the data-centre chips have more than the others of their generation.

@@ -6,13 +6,13 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstring>
 #include <fstream>
 
 #include "base/check.hpp"
 #include "base/environment.hpp"
 #include "base/files.hpp"
+#include "base/parse.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -66,11 +66,9 @@ std::optional<Binary> unpack(std::string_view key, const std::string& entry) {
 
 std::uintmax_t size_limit() {
   const std::string text = environment("SPOTWELD_CACHE_MB").value_or("1000");
-  std::uint32_t megabytes = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), megabytes);
-  check(error == std::errc{} && end == text.data() + text.size(),
-        R"(cache: SPOTWELD_CACHE_MB must be a whole number of megabytes, got "{}")", text);
-  return std::uintmax_t{megabytes} * 1'000'000;
+  const auto megabytes = parse_integer<std::uint32_t>(text);
+  check(megabytes.has_value(), R"(cache: SPOTWELD_CACHE_MB must be a whole number of megabytes, got "{}")", text);
+  return std::uintmax_t{*megabytes} * 1'000'000;
 }
 
 struct CachedFile {

@@ -10,7 +10,8 @@
 namespace spotweld::cuda {
 
 struct Tuning {
-  /// For each step, in order over the segments, which of the cost model's candidates to use. Missing means 0.
+  /// For each step, in order over the segments, which of the cost model's candidates to use. A step without one takes
+  /// SPOTWELD_TILE_RANK, or else the first.
   std::vector<int> ranks;
   int64_t workspace_limit = -1;  ///< In bytes; negative means none.
 };

@@ -1,8 +1,8 @@
 #include "cuda/lower.hpp"
 
-#include <cstdlib>
-
 #include "base/check.hpp"
+#include "base/environment.hpp"
+#include "base/parse.hpp"
 #include "cuda/hopper.hpp"
 #include "cuda/resident.hpp"
 #include "cuda/stages.hpp"
@@ -55,8 +55,10 @@ bool has_kernel(const Launch& launch) { return !launch.source.text.empty(); }
 
 /// The rank of steps that have not been tuned: SPOTWELD_TILE_RANK, for fitting the cost models and for tests.
 int default_rank() {
-  const char* text = std::getenv("SPOTWELD_TILE_RANK");  // NOLINT(concurrency-mt-unsafe)
-  return text == nullptr ? 0 : static_cast<int>(std::strtoul(text, nullptr, 10) % 1000);
+  const std::string text = environment("SPOTWELD_TILE_RANK").value_or("0");
+  const int rank = parse_integer<int>(text).value_or(-1);
+  check(rank >= 0, R"(cuda: SPOTWELD_TILE_RANK must be a whole number, got "{}")", text);
+  return rank;
 }
 
 Lowered lay_out(const Plan& plan, const Hardware& hardware, const Tuning& tuning, int64_t max_parts) {

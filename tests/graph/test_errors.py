@@ -129,3 +129,12 @@ def test_a_depth_beyond_the_gpus_limit_is_refused() -> None:
     graph.output("y", _core.conv(graph.input("x", (8, 2**32), "float16"), graph.input("w", (8, 2**32), "float16")))
     with pytest.raises(_core.Error, match="4294967296 rows or channels; the limit is"):
         _core.Executable(graph, "sm_90")
+
+
+@pytest.mark.parametrize("rank", ["-1", "two", "1.5", str(2**31)])
+def test_a_bad_tile_rank_is_refused(rank: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("SPOTWELD_TILE_RANK", rank)
+    operands = Operands()
+    operands.graph.output("y", _core.pointwise("neg", [operands.w]))
+    with refused(f'cuda: SPOTWELD_TILE_RANK must be a whole number, got "{rank}"'):
+        _core.Executable(operands.graph, "sm_90")
