@@ -6,8 +6,8 @@
 #include <nanobind/stl/vector.h>
 
 #include <bit>
-#include <charconv>
 
+#include "api/target.hpp"
 #include "base/check.hpp"
 #include "bindings.hpp"
 #include "cpu/engine.hpp"
@@ -22,26 +22,13 @@ using namespace nb::literals;
 namespace spotweld {
 namespace {
 
-/// The number behind a prefix, as in "cuda:1".
-std::optional<int> number_after(std::string_view prefix, std::string_view text) {
-  if (!text.starts_with(prefix)) return {};
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.data() + prefix.size(), text.data() + text.size(), number);
-  return error == std::errc{} && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
-}
-
 std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
                                     const std::map<std::string, bool>& rewrites) {
   const nb::gil_scoped_release unlocked;
-  if (device == "cpu") return cpu::make_executable(make_plan(graph, {.rewrites = rewrites}));
-  const auto ordinal = number_after("cuda:", device);
-  const auto capability = number_after("sm_", device);
-  check(ordinal || capability, R"(device: expected "cpu", "cuda:N" or "sm_NN", got "{}")", device);
-  cuda::Device* gpu = ordinal ? &cuda::Device::get(*ordinal) : nullptr;
-  const cuda::Hardware hardware =
-      gpu != nullptr ? gpu->hardware() : cuda::Hardware{.capability = capability.value_or(0)};
-  Plan plan = make_plan(graph, {.tensor_cores = hardware.capability == 90, .rewrites = rewrites});
-  return cuda::make_executable(plan, hardware, gpu);
+  const api::Target target(device);
+  Plan plan = make_plan(graph, {.tensor_cores = target.has_tensor_cores(), .rewrites = rewrites});
+  if (!target.hardware) return cpu::make_executable(std::move(plan));
+  return cuda::make_executable(plan, *target.hardware, target.gpu);
 }
 
 /// Where an internal buffer lies: whether in the saved block, its first byte, and the one after its last.

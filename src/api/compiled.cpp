@@ -16,7 +16,7 @@ constexpr int64_t kAlignment = 256;
 constexpr std::size_t kMaxVariants = 64;
 
 core::Plan plan_for(const Replay& replay, const Target& target) {
-  return make_plan(replay.lowered().graph, {.tensor_cores = target.hardware && target.hardware->capability == 90});
+  return make_plan(replay.lowered().graph, {.tensor_cores = target.has_tensor_cores()});
 }
 
 std::unique_ptr<Executable> build(const core::Plan& plan, const Target& target, int64_t limit,

@@ -74,6 +74,7 @@ REFUSED: dict[str, Callable[[Operands], object]] = {
     "planner: the graph has no output": lambda o: _core.Executable(o.graph, "cpu"),
     'planner: there is no rewrite named "grim"...gram': lambda o: _core.Executable(o.graph, "cpu", {"grim": True}),
     'device: ... got "tpu"': lambda o: _core.Executable(o.graph, "tpu"),
+    "device: Spotweld needs sm_80 or later, got sm_75": lambda o: _core.Executable(o.graph, "sm_75"),
     "set_threads: expected at least 1 thread, got 0": lambda o: _core.set_cpu_threads(0),
 }
 
