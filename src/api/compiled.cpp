@@ -10,8 +10,6 @@
 namespace spotweld::api {
 namespace {
 
-/// The engines want their workspace at a multiple of this. Asking for that much more lets callers pass any pointer.
-constexpr int64_t kAlignment = 256;
 /// A loop that slices anew at each call must not grow without bound.
 constexpr std::size_t kMaxVariants = 64;
 
@@ -19,20 +17,26 @@ core::Plan plan_for(const Replay& replay, const Target& target) {
   return make_plan(replay.lowered().graph, {.tensor_cores = target.has_tensor_cores()});
 }
 
+/// Asking for room to align the workspace lets callers pass any pointer.
+int64_t with_slack(int64_t workspace) { return workspace == 0 ? 0 : workspace + kBlockAlignment; }
+
+void check_limit(int64_t workspace, int64_t limit) {
+  check(limit < 0 || with_slack(workspace) <= limit,
+        "compile: the plan needs a workspace of {} bytes, above the limit of {}", with_slack(workspace), limit);
+}
+
 std::unique_ptr<Executable> build(const core::Plan& plan, const Target& target, int64_t limit,
                                   std::vector<int>& ranks) {
-  if (!target.hardware) return cpu::make_executable(plan);
-  int64_t room = limit < 0 ? limit : std::max<int64_t>(limit - kAlignment, 0);
-  while (!ranks.empty() || room >= 0) {
-    try {
-      return cuda::make_executable(plan, *target.hardware, target.gpu, {ranks, room});
-    } catch (const Error&) {
-      // Tuning knows no limit, so it goes first. Then the limit does, to learn how much the plan needs.
-      if (ranks.empty()) room = -1;
-      ranks.clear();
-    }
+  if (!target.hardware) {
+    auto executable = cpu::make_executable(plan);
+    check_limit(executable->plan().segments[0].workspace_bytes, limit);
+    return executable;
   }
-  return cuda::make_executable(plan, *target.hardware, target.gpu);
+  const int64_t room = limit < 0 ? limit : std::max<int64_t>(limit - kBlockAlignment, 0);
+  const auto fits = [&] { return room < 0 || cuda::workspace_bytes(plan, *target.hardware, {ranks, room}) <= room; };
+  if (!ranks.empty() && !fits()) ranks.clear();  // Tuning knows no limit.
+  if (!fits()) check_limit(cuda::workspace_bytes(plan, *target.hardware, {}), limit);
+  return cuda::make_executable(plan, *target.hardware, target.gpu, {ranks, room});
 }
 
 }  // namespace
@@ -48,8 +52,6 @@ Compiled::Compiled(std::vector<Record> records, Settings settings, const std::ve
   auto& [target, limit, ranks] = settings_;
   if (!ranks) ranks = target.hardware ? recall_tuning(checksum(records_), target.stamp()) : std::vector<int>{};
   executable_ = build(plan_for(replay, target), target, limit, *ranks);
-  check(limit < 0 || static_cast<int64_t>(workspace_bytes()) <= limit,
-        "compile: the plan needs a workspace of {} bytes, above the limit of {}", workspace_bytes(), limit);
 }
 
 Compiled::Pointer Compiled::from_file(File file, std::string_view device) {
@@ -86,10 +88,7 @@ File Compiled::to_file() const {
   return {records_, stored};
 }
 
-std::size_t Compiled::workspace_bytes() const {
-  const int64_t bytes = executable_->plan().segments[0].workspace_bytes;
-  return bytes == 0 ? 0 : bytes + kAlignment;
-}
+std::size_t Compiled::workspace_bytes() const { return with_slack(executable_->plan().segments[0].workspace_bytes); }
 
 std::string Compiled::to_string() const {
   std::string text = fmt::format("plan for {}, with a workspace of {} bytes", device(), workspace_bytes());
@@ -145,7 +144,7 @@ void Compiled::run(std::span<void* const> addresses, std::span<const double> sca
   const std::size_t needed = workspace_bytes();
   const std::size_t given = workspace.data() == nullptr ? 0 : workspace.size();
   check(given >= needed, "run: the workspace must have {} bytes, got {}", needed, given);
-  const auto gap = -reinterpret_cast<std::uintptr_t>(workspace.data()) % kAlignment;
+  const auto gap = -reinterpret_cast<std::uintptr_t>(workspace.data()) % kBlockAlignment;
   executable_->run(0, {addresses, nullptr, needed == 0 ? nullptr : workspace.data() + gap, scalars}, stream);
 }
 

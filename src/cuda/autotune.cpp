@@ -75,10 +75,8 @@ std::vector<int> autotune(const Plan& plan, Device& device) {
   std::vector<float> best(steps);
   for (int rank = 0; rank < kCandidates; ++rank) {
     Lowered& lowered = variants[rank];
-    const auto& segments = lowered.plan.segments;
     const Owned saved = allocate_block(lowered.plan.saved_bytes);
-    const Owned workspace =
-        allocate_block(std::ranges::max_element(segments, {}, &Segment::workspace_bytes)->workspace_bytes);
+    const Owned workspace = allocate_block(lowered.workspace_bytes());
     const Memory memory{externals, saved.get(), workspace.get(), scalars};
     for (int step = 0; step < steps; ++step) {
       if (lowered.launches[step].candidates <= std::max(rank, 1)) continue;

@@ -16,8 +16,10 @@ struct Tuning {
   int64_t workspace_limit = -1;  ///< In bytes; negative means none.
 };
 
+/// What `make_executable` would need, found without compiling. It is above the limit if the plan cannot keep to that.
+int64_t workspace_bytes(const Plan& plan, const Hardware& hardware, const Tuning& tuning);
+
 /// Chooses and compiles each step's kernel. Without a device the result can be inspected but not run.
-/// Throws if it cannot stay within the workspace limit.
 std::unique_ptr<Executable> make_executable(const Plan& plan, const Hardware& hardware, Device* device,
                                             const Tuning& tuning = {});
 

@@ -91,12 +91,13 @@ Lowered lower(const Plan& plan, const Hardware& hardware, const Tuning& tuning) 
   // Trades parts, and with them parallelism, for workspace.
   for (int64_t max_parts = 1024;; max_parts /= 2) {
     Lowered lowered = lay_out(plan, hardware, tuning, max_parts);
-    const int64_t bytes =
-        std::ranges::max_element(lowered.plan.segments, {}, &Segment::workspace_bytes)->workspace_bytes;
-    if (tuning.workspace_limit < 0 || bytes <= tuning.workspace_limit) return lowered;
-    check(max_parts > 1, "compile: the plan needs a workspace of {} bytes, above the limit of {}", bytes,
-          tuning.workspace_limit);
+    if (tuning.workspace_limit < 0 || lowered.workspace_bytes() <= tuning.workspace_limit || max_parts == 1)
+      return lowered;
   }
+}
+
+int64_t workspace_bytes(const Plan& plan, const Hardware& hardware, const Tuning& tuning) {
+  return lower(plan, hardware, tuning).workspace_bytes();
 }
 
 void build(std::span<Lowered> all, const Hardware& hardware, Device* device) {

@@ -13,6 +13,10 @@ struct Lowered {
   std::vector<std::shared_ptr<const Binary>> binaries;
   std::vector<Function> functions;  ///< Empty without a device.
 
+  [[nodiscard]] int64_t workspace_bytes() const {
+    return std::ranges::max_element(plan.segments, {}, &Segment::workspace_bytes)->workspace_bytes;
+  }
+
   /// Needs a `Device::Scope`.
   void enqueue(int index, const Memory& memory, void* stream, const Hardware& hardware) {
     Launch& launch = launches[index];

@@ -6,8 +6,6 @@
 namespace spotweld {
 namespace {
 
-constexpr int64_t kAlignment = 256;
-
 /// The free ranges of a block of memory.
 class Block {
  public:
@@ -53,7 +51,7 @@ class Block {
   int64_t size_ = 0;
 };
 
-int64_t padded_bytes(const Buffer& buffer) { return round_up(buffer.bytes, kAlignment); }
+int64_t padded_bytes(const Buffer& buffer) { return round_up(buffer.bytes, kBlockAlignment); }
 
 /// Places a segment's scratch buffers. `timeline` lists the buffers of each step, starting at the border to the other
 /// segment, where the saved block is full. From there on it empties, and scratch moves in.

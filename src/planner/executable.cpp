@@ -10,8 +10,8 @@ namespace {
 bool is_aligned(const void* pointer, int bytes) { return reinterpret_cast<std::uintptr_t>(pointer) % bytes == 0; }
 
 void check_block(std::string_view name, const void* block, int64_t bytes) {
-  check(bytes == 0 || (block != nullptr && is_aligned(block, 256)),
-        "run: the {} block must be {} bytes at a multiple of 256, got address {}", name, bytes, block);
+  check(bytes == 0 || (block != nullptr && is_aligned(block, kBlockAlignment)),
+        "run: the {} block must be {} bytes at a multiple of {}, got address {}", name, bytes, kBlockAlignment, block);
 }
 
 }  // namespace

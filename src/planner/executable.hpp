@@ -11,7 +11,7 @@
 
 namespace spotweld {
 
-/// The memory of one call. The two blocks are 256-byte aligned.
+/// The memory of one call. The two blocks lie at multiples of `kBlockAlignment`.
 struct Memory {
   std::span<void* const> externals;  ///< One for each external buffer; null where the segment does not use it.
   void* saved = nullptr;

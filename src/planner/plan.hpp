@@ -226,8 +226,11 @@ std::vector<BufferId> touches(const Step& step);
 /// Whether an access visits consecutive elements as the index walks through `shape`.
 bool is_dense(const Access& access, const Shape& shape);
 
-/// Gives each internal buffer its place and offset, a multiple of 256. Buffers that are never alive together share
-/// memory, so a later segment overwrites the saved block: to run it twice, give the first run a copy.
+/// Of the two blocks, and of each buffer in them.
+constexpr int kBlockAlignment = 256;
+
+/// Gives each internal buffer its place and offset. Buffers that are never alive together share memory, so a later
+/// segment overwrites the saved block: to run it twice, give the first run a copy.
 void allocate(Plan& plan);
 
 }  // namespace spotweld

@@ -188,6 +188,21 @@ def test_the_cpu_has_nothing_to_tune():
         make_graph().compile("sm_80").autotune()
 
 
+def refuse_for_its_workspace(path):
+    """Plans for an H100 up to the point of compiling, and saves the graph."""
+    g = spotweld.Graph()
+    g.output("y", g.sum(g.input("x", (4096, 24), "float32"), 0))
+    g.save(path)
+    with pytest.raises(spotweld.Error, match=r"needs a workspace of \d+ bytes, above the limit of 0"):
+        g.compile("sm_90", workspace_limit=0)
+
+
+def test_a_plan_over_its_workspace_limit_compiles_nothing(path, monkeypatch):
+    monkeypatch.setenv("SPOTWELD_DUMP_DIR", str(path.parent / "dump"))
+    refuse_for_its_workspace(path)
+    assert not (path.parent / "dump").exists()
+
+
 @pytest.mark.gpu
 def test_tuning_is_remembered(tmp_path, monkeypatch):
     monkeypatch.setenv("SPOTWELD_CACHE_DIR", str(tmp_path))
