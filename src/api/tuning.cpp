@@ -3,7 +3,6 @@
 #include <sstream>
 
 #include "base/check.hpp"
-#include "base/files.hpp"
 #include "cuda/cache.hpp"
 
 namespace spotweld::api {
@@ -19,19 +18,12 @@ std::string pack(const std::string& key, const std::vector<int>& ranks) {
   return fmt::format("{}#{:016x}\n", body, fingerprint(body));
 }
 
-std::filesystem::path path_of(const std::string& key) {
-  return cuda::cache_folder() / fmt::format("{:016x}.tuning", fingerprint(key));
-}
-
 }  // namespace
 
 std::vector<int> recall_tuning(std::uint64_t graph, std::string_view stamp) {
   const std::string key = key_of(graph, stamp);
-  std::error_code error;
-  const std::uintmax_t size = std::filesystem::file_size(path_of(key), error);
-  if (cuda::cache_folder().empty() || error || size < key.size() || size > 1U << 20) return {};
-  std::string entry(size, '\0');
-  std::ifstream(path_of(key), std::ios::binary).read(entry.data(), std::ssize(entry));
+  const std::string entry = cuda::DiskCache().read_entry(key, "tuning");
+  if (!entry.starts_with(key)) return {};
 
   std::vector<int> ranks;
   std::istringstream numbers(entry.substr(key.size()));
@@ -41,11 +33,8 @@ std::vector<int> recall_tuning(std::uint64_t graph, std::string_view stamp) {
 }
 
 void remember_tuning(std::uint64_t graph, std::string_view stamp, const std::vector<int>& ranks) {
-  if (cuda::cache_folder().empty()) return;
-  std::error_code ignored;
-  std::filesystem::create_directories(cuda::cache_folder(), ignored);
   const std::string key = key_of(graph, stamp);
-  write_atomically(path_of(key), pack(key, ranks));
+  cuda::DiskCache().write_entry(key, "tuning", pack(key, ranks));
 }
 
 }  // namespace spotweld::api

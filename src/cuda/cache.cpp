@@ -103,8 +103,7 @@ void mark_used(const fs::path& path) {
   utimensat(AT_FDCWD, path.c_str(), accessed_and_modified.data(), 0);
 }
 
-}  // namespace
-
+/// Empty if the user has no home.
 fs::path cache_folder() {
   if (const auto folder = environment("SPOTWELD_CACHE_DIR")) return *folder;
   if (const auto folder = environment("XDG_CACHE_HOME")) return fs::path(*folder) / "spotweld";
@@ -112,29 +111,36 @@ fs::path cache_folder() {
   return {};
 }
 
+}  // namespace
+
 DiskCache::DiskCache() : folder_(cache_folder()), limit_(size_limit()) {}
 
-fs::path DiskCache::path_of(std::string_view key) const {
-  return folder_ / fmt::format("{:016x}.kernel", fingerprint(key));
+fs::path DiskCache::path_of(std::string_view key, std::string_view extension) const {
+  return folder_ / fmt::format("{:016x}.{}", fingerprint(key), extension);
 }
 
-std::optional<Binary> DiskCache::find(std::string_view key) const {
-  if (folder_.empty()) return std::nullopt;
-  const fs::path path = path_of(key);
+std::string DiskCache::read_entry(std::string_view key, std::string_view extension) const {
+  const fs::path path = path_of(key, extension);
   std::error_code error;
   const std::uintmax_t size = fs::file_size(path, error);
-  if (error || size > kMaxEntryBytes) return std::nullopt;
+  if (folder_.empty() || error || size > kMaxEntryBytes) return {};
   std::string entry(size, '\0');
   std::ifstream(path, std::ios::binary).read(entry.data(), std::ssize(entry));
   mark_used(path);
-  return unpack(key, entry);
+  return entry;
 }
 
-void DiskCache::store(std::string_view key, const Binary& binary) const {
+void DiskCache::write_entry(std::string_view key, std::string_view extension, std::string_view entry) const {
   if (folder_.empty()) return;
   std::error_code error;
   fs::create_directories(folder_, error);
-  write_atomically(path_of(key), pack(key, binary));
+  write_atomically(path_of(key, extension), entry);
+}
+
+std::optional<Binary> DiskCache::find(std::string_view key) const { return unpack(key, read_entry(key, "kernel")); }
+
+void DiskCache::store(std::string_view key, const Binary& binary) const {
+  write_entry(key, "kernel", pack(key, binary));
 }
 
 void DiskCache::trim() const {

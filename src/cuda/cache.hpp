@@ -1,4 +1,4 @@
-// Compiled kernels on disk. Trouble with the disk is never an error: it only costs a compilation.
+// Compiled kernels and tuning results on disk. Trouble with the disk is never an error: it only costs a compilation.
 #pragma once
 
 #include <filesystem>
@@ -9,9 +9,6 @@
 #include "cuda/compiler.hpp"
 
 namespace spotweld::cuda {
-
-/// SPOTWELD_CACHE_DIR, or else a folder under the user's cache folder. Empty if the user has no home.
-std::filesystem::path cache_folder();
 
 struct CacheUsage {
   std::filesystem::path folder;
@@ -26,6 +23,10 @@ class DiskCache {
   /// Throws if SPOTWELD_CACHE_MB is not a size.
   DiskCache();
 
+  /// Empty if there is no such file. Reading counts as a use.
+  [[nodiscard]] std::string read_entry(std::string_view key, std::string_view extension) const;
+  void write_entry(std::string_view key, std::string_view extension, std::string_view entry) const;
+
   /// Nothing if the entry is missing, damaged, of another format, or for another key with the same fingerprint.
   [[nodiscard]] std::optional<Binary> find(std::string_view key) const;
   void store(std::string_view key, const Binary& binary) const;
@@ -37,7 +38,7 @@ class DiskCache {
   [[nodiscard]] CacheUsage usage() const;
 
  private:
-  [[nodiscard]] std::filesystem::path path_of(std::string_view key) const;
+  [[nodiscard]] std::filesystem::path path_of(std::string_view key, std::string_view extension) const;
 
   std::filesystem::path folder_;
   std::uintmax_t limit_;

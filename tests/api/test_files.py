@@ -203,6 +203,21 @@ def test_a_plan_over_its_workspace_limit_compiles_nothing(path, monkeypatch):
     assert not (path.parent / "dump").exists()
 
 
+def test_reading_a_tuning_result_counts_as_a_use(path, monkeypatch):
+    monkeypatch.setenv("SPOTWELD_CACHE_DIR", str(path.parent))
+    refuse_for_its_workspace(path)
+    checksum = json.loads(path.read_text())["graph"]["checksum"]
+    name = 0xCBF29CE484222325
+    for byte in f"spotweld tuning 1; {spotweld.__version__} sm_90 132 SMs; graph {checksum}\n".encode():
+        name = (name ^ byte) * 0x100000001B3 % 2**64
+    entry = path.parent / f"{name:016x}.tuning"
+    entry.touch()
+    future = entry.stat().st_mtime + 1000  # Under relatime, a mere read leaves this alone.
+    os.utime(entry, (future, 0))
+    refuse_for_its_workspace(path)
+    assert entry.stat().st_atime < future - 500
+
+
 @pytest.mark.gpu
 def test_tuning_is_remembered(tmp_path, monkeypatch):
     monkeypatch.setenv("SPOTWELD_CACHE_DIR", str(tmp_path))
