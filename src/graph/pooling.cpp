@@ -45,6 +45,9 @@ Tensor divisor(Tensor x, const Shape& image, const Window& window, const Window&
 
 /// The element of x that each window chose.
 Tensor pick(Tensor x, Tensor position, const Window& window) {
+  // Each tap takes ops of its own.
+  check(taps(window) <= Graph::kMaxOps, "gradient: that of max_pool_backward takes windows of at most {} taps, got {}",
+        Graph::kMaxOps, taps(window));
   Tensor picked = x.graph->constant(0);
   for (int64_t tap = 0; tap < taps(window); ++tap) {
     const std::array within{tap / window[1].size, tap % window[1].size};

@@ -209,3 +209,12 @@ def test_both_languages_and_the_manual_have_every_op():
     assert ops == set(re.findall(r"^  Tensor (\w+)\(", header, re.MULTILINE))
     assert ops <= set(re.findall(r"`(\w+)[`(]", (root / "docs/ops.md").read_text()))
     assert f'"{spotweld.__version__}"' in (root / "include/spotweld/version.hpp").read_text()
+
+
+def test_a_gradient_through_a_huge_max_pool_backward_is_refused():
+    g = spotweld.Graph()
+    dy, x = g.input("dy", (1, 1, 1, 1), "float32"), g.input("x", (1, 1, 317, 316), "float32")
+    dx = g.max_pool_backward(dy, g.input("index", dy.shape, "int32"), x.shape, (317, 316))
+    g.output("y", g.gradient(dx, dy, x))
+    with pytest.raises(spotweld.Error, match="windows of at most 100000 taps, got 100172"):
+        g.compile("cpu")
