@@ -37,6 +37,10 @@ using Arguments = std::map<std::string, std::variant<const void*, double, std::i
 /// Copies are cheap. Any number of threads may run a plan at once, each with a workspace of its own.
 class Plan {
  public:
+  /// A move copies too, so no plan is ever empty.
+  Plan(const Plan&) = default;
+  Plan& operator=(const Plan&) = default;
+
   [[nodiscard]] const std::string& device() const;
   [[nodiscard]] const std::vector<TensorInfo>& inputs() const;
   [[nodiscard]] const std::vector<TensorInfo>& outputs() const;

@@ -70,6 +70,15 @@ TEST(Graph, OneThatWasMovedFromSaysSo) {
   expect_error([&] { print(graphs[0]); }, "moved from");
 }
 
+TEST(Plan, OneThatWasMovedFromStillWorks) {
+  Graph g;
+  g.output("y", g.relu(g.input("x", {2}, "float32")));
+  std::vector plans{g.compile("cpu")};
+  std::vector moved(std::move_iterator(plans.begin()), std::move_iterator(plans.end()));
+  std::move(plans.begin(), plans.end(), moved.begin());
+  EXPECT_EQ(print(plans[0]), print(moved[0]));
+}
+
 TEST(Graph, AnyWorkspaceLimitSavesAndLoads) {
   Graph g;
   g.output("y", g.relu(g.input("x", {2}, "float32")));
