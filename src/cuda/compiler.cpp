@@ -68,7 +68,11 @@ void on_all_cores(std::size_t count, const Work& work) {
   };
   std::vector<std::future<void>> helpers;
   const std::size_t threads = std::min<std::size_t>(count, std::thread::hardware_concurrency());
-  for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, drain));
+  try {
+    for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, drain));
+  } catch (const std::system_error&) {
+    // The system allows no more threads, so fewer do the work.
+  }
   drain();
   for (auto& helper : helpers) helper.get();
 }
