@@ -97,6 +97,7 @@ void bind_executable(nb::module_& m) {
       .def("run", &run, "segment"_a, "pointers"_a, "saved"_a, "workspace"_a, "stream"_a = 0,
            "all_gather"_a = nb::none())
       .def("steps", &steps)
+      // Only tests call this.
       .def("local_bytes", &Executable::local_bytes);
   m.def("rewrite_names", &rewrite_names);
   m.def("set_cpu_threads", &cpu::set_threads);

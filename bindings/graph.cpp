@@ -55,7 +55,6 @@ void bind_types(nb::module_& m) {
           [](Graph& graph, const std::string& name, const Shape& shape, std::string_view dtype, const Strides& strides,
              bool aligned) -> Handle { return graph.input(name, shape, parse_dtype(dtype), strides, aligned); },
           "name"_a, "shape"_a, "dtype"_a, "strides"_a = Strides{}, "aligned"_a = true)
-      .def("index", [](Graph& graph, const Shape& shape, int axis) -> Handle { return graph.index(shape, axis); })
       .def("constant", [](Graph& graph, double value) -> Handle { return graph.constant(value); })
       .def(
           "output",
@@ -64,7 +63,9 @@ void bind_types(nb::module_& m) {
           },
           "name"_a, "value"_a, "segment"_a = 0, "strides"_a = Strides{})
       .def("update", [](Graph& graph, const Handle& input, const Handle& value) { graph.update(input, value); })
-      .def("set_label", &Graph::set_label);
+      .def("set_label", &Graph::set_label)
+      // Only tests call this.
+      .def("index", [](Graph& graph, const Shape& shape, int axis) -> Handle { return graph.index(shape, axis); });
 }
 
 void bind_ops(nb::module_& m) {
@@ -79,8 +80,6 @@ void bind_ops(nb::module_& m) {
   m.def("transpose", [](const Handle& x, const std::vector<int>& axes) -> Handle { return transpose(x, axes); });
   m.def("pad",
         [](const Handle& x, const Shape& before, const Shape& after) -> Handle { return pad(x, before, after); });
-  m.def("sum", [](const Handle& x, int begin, int end) -> Handle { return sum(x, {begin, end}); });
-  m.def("max", [](const Handle& x, const Axes& axes) -> Handle { return reduce(Reduce::Max, x, axes); });
   m.def("mean", [](const Handle& x, int begin, int end) -> Handle { return mean(x, {begin, end}); });
   m.def(
       "conv",
@@ -88,10 +87,6 @@ void bind_ops(nb::module_& m) {
         return conv(x, w, by.window, groups);
       },
       "x"_a, "w"_a, "window"_a = WindowHandle{}, "groups"_a = 1);
-  m.def("dgrad", [](const Handle& dy, const Handle& w, const WindowHandle& by, const Shape& shape) -> Handle {
-    return dgrad(dy, w, by.window, shape);
-  });
-  m.def("matmul", [](const Handle& a, const Handle& b) -> Handle { return matmul(a, b); });
   m.def(
       "max_pool",
       [](const Handle& x, const WindowHandle& by, bool ceil_mode) -> Handle {
@@ -128,6 +123,14 @@ void bind_ops(nb::module_& m) {
   m.def("gradient", [](const Handle& x, const Handles& outputs, const Handles& seeds) -> Handle {
     return gradient(x, tensors(outputs), tensors(seeds));
   });
+
+  // Only tests call these.
+  m.def("sum", [](const Handle& x, int begin, int end) -> Handle { return sum(x, {begin, end}); });
+  m.def("max", [](const Handle& x, const Axes& axes) -> Handle { return reduce(Reduce::Max, x, axes); });
+  m.def("dgrad", [](const Handle& dy, const Handle& w, const WindowHandle& by, const Shape& shape) -> Handle {
+    return dgrad(dy, w, by.window, shape);
+  });
+  m.def("matmul", [](const Handle& a, const Handle& b) -> Handle { return matmul(a, b); });
 }
 
 }  // namespace

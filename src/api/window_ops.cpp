@@ -147,9 +147,8 @@ Value lower_avg_pool_backward(const Call& call) {
   check_image(call.record, "x", shape);
   const Window window = pool_window(call.record);
   const core::Tensor dy = like_result(call.record, "dy", call.x[0], shape, shape[1], window);
-  return from_core(
-      avg_pool_backward(dy, window, permute(shape, image_order()), false, call.record.flag("count_padding")),
-      image_order());
+  return from_core(avg_pool_backward(dy, window, permute(shape, image_order()), call.record.flag("count_padding")),
+                   image_order());
 }
 
 }  // namespace spotweld::api

@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "base/check.hpp"
 #include "cuda/hopper.hpp"
 #include "cuda/program.hpp"

@@ -1,7 +1,6 @@
 // What the skeletons' launchers share. Each turns a step of the plan into a kernel's source and arguments.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 

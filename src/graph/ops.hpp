@@ -51,9 +51,8 @@ Tensor broadcast_to(Tensor x, const Shape& shape);
 
 enum class Reduce : std::uint8_t { Sum, Mean, Max, Min, AbsMax };
 
-/// Over any axes, in any order. `keep` leaves them in the result, with size 1. NaN propagates, and equal extremes
-/// share their gradient evenly.
-Tensor reduce(Reduce kind, Tensor x, Axes axes, bool keep = false);
+/// Drops any axes, given in any order. NaN propagates, and equal extremes share their gradient evenly.
+Tensor reduce(Reduce kind, Tensor x, Axes axes);
 /// Drops the axes.
 Tensor sum(Tensor x, AxisRange axes);
 /// The sum over all axes but the last.
@@ -88,14 +87,11 @@ Tensor join(const std::vector<Tensor>& convs);
 Tensor max_pool(Tensor x, Window window, bool ceil_mode = false, bool propagate_nan = true);
 /// The average of integers or FP8 is fp32.
 Tensor avg_pool(Tensor x, const Window& window, bool ceil_mode = false, bool count_padding = true);
-/// The tap that each maximum came from, counted along the window's rows.
-Tensor argmax(Tensor max_pool);
-/// The same as int8, or as int32 for a window of more than 128 taps.
+/// The tap that each maximum came from, counted along the window's rows: int8, or int32 above 128 taps.
 Tensor max_pool_position(Tensor max_pool);
 /// The gradients of the two for an x of `shape`. `position` may have any integer type.
-Tensor max_pool_backward(Tensor dy, Tensor position, const Window& window, const Shape& shape, bool ceil_mode = false);
-Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bool ceil_mode = false,
-                         bool count_padding = true);
+Tensor max_pool_backward(Tensor dy, Tensor position, const Window& window, const Shape& shape);
+Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bool count_padding = true);
 
 // Norms work per channel. A null `gain` is 1 and a null `bias` 0.
 

@@ -43,6 +43,12 @@ Tensor divisor(Tensor x, const Shape& image, const Window& window, const Window&
   return sum_pool(x.graph->constant(1, accumulator(x->dtype), counted), rest);
 }
 
+/// The tap that each maximum came from.
+Tensor argmax(Tensor max_pool) {
+  const DType dtype = taps(max_pool->as<Window>()) <= 256 ? DType::UInt8 : DType::Int32;
+  return max_pool.graph->add(Op::Second, {max_pool}, max_pool->shape, dtype);
+}
+
 /// The element of x that each window chose.
 Tensor pick(Tensor x, Tensor position, const Window& window) {
   // Each tap takes ops of its own.
@@ -80,37 +86,28 @@ Tensor avg_pool(Tensor x, const Window& window, bool ceil_mode, bool count_paddi
   return pointwise(Op::Div, {total, divisor(x, x->shape, window, padded, count_padding)}, average_type(x->dtype));
 }
 
-Tensor argmax(Tensor max_pool) {
-  check(max_pool->op == Op::MaxPool, "argmax: expected the result of max_pool, got that of {}", name(max_pool->op));
-  const DType dtype = taps(max_pool->as<Window>()) <= 256 ? DType::UInt8 : DType::Int32;
-  return max_pool.graph->add(Op::Second, {max_pool}, max_pool->shape, dtype);
-}
-
 Tensor max_pool_position(Tensor max_pool) {
-  const Tensor tap = argmax(max_pool);
-  return cast(tap, taps(max_pool->as<Window>()) <= 128 ? DType::Int8 : DType::Int32);
+  return cast(argmax(max_pool), taps(max_pool->as<Window>()) <= 128 ? DType::Int8 : DType::Int32);
 }
 
-Tensor max_pool_backward(Tensor dy, Tensor position, const Window& window, const Shape& shape, bool ceil_mode) {
+Tensor max_pool_backward(Tensor dy, Tensor position, const Window& window, const Shape& shape) {
   constexpr std::string_view kWho = "max_pool_backward";
-  const Window padded = pooling_window(kWho, shape, window, ceil_mode);
-  check_dy(kWho, dy, slide(kWho, shape, padded));
+  check_dy(kWho, dy, slide(kWho, shape, pooling_window(kWho, shape, window, false)));
   check(position.graph == dy.graph, "{}: its operands belong to different graphs", kWho);
   check(!is_float(position->dtype) && position->shape == dy->shape,
         "{}: the positions must be integers of shape {}, got {} of shape {}", kWho, dy->shape, name(position->dtype),
         position->shape);
-  return dy.graph->add(Op::MaxPoolGrad, {dy, position}, shape, average_type(dy->dtype), padded);
+  return dy.graph->add(Op::MaxPoolGrad, {dy, position}, shape, average_type(dy->dtype), window);
 }
 
-Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bool ceil_mode, bool count_padding) {
+Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bool count_padding) {
   constexpr std::string_view kWho = "avg_pool_backward";
-  const Window padded = pooling_window(kWho, shape, window, ceil_mode);
-  check_dy(kWho, dy, slide(kWho, shape, padded));
-  const Tensor count = divisor(dy, shape, window, padded, count_padding);
+  check_dy(kWho, dy, slide(kWho, shape, pooling_window(kWho, shape, window, false)));
+  const Tensor count = divisor(dy, shape, window, window, count_padding);
   const DType dtype = average_type(dy->dtype);
-  if (count->op != Op::Constant) return dy.graph->add(Op::SumPoolGrad, {dy / count}, shape, dtype, padded);
+  if (count->op != Op::Constant) return dy.graph->add(Op::SumPoolGrad, {dy / count}, shape, dtype, window);
   // One divisor for all windows can wait for the epilogue, which saves a pass.
-  return pointwise(Op::Div, {dy.graph->add(Op::SumPoolGrad, {dy}, shape, accumulator(dtype), padded), count}, dtype);
+  return pointwise(Op::Div, {dy.graph->add(Op::SumPoolGrad, {dy}, shape, accumulator(dtype), window), count}, dtype);
 }
 
 Tensor pooling_gradient(Tensor y, Tensor g) {

@@ -19,7 +19,7 @@ Shape reduced_shape(const Shape& shape, const Axes& axes, bool keep) {
   return result;
 }
 
-Tensor primitive(Op op, Tensor x, const Axes& axes, bool keep) {
+Tensor primitive(Op op, Tensor x, const Axes& axes, bool keep = false) {
   const DType dtype = is_float(x->dtype) ? accumulator(x->dtype) : op == Op::Sum ? DType::Int64 : x->dtype;
   if (axes.empty()) return retype(x, dtype);
   return x.graph->add(op, {x}, reduced_shape(x->shape, axes, keep), dtype, axes);
@@ -30,7 +30,7 @@ Tensor pinned(Tensor x) { return x.graph->add(Op::Gather, {x}, x->shape, x->dtyp
 
 }  // namespace
 
-Tensor reduce(Reduce kind, Tensor x, Axes axes, bool keep) {
+Tensor reduce(Reduce kind, Tensor x, Axes axes) {
   constexpr std::array kNames{"sum", "mean", "max", "min", "absmax"};
   const std::string_view who = kNames[static_cast<int>(kind)];
   std::ranges::sort(axes);
@@ -38,9 +38,8 @@ Tensor reduce(Reduce kind, Tensor x, Axes axes, bool keep) {
   check(std::ranges::adjacent_find(axes) == axes.end(), "{}: an axis is repeated in {}", who, axes);
   if (kind == Reduce::AbsMax)
     x = pointwise(Op::Abs, {x}, x->dtype == DType::Int8 ? DType::Int32 : arithmetic(x->dtype));
-  if (kind != Reduce::Sum && kind != Reduce::Mean)
-    return primitive(kind == Reduce::Min ? Op::Min : Op::Max, x, axes, keep);
-  const Tensor total = primitive(Op::Sum, x, axes, keep);
+  if (kind != Reduce::Sum && kind != Reduce::Mean) return primitive(kind == Reduce::Min ? Op::Min : Op::Max, x, axes);
+  const Tensor total = primitive(Op::Sum, x, axes);
   const int64_t count = elements(x->shape) / elements(total->shape);
   return kind == Reduce::Sum ? total : total / x.graph->constant(static_cast<double>(count));
 }
@@ -48,7 +47,7 @@ Tensor reduce(Reduce kind, Tensor x, Axes axes, bool keep) {
 Tensor sum(Tensor x, AxisRange axes) {
   check(0 <= axes.begin && axes.begin <= axes.end && axes.end <= x.rank(), "sum: shape {} has no axes [{}, {})",
         x->shape, axes.begin, axes.end);
-  return primitive(Op::Sum, x, axes.axes(), false);
+  return primitive(Op::Sum, x, axes.axes());
 }
 
 Tensor mean(Tensor x, AxisRange axes) {
