@@ -10,16 +10,6 @@ namespace {
 /// Of a tensor's elements, and of the distance between two of them. It leaves byte counts and their sums room.
 constexpr int64_t kMaxElements = int64_t{1} << 50;
 
-void check_shape(std::string_view who, const Shape& shape) {
-  check(length(shape) <= kMaxRank, "{}: rank {} is above the limit of {}", who, shape.size(), kMaxRank);
-  int64_t room = kMaxElements;
-  for (const int64_t size : shape) {
-    check(size > 0, "{}: every size must be positive, got {}", who, shape);
-    room /= size;
-  }
-  check(room > 0, "{}: shape {} has too many elements", who, shape);
-}
-
 int read_axis(std::string_view op, int64_t axis, const Shape& shape) {
   check(-length(shape) <= axis && axis < length(shape), "{}: shape {} has no axis {}", op, shape, axis);
   return static_cast<int>(axis < 0 ? axis + length(shape) : axis);
@@ -40,7 +30,7 @@ Order read_axes(const Record& record, const Shape& shape) {
 TensorInfo describe(const Record& record, const Shape& shape, Strides strides) {
   const std::string who = record.op + " " + record.text("name");
   check(!record.text("name").empty(), "{}: the name must not be empty", record.op);
-  check_shape(who, shape);
+  check_shape(who, shape, kMaxElements);
   if (strides.empty()) {
     strides = shape;
     const Order order = default_order(length(shape));
@@ -82,22 +72,15 @@ Value lower_scalar(const Call& call) {
 
 Value lower_constant(const Call& call) {
   const double value = call.record.number("value");
-  const DType dtype = parse_dtype(call.record.text("dtype"));
-  check(is_float(dtype) || holds(dtype, value), "constant: {} is not a value of {}", value, name(dtype));
-  return {call.lowered.graph.constant(value, dtype)};
+  return {call.lowered.graph.constant(value, parse_dtype(call.record.text("dtype")))};
 }
 
 Value lower_output(const Call& call) {
   const Value& x = call.x[0];
   const TensorInfo info = describe(call.record, x.shape, call.record.integers("strides"));
   // The core checks this too, but would speak of its own order of axes.
-  Order axes = row_major(x.rank());
-  std::ranges::sort(axes, {}, [&](int axis) { return info.strides[axis]; });
-  for (int64_t span = 1; const int axis : axes) {
-    check(x.shape[axis] == 1 || info.strides[axis] >= span,
-          "output {}: strides {} make the elements of shape {} overlap", info.name, info.strides, x.shape);
-    span += (x.shape[axis] - 1) * info.strides[axis];
-  }
+  check(keeps_apart(x.shape, info.strides), "output {}: strides {} make the elements of shape {} overlap", info.name,
+        info.strides, x.shape);
   call.lowered.graph.output(info.name, retype(x.tensor, parse_dtype(info.dtype)), 0, permute(info.strides, x.order));
   call.lowered.outputs.push_back(info);
   return {};
@@ -158,7 +141,7 @@ Value lower_reshape(const Call& call) {
   Shape shape = asked;
   const auto open = std::ranges::find(shape, -1);
   if (open != shape.end()) *open = 1;
-  check_shape("reshape", shape);
+  check_shape("reshape", shape, kMaxElements);
   if (open != shape.end()) *open = elements(x.shape) / elements(shape);
   check(elements(shape) == elements(x.shape), "reshape: shape {} does not fit {}", x.shape, asked);
 
@@ -246,7 +229,7 @@ Layout make_layout(const Shape& shape, Strides strides, bool aligned) {
 }
 
 const Shape& read_shape(const Record& record) {
-  check_shape(record.op, record.integers("shape"));
+  check_shape(record.op, record.integers("shape"), kMaxElements);
   return record.integers("shape");
 }
 

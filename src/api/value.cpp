@@ -1,7 +1,5 @@
 #include "api/value.hpp"
 
-#include <numeric>
-
 namespace spotweld::api {
 namespace {
 
@@ -13,12 +11,6 @@ Value with_rank(Value x, int rank) {
 }
 
 }  // namespace
-
-Order row_major(int rank) {
-  Order order(rank);
-  std::iota(order.begin(), order.end(), 0);
-  return order;
-}
 
 Order default_order(int rank) { return rank == 4 ? Order{0, 2, 3, 1} : row_major(rank); }
 

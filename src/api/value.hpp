@@ -24,7 +24,7 @@ struct Value {
   [[nodiscard]] Value with(core::Tensor other) const { return {other, shape, order}; }
 };
 
-Order row_major(int rank);
+inline Order row_major(int rank) { return AxisRange{0, rank}.axes(); }
 /// The default layout: channels-last for rank 4, else row-major.
 Order default_order(int rank);
 /// How a new value of that shape lives in the core. A vector has only its one axis, like a reduction's result.

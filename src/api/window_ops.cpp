@@ -1,6 +1,7 @@
 // The public contractions and pooling. Their checks come before the core's, to speak of N,C,H,W.
 #include "api/ops.hpp"
 #include "base/check.hpp"
+#include "graph/sliding.hpp"
 
 namespace spotweld::api {
 namespace {
@@ -29,16 +30,12 @@ Window make_window(const Record& record, std::array<int64_t, 2> size, std::array
   const Integers& padding = record.integers("padding");
   check(padding.size() == 1 || padding.size() == 2 || padding.size() == 4,
         "{}: the padding must be one, two or four numbers, got {}", record.op, padding);
-  constexpr int64_t kLimit = int64_t{1} << 20;
   Window window;
   for (std::size_t i = 0; i < 2; ++i) {
     const auto side = [&](std::size_t which) { return padding[(2 * i + which) * padding.size() / 4]; };
-    const WindowAxis& w = window[i] = {size[i], stride[i], dilation[i], side(0), side(1)};
-    check(std::min({w.size, w.stride, w.dilation}) > 0 && std::min(w.before, w.after) >= 0,
-          "{}: size, stride and dilation must be positive, and padding not negative", record.op);
-    check(std::max({w.size, w.stride, w.dilation, w.before, w.after}) <= kLimit,
-          "{}: size, stride, dilation and padding must be at most {}", record.op, kLimit);
+    window[i] = {size[i], stride[i], dilation[i], side(0), side(1)};
   }
+  check_window(record.op, window);
   return window;
 }
 

@@ -22,18 +22,6 @@ Strides checked_strides(std::string_view who, const Shape& shape, Strides stride
   return strides;
 }
 
-/// Whether each axis steps over all that the finer ones cover.
-bool keeps_apart(const Shape& shape, const Strides& strides) {
-  Axes axes = AxisRange{0, length(shape)}.axes();
-  std::ranges::sort(axes, {}, [&](int axis) { return strides[axis]; });
-  int64_t span = 1;
-  for (const int axis : axes) {
-    if (shape[axis] > 1 && strides[axis] < span) return false;
-    span += strides[axis] * (shape[axis] - 1);
-  }
-  return true;
-}
-
 /// Of the attributes, it takes those in which any number of otherwise equal nodes may differ.
 std::size_t hash_node(Op op, const std::vector<NodeId>& args, const Shape& shape, const Attribute& attribute) {
   auto hash = static_cast<std::size_t>(op);

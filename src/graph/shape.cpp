@@ -1,16 +1,15 @@
 #include "graph/shape.hpp"
 
 #include <functional>
-#include <limits>
 #include <numeric>
 
 #include "base/check.hpp"
 
 namespace spotweld {
 
-void check_shape(std::string_view who, const Shape& shape) {
+void check_shape(std::string_view who, const Shape& shape, int64_t max_elements) {
   check(length(shape) <= kMaxRank, "{}: rank {} is above the limit of {}", who, shape.size(), kMaxRank);
-  int64_t room = std::numeric_limits<int64_t>::max() / 1024;  // Leaves byte counts and their sums room too.
+  int64_t room = max_elements;
   for (const int64_t size : shape) {
     check(size > 0, "{}: every size must be positive, got {}", who, shape);
     room /= size;
@@ -34,6 +33,17 @@ Strides dense_strides(const Shape& shape) {
     strides[axis] = shape[axis] == 1 ? 0 : product(shape, axis + 1, length(shape));
   }
   return strides;
+}
+
+bool keeps_apart(const Shape& shape, const Strides& strides) {
+  Axes axes = AxisRange{0, length(shape)}.axes();
+  std::ranges::sort(axes, {}, [&](int axis) { return strides[axis]; });
+  int64_t span = 1;
+  for (const int axis : axes) {
+    if (shape[axis] > 1 && strides[axis] < span) return false;
+    span += strides[axis] * (shape[axis] - 1);
+  }
+  return true;
 }
 
 std::optional<Strides> reshape_strides(const Shape& from, const Strides& strides, const Shape& to) {

@@ -17,8 +17,8 @@ using Strides = std::vector<int64_t>;
 
 constexpr int kMaxRank = 8;
 
-/// `who` is the op that an error names.
-void check_shape(std::string_view who, const Shape& shape);
+/// `who` is the op that an error names. The default limit leaves byte counts and their sums room.
+void check_shape(std::string_view who, const Shape& shape, int64_t max_elements = (int64_t{1} << 53) - 1);
 
 /// The product of the sizes of axes [begin, end).
 int64_t product(const Shape& shape, int begin, int end);
@@ -29,6 +29,8 @@ Shape with_channels(Shape shape, int64_t count);
 
 /// Row-major strides. An axis of size 1 always has stride 0, so that equal layouts compare equal.
 Strides dense_strides(const Shape& shape);
+/// Whether each axis steps over all that the finer ones cover.
+bool keeps_apart(const Shape& shape, const Strides& strides);
 
 /// The strides under which the same memory has the shape `to`, if there are any.
 std::optional<Strides> reshape_strides(const Shape& from, const Strides& strides, const Shape& to);

@@ -6,8 +6,7 @@
 
 namespace spotweld {
 
-inline void check_window(std::string_view who, const Shape& image, const Window& window) {
-  check(image.size() == 4, "{}: expected an N,H,W,C tensor, got shape {}", who, image);
+inline void check_window(std::string_view who, const Window& window) {
   constexpr int64_t kLimit = int64_t{1} << 20;
   for (const WindowAxis& w : window) {
     check(std::min({w.size, w.stride, w.dilation}) > 0 && std::min(w.before, w.after) >= 0,
@@ -15,6 +14,11 @@ inline void check_window(std::string_view who, const Shape& image, const Window&
     check(std::max({w.size, w.stride, w.dilation, w.before, w.after}) <= kLimit,
           "{}: size, stride, dilation and padding must be at most {}", who, kLimit);
   }
+}
+
+inline void check_window(std::string_view who, const Shape& image, const Window& window) {
+  check(image.size() == 4, "{}: expected an N,H,W,C tensor, got shape {}", who, image);
+  check_window(who, window);
 }
 
 /// The N,P,Q,C that a window makes of N,H,W,C.
