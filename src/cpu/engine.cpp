@@ -24,7 +24,7 @@ Tiling tile_kernel(const Kernel& kernel) {
     return Tiling{product(shape, 0, axes.begin), Parts(product(shape, axes.begin, axes.end), rows),
                   Parts(width, columns)};
   };
-  if (std::holds_alternative<std::monostate>(kernel.core)) {
+  if (!kernel.has_core()) {
     // Nothing bounds a side: whole rows stream best, and a narrow tile needs more of them.
     return cut(kTileSide * kTileSide / std::clamp<int64_t>(width, 1, 2 * kSpan), 4 * kSpan);
   }

@@ -30,7 +30,7 @@ double arithmetic_cost(const Program& program) {
 }
 
 bool suits_hopper(const Context& context, const Operand& operand) {
-  const DType dtype = context.plan.buffers[operand.access.buffer].dtype;
+  const DType dtype = context.plan.dtype(operand);
   return context.hardware.capability == 90 && (is_half(dtype) || is_quantized(dtype)) &&
          channels(operand.shape) * size_of(dtype) % 16 == 0 && environment("SPOTWELD_PORTABLE") != "1";
 }
@@ -57,7 +57,7 @@ std::optional<int64_t> halo_width(const Operand& x, const Filter& filter, int64_
 
 void add_matrix_map(Arguments& arguments, const Plan& plan, const Access& dense, const Shape& shape, int box_rows) {
   const auto columns = static_cast<uint64_t>(to_index(channels(shape)));
-  const DType dtype = plan.buffers[dense.buffer].dtype;
+  const DType dtype = plan.dtype(dense);
   arguments.add_map({.dtype = dtype,
                      .rank = 2,
                      .sizes = {columns, static_cast<uint64_t>(to_index(rows(shape)))},
@@ -69,7 +69,7 @@ void add_matrix_map(Arguments& arguments, const Plan& plan, const Access& dense,
 void add_im2col_map(Arguments& arguments, const Plan& plan, const Operand& x, const Filter& filter, int64_t height,
                     int64_t width, int pixels) {
   TensorMapLayout layout{
-      .dtype = plan.buffers[x.access.buffer].dtype,
+      .dtype = plan.dtype(x),
       .rank = 4,
       .steps = {1, static_cast<uint32_t>(filter.w.stride), static_cast<uint32_t>(filter.h.stride), 1},
       .pixels = static_cast<uint32_t>(pixels),
@@ -87,7 +87,7 @@ void add_im2col_map(Arguments& arguments, const Plan& plan, const Operand& x, co
 
 void add_filter_map(Arguments& arguments, const Plan& plan, const Product& product) {
   const auto& [shape, access] = product.w;
-  const DType dtype = plan.buffers[access.buffer].dtype;
+  const DType dtype = plan.dtype(access);
   const bool is_batched = product.batches > 1;
   const auto filters = static_cast<uint64_t>(shape[0] / product.batches);
   const auto count = static_cast<uint64_t>(taps(product.window) * product.batches);

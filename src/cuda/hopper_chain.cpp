@@ -30,9 +30,9 @@ bool is_narrow_layer(const Context& context, const Kernel& kernel) {
   if (convolution == nullptr || convolution->products.size() > 1) return false;
   const Product& product = only_product(kernel);
   const auto is_column = [](Route route) { return route == Route::kColumn || route == Route::kColumnVector; };
-  return product.window == Window{} && product.batches == 1 &&
-         is_half(context.plan.buffers[product.x.access.buffer].dtype) && boxes_of(product.x.shape) <= kMaxChainChunks &&
-         boxes_of(kernel.shape) <= kChainBoxes && kernel.reductions.empty() && is_hopper_conv(context, {&kernel, 1}) &&
+  return product.window == Window{} && product.batches == 1 && is_half(context.plan.dtype(product.x)) &&
+         boxes_of(product.x.shape) <= kMaxChainChunks && boxes_of(kernel.shape) <= kChainBoxes &&
+         kernel.reductions.empty() && is_hopper_conv(context, {&kernel, 1}) &&
          std::ranges::all_of(layer_routes(context, kernel).loads, is_column);
 }
 
@@ -86,16 +86,13 @@ int count_reads(const Plan& plan, BufferId buffer) {
 bool is_hopper_chain(const Context& context, std::span<const Kernel> layers) {
   const auto is_narrow = [&](const Kernel& layer) { return is_narrow_layer(context, layer); };
   if (layers.size() < 2 || !std::ranges::all_of(layers, is_narrow)) return false;
-  const auto type_of = [&](const Kernel& layer) {
-    return context.plan.buffers[only_product(layer).x.access.buffer].dtype;
-  };
   std::vector<BufferId> made;
   for (int i = 1; i < length(layers); ++i) {
     std::ranges::copy(writes(layers[i - 1]), std::back_inserter(made));
     int from_chain = 0;
     for_each_access(layers[i], [&](const Access& access) { from_chain += contains(made, access.buffer) ? 1 : 0; });
     if (from_chain != 1 || feeding_store(context, layers[i - 1], layers[i]) < 0) return false;
-    if (type_of(layers[i]) != type_of(layers[0])) return false;
+    if (context.plan.dtype(only_product(layers[i]).x) != context.plan.dtype(only_product(layers[0]).x)) return false;
   }
   // A lone warpgroup would have nothing to hide its waits behind.
   return ChainRoom(context, layers).bytes(2) <= context.hardware.shared_bytes;
@@ -143,8 +140,8 @@ Launch launch_hopper_chain(Context& context, const Step& layers) {
       "using Kernel = HopperChain<{}, {}, ChainTiles<{}, {}, {}>, {}>;\n"
       "struct Arguments {{\n  TensorMap x;\n{}  int rows, reversed;\n}};\n"
       "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
-      type_name(plan.buffers[x.access.buffer].dtype), groups, room.chunks, room.stores, room.masks,
-      fmt::join(types, ", "), fields, arguments.size(), launch.shape.shared_bytes);
+      type_name(plan.dtype(x)), groups, room.chunks, room.stores, room.masks, fmt::join(types, ", "), fields,
+      arguments.size(), launch.shape.shared_bytes);
   launch.source = make_source(fmt::format("chain_{}", layers.size()), "hopper_chain.cuh", definitions,
                               fmt::format("{}, 1", launch.shape.threads),
                               fmt::format("Kernel(args.x, args.rows, args.reversed).run({})", fmt::join(values, ", ")));

@@ -80,7 +80,7 @@ class Planner {
       const Filter filter = make_filter(product);
       return product.groups == 1 && suits_hopper(context_, product.x) &&
              fits_im2col(product.x, filter, height_, width_) &&
-             (!filter.transposed || (is_half(type_of(product.w)) && output_[3] % 8 == 0));
+             (!filter.transposed || (is_half(context_.plan.dtype(product.w)) && output_[3] % 8 == 0));
     };
     const int ports = length(routes_.loads) + length(kernel_.stores) + 4 * length(kernel_.reductions);
     if (!crosses_.empty() && (routes_.stores[0] != Route::kVector || !kernel_.stores[0].strides.empty())) return false;
@@ -109,10 +109,10 @@ class Planner {
         "{}>;\n"
         "using Arguments = Kernel::Arguments;\n"
         "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
-        program.definition("Program"), type_name(type_of(products_[0].x)), type_name(type_of(products_[0].w)),
-        tile.channels, tile.pixels, tile.halo, tile.resident, batches_ > 1, quarters_, tile.pixel_stages,
-        tile.weight_stages, tile.slots, crosses_.size(), tile.cross_stages, has_light_epilogue(tile),
-        fmt::join(filters, ", "), launch.arguments.size(), launch.shape.shared_bytes);
+        program.definition("Program"), type_name(context_.plan.dtype(products_[0].x)),
+        type_name(context_.plan.dtype(products_[0].w)), tile.channels, tile.pixels, tile.halo, tile.resident,
+        batches_ > 1, quarters_, tile.pixel_stages, tile.weight_stages, tile.slots, crosses_.size(), tile.cross_stages,
+        has_light_epilogue(tile), fmt::join(filters, ", "), launch.arguments.size(), launch.shape.shared_bytes);
     const std::string name =
         fmt::format("{}_{}x{}{}{}{}", products_[0].transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
                     tile.halo ? "_halo" : "", tile.resident ? "_resident" : "", crosses_.empty() ? "" : "_wgrad");
@@ -121,11 +121,8 @@ class Planner {
   }
 
  private:
-  [[nodiscard]] DType type_of(const Operand& operand) const {
-    return context_.plan.buffers[operand.access.buffer].dtype;
-  }
   [[nodiscard]] int64_t row_bytes(const Operand& operand) const {
-    return channels(operand.shape) * size_of(type_of(operand));
+    return channels(operand.shape) * size_of(context_.plan.dtype(operand));
   }
   [[nodiscard]] int64_t chunks(const Product& product) const { return ceil_div(row_bytes(product.x), 128); }
   /// Whether pixels are computed in the order of memory.
@@ -171,8 +168,7 @@ class Planner {
 
   void use_tma() {
     const auto upgrade = [&](Route& route, const Access& access) {
-      const bool is_tile =
-          is_half(context_.plan.buffers[access.buffer].dtype) && spotweld::is_dense(access, kernel_.shape);
+      const bool is_tile = is_half(context_.plan.dtype(access)) && spotweld::is_dense(access, kernel_.shape);
       if (route == Route::kVector && is_tile) route = Route::kTile;
     };
     for (int i = 0; i < length(kernel_.program.loads); ++i) upgrade(routes_.loads[i], kernel_.program.loads[i]);

@@ -124,8 +124,8 @@ Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
       "using Kernel = HopperWgrad<{}, WgradTile{{{}, {}, {}, {}, {}}}, {}>;\n"
       "using Arguments = Kernel::Arguments;\n"
       "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
-      type_name(plan.buffers[x.access.buffer].dtype), tile.row_groups, tile.column_groups, tile.boxes, tile.halo,
-      stages, to_source(filter), arguments.size(), launch.shape.shared_bytes);
+      type_name(plan.dtype(x)), tile.row_groups, tile.column_groups, tile.boxes, tile.halo, stages, to_source(filter),
+      arguments.size(), launch.shape.shared_bytes);
   const std::string name = fmt::format("wgrad_{}x{}x{}{}", tile.row_groups * kBox, tile.column_groups,
                                        tile.boxes * kBox, tile.halo ? "_halo" : "");
   launch.source = make_source(name, "hopper_wgrad.cuh", definitions, fmt::format("{}, 1", launch.shape.threads),

@@ -19,13 +19,6 @@ struct Strips {
   [[nodiscard]] int columns() const { return across * kVectorWidth; }
 };
 
-bool has_no_core(const Kernel& kernel) { return std::holds_alternative<std::monostate>(kernel.core); }
-
-bool merges_parts(const Plan& plan, const Kernel& kernel) {
-  return std::ranges::any_of(kernel.program.loads,
-                             [&](const Access& load) { return plan.buffers[load.buffer].partial; });
-}
-
 class Passes {
  public:
   Passes(const Context& context, std::span<const Kernel> stages)
@@ -111,7 +104,7 @@ class Passes {
 
   /// Whether all that a kernel moves row by row moves in whole vectors.
   [[nodiscard]] bool is_pass(const Kernel& kernel) const {
-    if (!has_no_core(kernel) || merges_parts(context_.plan, kernel) || !streams_channel_bytes(context_, kernel))
+    if (kernel.has_core() || merges_parts(context_.plan, kernel) || !streams_channel_bytes(context_, kernel))
       return false;
     const auto [loads, stores] = routes(kernel, kVectorWidth);
     return !contains(loads, Route::kElement) && !contains(stores, Route::kElement);
@@ -121,7 +114,7 @@ class Passes {
     const auto is_ready = [&](const Access& load) {
       return contains(writes(reduce_), load.buffer) == context_.plan.buffers[load.buffer].partial;
     };
-    return has_no_core(finish_) && finish_.real == DType::Float32 && finish_.reductions.empty() &&
+    return !finish_.has_core() && finish_.real == DType::Float32 && finish_.reductions.empty() &&
            rows(finish_.shape) == 1 && channels(finish_.shape) == channels(reduce_.shape) &&
            merges_parts(context_.plan, finish_) && std::ranges::all_of(finish_.program.loads, is_ready) &&
            std::ranges::all_of(finish_.stores, [](const Store& store) { return store.strides.empty(); });
@@ -129,7 +122,7 @@ class Passes {
 
   /// Where the first pass has the values of one of the second's loads: among its loads, then its stores. Or -1.
   [[nodiscard]] int kept_source(const Access& load) const {
-    const DType dtype = context_.plan.buffers[load.buffer].dtype;
+    const DType dtype = context_.plan.dtype(load);
     if (!is_whole(load) || rows(apply_.shape) == 1 || (!is_half(dtype) && dtype != DType::Float32)) return -1;
     const std::vector<Access> loads = sources(reduce_);
     if (const auto same = std::ranges::find(loads, load); same != loads.end()) return to_index(same - loads.begin());
@@ -141,7 +134,7 @@ class Passes {
   [[nodiscard]] int kept_bytes() const {
     int bytes = 0;
     for (const Access& load : apply_.program.loads) {
-      if (kept_source(load) >= 0) bytes += size_of(context_.plan.buffers[load.buffer].dtype);
+      if (kept_source(load) >= 0) bytes += size_of(context_.plan.dtype(load));
     }
     return bytes;
   }
@@ -189,7 +182,7 @@ class Passes {
 }  // namespace
 
 bool is_single(const Plan& plan, const Kernel& kernel) {
-  return has_no_core(kernel) && elements(kernel.shape) == 1 && kernel.reductions.empty() && !merges_parts(plan, kernel);
+  return !kernel.has_core() && elements(kernel.shape) == 1 && kernel.reductions.empty() && !merges_parts(plan, kernel);
 }
 
 bool is_resident(const Context& context, std::span<const Kernel> stages) {

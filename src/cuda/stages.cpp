@@ -12,8 +12,8 @@ bool append(const Context& context, Step& stages, const Kernel& kernel, const Op
   if (first.stores.empty() || first.stores[0].buffer != wide.access.buffer || wide.access.offset != 0) return false;
   if (channels(first.shape) != channels(wide.shape) || rows(first.shape) != rows(wide.shape)) return false;
   const auto* convolution = std::get_if<Convolution>(&first.core);
-  const auto type_of = [&](const Operand& operand) { return context.plan.buffers[operand.access.buffer].dtype; };
-  if (convolution == nullptr || type_of(convolution->products[0].x) != type_of(narrow)) return false;
+  if (convolution == nullptr || context.plan.dtype(convolution->products[0].x) != context.plan.dtype(narrow))
+    return false;
   stages.push_back(kernel);
   if (is_hopper_conv(context, stages)) return true;
   stages.pop_back();
@@ -52,7 +52,7 @@ bool feeds(const Step& from, const Step& to) {
   });
 }
 
-bool is_plain(const Step& step) { return !step.empty() && std::holds_alternative<std::monostate>(step[0].core); }
+bool is_plain(const Step& step) { return !step.empty() && !step[0].has_core(); }
 
 /// A step between two layers that only prepares weights moves in front of their chain.
 std::vector<Step> chain_layers(const Context& context, std::vector<Step> old) {

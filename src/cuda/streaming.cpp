@@ -17,7 +17,7 @@ bool is_contraction(const Kernel& kernel) {
 bool has_large_core(const Plan& plan, const Kernel& kernel) {
   const auto* convolution = std::get_if<Convolution>(&kernel.core);
   const auto is_large = [&](const Product& product) {
-    return product.window != Window{} || is_quantized(plan.buffers[product.x.access.buffer].dtype);
+    return product.window != Window{} || is_quantized(plan.dtype(product.x));
   };
   return (convolution != nullptr && std::ranges::any_of(convolution->products, is_large)) ||
          (is_contraction(kernel) && kernel.real == DType::Float64);
@@ -32,7 +32,7 @@ Columns choose_columns(const Context& context, const Kernel& kernel) {
   const int rank = length(kernel.shape);
   const auto fills_vectors = [&](int split) { return product(kernel.shape, split, rank) % kVectorWidth == 0; };
   int split = kernel.reductions.empty() ? rank - 1 : kernel.reduced.end;
-  if (kernel.reductions.empty() && std::holds_alternative<std::monostate>(kernel.core)) {
+  if (kernel.reductions.empty() && !kernel.has_core()) {
     // Odd channels: more axes may still add up to whole vectors.
     int wider = split;
     while (wider > 0 && !fills_vectors(wider)) --wider;
@@ -104,7 +104,7 @@ class Job {
     if (is_contraction(kernel_)) return kPortableRows;
     if (width == 4 && kernel_.reductions.empty())
       return sweep_.parts <= kSplitBatch / 4 ? 4 : sweep_.parts <= kSplitBatch / 2 ? 2 : 1;
-    if (sweep_.parts > 0 || split == 0 || !std::holds_alternative<std::monostate>(kernel_.core)) return 1;
+    if (sweep_.parts > 0 || split == 0 || kernel_.has_core()) return 1;
     // A small tensor needs its rows to fill the chip.
     int unroll = elements(kernel_.shape) < 1 << 20 ? 1 : 4;
     while (unroll > 1 && live_values(kernel_, split, width, unroll) > kRoomForTwoBlocks) unroll /= 2;
@@ -147,7 +147,7 @@ class Job {
     // A reducing block stays for many chunks. A core's blocks stay for a few, which shares out their set-up.
     const int64_t resident =
         std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / (groups * column_blocks));
-    const bool pools = !is_contraction(kernel_) && !std::holds_alternative<std::monostate>(kernel_.core);
+    const bool pools = !is_contraction(kernel_) && kernel_.has_core();
     const int64_t row_blocks = std::min(chunks, kernel_.direct ? 1
                                                 : reduces      ? std::min(resident, context.max_parts)
                                                 : pools        ? 12 * resident
@@ -195,9 +195,7 @@ bool streams_channel_bytes(const Context& context, const Kernel& kernel) {
 
 void follow_stores(const Plan& plan, Kernel& kernel) {
   const int rank = length(kernel.shape);
-  const auto is_partial = [&](const Access& load) { return plan.buffers[load.buffer].partial; };
-  if (!std::holds_alternative<std::monostate>(kernel.core) || std::ranges::any_of(kernel.program.loads, is_partial))
-    return;
+  if (kernel.has_core() || merges_parts(plan, kernel)) return;
   if (!kernel.reductions.empty() && kernel.reduced != AxisRange{0, rank - 1}) return;
   const auto strided = std::ranges::find_if(kernel.stores, [](const Store& store) { return !store.strides.empty(); });
   if (strided == kernel.stores.end()) return;

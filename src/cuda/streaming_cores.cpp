@@ -6,8 +6,7 @@ namespace spotweld::cuda {
 namespace {
 
 void add_pointer(Arguments& arguments, const Plan& plan, const Operand& operand) {
-  const Access& access = operand.access;
-  arguments.add_pointer(access.buffer, access.offset * size_of(plan.buffers[access.buffer].dtype));
+  arguments.add_pointer(operand.access.buffer, operand.access.offset * size_of(plan.dtype(operand)));
 }
 
 Image make_image(const Operand& x) {
@@ -16,10 +15,6 @@ Image make_image(const Operand& x) {
 }
 
 PixelGrid grid_of(const Shape& shape) { return shape.size() == 4 ? make_grid(shape[1], shape[2]) : make_grid(1, 1); }
-
-std::string_view type_of(const Plan& plan, const Operand& operand) {
-  return type_name(plan.buffers[operand.access.buffer].dtype);
-}
 
 CoreCode code(const Context& /*context*/, const Kernel& /*kernel*/, std::monostate /*core*/, int /*width*/) {
   return {};
@@ -55,7 +50,8 @@ CoreCode code(const Context& context, const Kernel& kernel, const PoolingGradien
   return {.name = gradient.argmax ? "max_pool_grad" : "sum_pool_grad",
           .header = "pooling.cuh",
           .type = fmt::format("PoolingGradient<{}, {}, {}, {}>", to_source(make_filter({gradient.window})), by_patch,
-                              type_of(plan, gradient.dy), gradient.argmax ? type_of(plan, *gradient.argmax) : "void"),
+                              type_name(plan.dtype(gradient.dy)),
+                              gradient.argmax ? type_name(plan.dtype(*gradient.argmax)) : "void"),
           .pack = [&, patches](Arguments& arguments) {
             arguments.add(patches);
             arguments.add(make_extent(kernel.shape));
@@ -73,8 +69,8 @@ CoreCode code(const Context& context, const Kernel& kernel, const Convolution& c
   for (const Product& product : convolution.products) filters.push_back(to_source(make_filter(product)));
   return {.name = "portable_conv",
           .header = "portable.cuh",
-          .type = fmt::format("PortableConv<{}, {}, {}, {}>", type_of(plan, first.x), type_of(plan, first.w),
-                              first.groups > 1, fmt::join(filters, ", ")),
+          .type = fmt::format("PortableConv<{}, {}, {}, {}>", type_name(plan.dtype(first.x)),
+                              type_name(plan.dtype(first.w)), first.groups > 1, fmt::join(filters, ", ")),
           .pack = [&](Arguments& arguments) {
             arguments.add(grid_of(kernel.shape));
             arguments.add(make_divisor(ceil_div(rows(kernel.shape) / first.batches, kPortableTile)));
@@ -95,7 +91,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient
   const Plan& plan = context.plan;
   return {.name = "portable_wgrad",
           .header = "portable.cuh",
-          .type = fmt::format("PortableWgrad<{}, {}, {}>", type_of(plan, gradient.x), gradient.groups > 1,
+          .type = fmt::format("PortableWgrad<{}, {}, {}>", type_name(plan.dtype(gradient.x)), gradient.groups > 1,
                               to_source(make_filter({gradient.window}))),
           .pack = [&](Arguments& arguments) {
             arguments.add(make_image(gradient.x));

@@ -29,6 +29,11 @@ std::vector<BufferId> touches(const Step& step) {
   return buffers;
 }
 
+bool merges_parts(const Plan& plan, const Kernel& kernel) {
+  return std::ranges::any_of(kernel.program.loads,
+                             [&](const Access& load) { return plan.buffers[load.buffer].partial; });
+}
+
 bool is_dense(const Access& access, const Shape& shape) {
   return access.guards.empty() && access.strides == dense_strides(shape);
 }

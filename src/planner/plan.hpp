@@ -165,6 +165,8 @@ struct Kernel {
   /// reductions' buffers are not partial, and take the final values, rounded to their types.
   bool direct = false;
   std::string label;
+
+  [[nodiscard]] bool has_core() const { return !std::holds_alternative<std::monostate>(core); }
 };
 
 /// One launch. The planner gives several kernels a step only if they are small, independent and without a core.
@@ -193,6 +195,9 @@ struct Plan {
   std::vector<Scalar> scalars;  ///< In the order of their declaration.
   std::vector<Segment> segments;
   int64_t saved_bytes = 0;  ///< Set by `allocate`.
+
+  [[nodiscard]] DType dtype(const Access& access) const { return buffers[access.buffer].dtype; }
+  [[nodiscard]] DType dtype(const Operand& operand) const { return dtype(operand.access); }
 };
 
 /// Calls `visit` with each access through which a kernel reads.
@@ -222,6 +227,9 @@ std::vector<BufferId> reads(const Kernel& kernel);
 std::vector<BufferId> writes(const Kernel& kernel);
 /// Both, for a step; each buffer once.
 std::vector<BufferId> touches(const Step& step);
+
+/// Whether a kernel loads a partial buffer.
+bool merges_parts(const Plan& plan, const Kernel& kernel);
 
 /// Whether an access visits consecutive elements as the index walks through `shape`.
 bool is_dense(const Access& access, const Shape& shape);

@@ -8,9 +8,7 @@ namespace spotweld {
 namespace {
 
 /// A launch costs about as much as such a kernel's work: weight casts, and the arithmetic between two passes.
-bool is_small(const Kernel& kernel) {
-  return std::holds_alternative<std::monostate>(kernel.core) && elements(kernel.shape) <= int64_t{1} << 22;
-}
+bool is_small(const Kernel& kernel) { return !kernel.has_core() && elements(kernel.shape) <= int64_t{1} << 22; }
 
 /// More than the 8-byte words that a kernel adds to a launch's arguments.
 int argument_words(const Kernel& kernel) {
@@ -119,8 +117,7 @@ Step copy_updated_inputs(Plan& plan) {
   for_each_kernel(plan, [&](const Kernel& kernel) {
     for_each_access(kernel, [&](const Access& access) {
       if (!is_updated(access.buffer)) return;
-      const bool is_safe = writers[access.buffer] == &kernel && std::holds_alternative<std::monostate>(kernel.core) &&
-                           is_dense(access, kernel.shape);
+      const bool is_safe = writers[access.buffer] == &kernel && !kernel.has_core() && is_dense(access, kernel.shape);
       if (!is_safe) copies.try_emplace(access.buffer, length(plan.buffers) + length(copies));
     });
   });
