@@ -13,8 +13,8 @@ namespace {
 /// A loop that slices anew at each call must not grow without bound.
 constexpr std::size_t kMaxVariants = 64;
 
-core::Plan plan_for(const Replay& replay, const Target& target) {
-  return make_plan(replay.lowered().graph, {.tensor_cores = target.has_tensor_cores()});
+core::Plan plan_for(const Lowering& lowering, const Target& target) {
+  return make_plan(lowering.lowered().graph, {.tensor_cores = target.has_tensor_cores()});
 }
 
 /// Asking for room to align the workspace lets callers pass any pointer.
@@ -43,15 +43,15 @@ std::unique_ptr<Executable> build(const core::Plan& plan, const Target& target, 
 
 Compiled::Compiled(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts)
     : records_(std::move(records)), settings_(std::move(settings)) {
-  const Replay replay(records_, layouts);
-  inputs_ = replay.lowered().inputs;
-  outputs_ = replay.lowered().outputs;
-  layouts_ = replay.lowered().layouts;
+  const Lowering lowering(records_, layouts);
+  inputs_ = lowering.lowered().inputs;
+  outputs_ = lowering.lowered().outputs;
+  layouts_ = lowering.lowered().layouts;
   check(!outputs_.empty(), "compile: the graph has no output");
 
   auto& [target, limit, ranks] = settings_;
   if (!ranks) ranks = target.hardware ? recall_tuning(checksum(records_), target.stamp()) : std::vector<int>{};
-  executable_ = build(plan_for(replay, target), target, limit, *ranks);
+  executable_ = build(plan_for(lowering, target), target, limit, *ranks);
 }
 
 Compiled::Pointer Compiled::from_file(File file, std::string_view device) {
@@ -111,7 +111,7 @@ Compiled::Pointer Compiled::autotuned() const {
   const Target& target = settings_.target;
   if (!target.hardware) return shared_from_this();
   check(target.gpu != nullptr, "autotune: this plan was compiled for an architecture, not for a device");
-  const std::vector<int> ranks = cuda::autotune(plan_for(Replay(records_, {}), target), *target.gpu);
+  const std::vector<int> ranks = cuda::autotune(plan_for(Lowering(records_, {}), target), *target.gpu);
   remember_tuning(checksum(records_), target.stamp(), ranks);
   return std::make_shared<Compiled>(records_, Settings{target, settings_.workspace_limit, ranks});
 }

@@ -19,7 +19,7 @@ void Recording::save(const std::filesystem::path& path) const { write_file(path,
 
 int Recording::add(Record record) {
   check(length(records_) < kMaxOps, "{}: the graph is at its limit of {} ops", record.op, kMaxOps);
-  replay_.apply(record);
+  lowering_.apply(record);
   records_.push_back(std::move(record));
   return length(records_) - 1;
 }

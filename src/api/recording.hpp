@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <memory>
 
-#include "api/replay.hpp"
+#include "api/lowering.hpp"
 
 namespace spotweld::api {
 
@@ -17,13 +17,13 @@ class Recording {
   int add(Record record);
 
   [[nodiscard]] const std::vector<Record>& records() const { return records_; }
-  [[nodiscard]] Shape shape(int id) const { return replay_.value(id).shape; }
-  [[nodiscard]] std::string_view dtype(int id) const { return name(replay_.value(id).tensor->dtype); }
+  [[nodiscard]] Shape shape(int id) const { return lowering_.value(id).shape; }
+  [[nodiscard]] std::string_view dtype(int id) const { return name(lowering_.value(id).tensor->dtype); }
   [[nodiscard]] std::string to_string() const;
 
  private:
   std::vector<Record> records_;
-  Replay replay_;  ///< Only checks and infers. Each plan has a replay of its own.
+  Lowering lowering_;  ///< Only checks and infers. Each plan lowers the records anew.
 };
 
 }  // namespace spotweld::api

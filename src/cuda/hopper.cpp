@@ -17,7 +17,7 @@ int64_t reach(const Taps& taps) { return int64_t{taps.size - 1} * std::abs(taps.
 
 }  // namespace
 
-double soft_max(std::initializer_list<double> times) {
+double overlapped(std::initializer_list<double> times) {
   double sum = 0;
   for (const double time : times) sum += time * time * time * time;
   return std::sqrt(std::sqrt(sum));

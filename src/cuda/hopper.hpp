@@ -5,8 +5,8 @@
 
 namespace spotweld::cuda {
 
-/// The time of things that overlap, though never perfectly.
-double soft_max(std::initializer_list<double> times);
+/// The time of things that overlap, though never perfectly: their 4-norm.
+double overlapped(std::initializer_list<double> times);
 
 /// In adds.
 double arithmetic_cost(const Program& program);

@@ -12,7 +12,7 @@ constexpr int kMaxTileStores = 2;
 /// Columns in registers, masks and reductions all take room beside the accumulator.
 constexpr int kMaxPorts = 24;
 
-struct Tile {
+struct ConvTile {
   int channels = 0;
   int pixels = 0;
   bool halo = false;
@@ -44,9 +44,9 @@ struct Cross {
   BufferId result;
 };
 
-class Planner {
+class ConvLauncher {
  public:
-  Planner(const Context& context, std::span<const Kernel> stages)
+  ConvLauncher(const Context& context, std::span<const Kernel> stages)
       : context_(context),
         kernel_(stages[0]),
         products_(std::get<Convolution>(kernel_.core).products),
@@ -91,7 +91,7 @@ class Planner {
   Launch launch(Context& context, const Step& stages) {
     bytes_ = summarize(context.plan, stages).bytes;
     Launch launch;
-    const Tile tile = choose_tile(candidates(), context, launch);
+    const ConvTile tile = choose_tile(candidates(), context, launch);
     if (is_dense(tile)) use_tma();
     context.set_parts(kernel_, tile.row_blocks * (tile.channels == kBox ? 2 : 1));
     for (const Cross& cross : crosses_) {
@@ -126,8 +126,8 @@ class Planner {
   }
   [[nodiscard]] int64_t chunks(const Product& product) const { return ceil_div(row_bytes(product.x), 128); }
   /// Whether pixels are computed in the order of memory.
-  [[nodiscard]] bool is_dense(const Tile& tile) const { return !tile.halo && phases_ == 1 && batches_ == 1; }
-  [[nodiscard]] int64_t channel_tiles(const Tile& tile) const { return ceil_div(output_[3], tile.channels); }
+  [[nodiscard]] bool is_dense(const ConvTile& tile) const { return !tile.halo && phases_ == 1 && batches_ == 1; }
+  [[nodiscard]] int64_t channel_tiles(const ConvTile& tile) const { return ceil_div(output_[3], tile.channels); }
 
   /// What the epilogue keeps in registers, in no particular unit.
   [[nodiscard]] int epilogue_load() const {
@@ -136,7 +136,7 @@ class Planner {
   [[nodiscard]] bool moves_elements() const {
     return contains(routes_.loads, Route::kElement) || contains(routes_.stores, Route::kElement);
   }
-  [[nodiscard]] bool has_light_epilogue(const Tile& tile) const {
+  [[nodiscard]] bool has_light_epilogue(const ConvTile& tile) const {
     return tile.channels > kBox && in_.tiles == 0 && crosses_.empty() && !moves_elements() && epilogue_load() <= 6 &&
            arithmetic_cost(kernel_.program) <= kLightArithmetic;
   }
@@ -176,7 +176,7 @@ class Planner {
       upgrade(routes_.stores[i], destination(kernel_, kernel_.stores[i]));
   }
 
-  [[nodiscard]] int shared_bytes(const Tile& tile) const {
+  [[nodiscard]] int shared_bytes(const ConvTile& tile) const {
     const int barriers = 16 * (tile.pixel_stages + tile.weight_stages + 2 * tile.slots + tile.cross_stages);
     const int tiles =
         std::max(1, 2 * tile.slots * std::max(in_.tiles, out_.tiles) + tile.cross_stages * length(crosses_));
@@ -186,12 +186,12 @@ class Planner {
                                      1024));
   }
 
-  [[nodiscard]] double pixel_loads(const Tile& tile) const {
+  [[nodiscard]] double pixel_loads(const ConvTile& tile) const {
     return static_cast<double>(steps_) / phases_ / (tile.halo ? first_.w.size : 1);
   }
 
   /// Spends shared memory on whichever ring looks the shortest part of a tile ahead.
-  [[nodiscard]] bool deepen(Tile& tile) const {
+  [[nodiscard]] bool deepen(ConvTile& tile) const {
     const auto fits = [&] { return shared_bytes(tile) <= context_.hardware.shared_bytes; };
     struct Ring {
       int* depth;
@@ -219,7 +219,7 @@ class Planner {
   }
 
   /// Fitted to an H100's times for the layers of several networks, each under its best seven tiles.
-  [[nodiscard]] double cycles(const Tile& tile) const {
+  [[nodiscard]] double cycles(const ConvTile& tile) const {
     const bool takes_turns = tile.channels == kBox;
     const double steps = static_cast<double>(steps_) / phases_;
     const double outputs = tile.channels * tile.pixels;
@@ -232,30 +232,30 @@ class Planner {
     // A mask's shuffles are slow beside the other warpgroup's products, which shows where those are the limit.
     const bool shuffles = in_.masks + out_.masks > 0 && in_.tiles == 0 && channel_tiles(tile) > 2;
     const double turn = multiply + (shuffles ? 450 : 0);
-    const double compute = takes_turns ? soft_max({turn, (turn + epilogue) / 2}) : multiply + 0.918 * epilogue;
+    const double compute = takes_turns ? overlapped({turn, (turn + epilogue) / 2}) : multiply + 0.918 * epilogue;
 
     const double weight_loads = tile.resident ? 0 : steps;
     const double staged = 2 * (in_.tiles + out_.tiles) * outputs + length(crosses_) * chunks * kBoxBytes;
     const double transfer =
         (pixel_loads(tile) * tile.pixel_bytes() + weight_loads * tile.weight_bytes() + staged) / 56.3;
     // A ring turns over once in the memory's latency, at best.
-    const double per_tile = soft_max({compute, transfer, pixel_loads(tile) * 1890 / (tile.pixel_stages - 1),
-                                      weight_loads * 1660 / std::max(1, tile.weight_stages - 1),
-                                      in_.tiles > 0 ? chunks * 1660 / tile.slots / (takes_turns ? 2 : 1) : 0});
+    const double per_tile = overlapped({compute, transfer, pixel_loads(tile) * 1890 / (tile.pixel_stages - 1),
+                                        weight_loads * 1660 / std::max(1, tile.weight_stages - 1),
+                                        in_.tiles > 0 ? chunks * 1660 / tile.slots / (takes_turns ? 2 : 1) : 0});
 
     const int64_t waves = ceil_div(tile.row_blocks * channel_tiles(tile), context_.hardware.multiprocessors);
     const auto items = static_cast<double>(waves * ceil_div(tile.row_tiles, tile.row_blocks) * phases_);
     // DRAM prefers long runs, and 64 channels of a wider tensor are 128 bytes. Only a shallow product feels that.
     const double memory = static_cast<double>(bytes_) / context_.hardware.multiprocessors / 14.6 *
                           (takes_turns && channel_tiles(tile) > 1 && steps <= 2 ? 1.063 : 1);
-    return soft_max({items * per_tile, memory}) + 0.242 * epilogue;
+    return overlapped({items * per_tile, memory}) + 0.242 * epilogue;
   }
 
-  [[nodiscard]] std::vector<Tile> candidates() const {
+  [[nodiscard]] std::vector<ConvTile> candidates() const {
     const auto padded = products_.size() == 1 ? halo_width(products_[0].x, first_, height_, width_) : std::nullopt;
     // The widest accumulator leaves few registers for a large epilogue.
     const int widest = epilogue_load() > 18 || moves_elements() ? 128 : 256;
-    std::vector<Tile> tiles;
+    std::vector<ConvTile> tiles;
     for (const bool halo : {false, true}) {
       for (const int channels : {128, 64}) {
         for (int pixels = widest; pixels > 0; pixels -= kBox) {
@@ -263,12 +263,12 @@ class Planner {
           if (!crosses_.empty() &&
               (halo || channels == kBox || length(crosses_) > 2 || pixels + kBox * length(crosses_) > 256))
             continue;
-          Tile tile{.channels = channels,
-                    .pixels = pixels,
-                    .halo = halo,
-                    .width = halo           ? padded.value_or(0)
-                             : batches_ > 1 ? round_up(width_, pixels)
-                                            : width_};
+          ConvTile tile{.channels = channels,
+                        .pixels = pixels,
+                        .halo = halo,
+                        .width = halo           ? padded.value_or(0)
+                                 : batches_ > 1 ? round_up(width_, pixels)
+                                                : width_};
           tile.row_tiles = ceil_div(output_[0] * height_ * tile.width, pixels);
           tile.row_blocks =
               std::clamp<int64_t>(context_.hardware.multiprocessors / channel_tiles(tile), 1, tile.row_tiles);
@@ -281,12 +281,12 @@ class Planner {
     return tiles;
   }
 
-  void add_best_variant(Tile tile, std::vector<Tile>& tiles) const {
-    Tile resident = tile;
+  void add_best_variant(ConvTile tile, std::vector<ConvTile>& tiles) const {
+    ConvTile resident = tile;
     resident.resident = true;
     resident.weight_stages = static_cast<int>(std::min<int64_t>(steps_, 1000));
-    std::optional<Tile> best;
-    for (Tile* variant : {&resident, &tile}) {
+    std::optional<ConvTile> best;
+    for (ConvTile* variant : {&resident, &tile}) {
       if ((variant->resident ? phases_ * batches_ > 1 : !crosses_.empty()) || !deepen(*variant)) continue;
       variant->cycles = cycles(*variant);
       if (!best || variant->cycles < best->cycles) best = *variant;
@@ -295,7 +295,7 @@ class Planner {
   }
 
   /// In the order of `HopperConv::Arguments`.
-  void pack(Arguments& arguments, const Tile& tile, const ProgramCode& program) const {
+  void pack(Arguments& arguments, const ConvTile& tile, const ProgramCode& program) const {
     const Plan& plan = context_.plan;
     for (const Product& product : products_) {
       if (const Filter filter = make_filter(product); filter.is_matrix) {
@@ -315,7 +315,7 @@ class Planner {
     if (crosses_.empty()) arguments.add(TensorMap{});
     arguments.align(alignof(TensorMap));
 
-    to_index(tile.row_tiles * tile.pixels);
+    check_fits_index(tile.row_tiles * tile.pixels);
     arguments.add(ConvTiling{make_grid(height_, tile.width), make_extent(output_), make_divisor(channel_tiles(tile)),
                              to_index(tile.row_blocks), to_index(tile.row_tiles), context_.reversed ? 1 : 0});
     for (const Product& product : products_) arguments.add(to_index(chunks(product)));
@@ -343,11 +343,11 @@ class Planner {
 }  // namespace
 
 bool is_hopper_conv(const Context& context, std::span<const Kernel> stages) {
-  return std::holds_alternative<Convolution>(stages[0].core) && Planner(context, stages).is_legal();
+  return std::holds_alternative<Convolution>(stages[0].core) && ConvLauncher(context, stages).is_legal();
 }
 
 Launch launch_hopper_conv(Context& context, const Step& stages) {
-  return Planner(context, stages).launch(context, stages);
+  return ConvLauncher(context, stages).launch(context, stages);
 }
 
 }  // namespace spotweld::cuda

@@ -7,7 +7,7 @@
 namespace spotweld::cuda {
 namespace {
 
-struct Tile {
+struct WgradTile {
   int row_groups = 0;
   int column_groups = 0;
   int boxes = 0;
@@ -26,7 +26,7 @@ struct Tile {
 };
 
 /// Covers the filter with the tile, and splits the pixels as often as pays: each split writes a whole fp32 filter.
-Tile cover(Tile tile, const Context& context, const WeightGradient& gradient, int64_t bytes) {
+WgradTile cover(WgradTile tile, const Context& context, const WeightGradient& gradient, int64_t bytes) {
   const Hardware& hardware = context.hardware;
   const Shape& dy = gradient.dy.shape;
   const int64_t boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
@@ -41,7 +41,7 @@ Tile cover(Tile tile, const Context& context, const WeightGradient& gradient, in
       outputs * kBox / kMacsPerCycle * (0.666 + 0.932 / tile.boxes) * (tile.groups() == 1 ? 1.034 : 1);
   const int x_loads = tile.column_groups * (tile.halo ? 1 : tile.boxes);
   const double issue = 101 + 120 * tile.row_groups + (gradient.window == Window{} ? 120 : 146) * x_loads;
-  const double compute = soft_max({multiply, tile.stage_bytes() / 103.0, issue});
+  const double compute = overlapped({multiply, tile.stage_bytes() / 103.0, issue});
   const double memory = static_cast<double>(bytes) / (kMemoryBytesPerCycle * hardware.multiprocessors);
 
   tile.cycles = INFINITY;
@@ -52,7 +52,7 @@ Tile cover(Tile tile, const Context& context, const WeightGradient& gradient, in
     const double block = static_cast<double>(ceil_div(tile.steps, splits)) * compute + 0.363 * outputs + 449;
     const double parts =
         4.0 * static_cast<double>(splits * dy[3] * boxes * kBox) / (kMemoryBytesPerCycle * hardware.multiprocessors);
-    const double cycles = soft_max({waves * block, memory}) + 0.8 * parts;
+    const double cycles = overlapped({waves * block, memory}) + 0.8 * parts;
     if (cycles >= tile.cycles) continue;
     tile.cycles = cycles;
     tile.splits = splits;
@@ -60,12 +60,12 @@ Tile cover(Tile tile, const Context& context, const WeightGradient& gradient, in
   return tile;
 }
 
-std::vector<Tile> candidates(const Context& context, const WeightGradient& gradient, const Filter& filter,
-                             int64_t bytes) {
+std::vector<WgradTile> candidates(const Context& context, const WeightGradient& gradient, const Filter& filter,
+                                  int64_t bytes) {
   const Shape& dy = gradient.dy.shape;
   const auto padded = halo_width(gradient.x, filter, dy[1], dy[2]);
   const int64_t all_boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
-  std::vector<Tile> tiles;
+  std::vector<WgradTile> tiles;
   for (const auto& [down, across] : {std::pair(2, 1), {1, 2}, {1, 3}, {3, 1}, {1, 1}}) {
     // Three warpgroups have registers for three boxes each.
     for (int boxes = down * across == 3 ? 3 : 4; boxes > 0; --boxes) {
@@ -92,7 +92,7 @@ Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
   const auto& [x, dy, window, groups, result] = gradient;
   const Filter filter = make_filter({window});
   Launch launch;
-  const Tile tile =
+  const WgradTile tile =
       choose_tile(candidates(context, gradient, filter, summarize(context.plan, {kernel}).bytes), context, launch);
   constexpr int kBarrierBytes = 1024;
   const int stages = std::min(12, (context.hardware.shared_bytes - kBarrierBytes) / tile.stage_bytes());
@@ -113,7 +113,7 @@ Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
     add_matrix_map(arguments, plan, dy.access, dy.shape, kBox);
   }
   arguments.add_pointer(result);
-  to_index(tile.steps * kBox);
+  check_fits_index(tile.steps * kBox);
   arguments.add(WgradTiling{make_grid(dy.shape[1], tile.width), make_divisor(tile.column_tiles),
                             make_divisor(tile.row_tiles), make_divisor(ceil_div(x.shape[3], kBox)),
                             to_index(dy.shape[3]), to_index(x.shape[3]), to_index(tile.steps), to_index(tile.splits),

@@ -31,9 +31,13 @@ int store_of(const Kernel& kernel, BufferId buffer) {
   return store == kernel.stores.end() ? -1 : static_cast<int>(store - kernel.stores.begin());
 }
 
-int to_index(int64_t count) {
+void check_fits_index(int64_t count) {
   constexpr int64_t kLimit = std::numeric_limits<int>::max() - (1 << 16);
   check(count <= kLimit, "cuda: a tensor has {} rows or channels; the limit is {}", count, kLimit);
+}
+
+int to_index(int64_t count) {
+  check_fits_index(count);
   return static_cast<int>(count);
 }
 
@@ -44,7 +48,7 @@ Divisor make_divisor(int64_t value) {
 }
 
 Extent make_extent(const Shape& image) {
-  to_index(rows(image));
+  check_fits_index(rows(image));
   return {to_index(image[0]), to_index(image[1]), to_index(image[2])};
 }
 

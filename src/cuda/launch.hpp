@@ -51,7 +51,8 @@ Tile choose_tile(std::vector<Tile> tiles, const Context& context, Launch& launch
 /// The store that writes a buffer, or -1.
 int store_of(const Kernel& kernel, BufferId buffer);
 
-/// Narrows a count of rows, columns or blocks, with room for a last ragged tile.
+/// Kernels count rows, columns and blocks in an int, which needs room for a last ragged tile.
+void check_fits_index(int64_t count);
 int to_index(int64_t count);
 Divisor make_divisor(int64_t value);
 inline PixelGrid make_grid(int64_t height, int64_t width) { return {make_divisor(height), make_divisor(width)}; }

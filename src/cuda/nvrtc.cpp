@@ -72,9 +72,9 @@ std::vector<std::string> options_for(std::string_view architecture) {
   return options;
 }
 
-class Program {
+class Compilation {
  public:
-  explicit Program(const Source& source) {
+  explicit Compilation(const Source& source) {
     std::vector<const char*> names;
     std::vector<const char*> texts;
     for (const Header& header : kernel_headers()) {
@@ -85,9 +85,9 @@ class Program {
     api_.require(api_.nvrtcCreateProgram(&handle_, source.text.c_str(), file.c_str(), length(names), texts.data(),
                                          names.data()));
   }
-  Program(const Program&) = delete;
-  Program& operator=(const Program&) = delete;
-  ~Program() { api_.nvrtcDestroyProgram(&handle_); }
+  Compilation(const Compilation&) = delete;
+  Compilation& operator=(const Compilation&) = delete;
+  ~Compilation() { api_.nvrtcDestroyProgram(&handle_); }
 
   int compile(const std::vector<std::string>& options) {
     std::vector<const char*> pointers(options.size());
@@ -142,13 +142,13 @@ std::string describe_toolchain(std::string_view architecture) {
 }
 
 Binary run_nvrtc(const Source& source, std::string_view architecture) {
-  Program program(source);
-  const int status = program.compile(options_for(architecture));
-  const std::string log = program.log();
+  Compilation compilation(source);
+  const int status = compilation.compile(options_for(architecture));
+  const std::string log = compilation.log();
   check(status == 0, "nvrtc: cannot compile {} for {} ({}):\n{}", source.name, architecture,
         nvrtc().nvrtcGetErrorString(status), log);
   // Spilled registers live in the stack frame, so its size covers both.
-  return {.cubin = program.cubin(),
+  return {.cubin = compilation.cubin(),
           .registers = reported(log, " registers"),
           .local_bytes = reported(log, " bytes stack frame"),
           .log = log};

@@ -9,6 +9,9 @@
 namespace spotweld::cuda {
 namespace {
 
+/// The columns of a thread that merges a weight gradient's parts: 16 bytes of fp32.
+constexpr int kSplitSumWidth = 4;
+
 bool is_contraction(const Kernel& kernel) {
   return std::holds_alternative<Convolution>(kernel.core) || std::holds_alternative<WeightGradient>(kernel.core);
 }
@@ -43,7 +46,8 @@ Columns choose_columns(const Context& context, const Kernel& kernel) {
     // Parts are fp32, and several lanes merge each element's.
     if (!context.plan.buffers[load.buffer].partial) continue;
     const bool is_split = context.layouts[load.buffer].merge == Route::kSplitSum;
-    return {split, is_split && fills_vectors(split) && live_values(kernel, split, 4, 1) <= 32 ? 4 : 1};
+    const bool fits = fills_vectors(split) && live_values(kernel, split, kSplitSumWidth, 1) <= 32;
+    return {split, is_split && fits ? kSplitSumWidth : 1};
   }
   return {split,
           fills_vectors(split) && live_values(kernel, split, kVectorWidth, 1) <= kRoomForOneBlock ? kVectorWidth : 1};
@@ -102,7 +106,7 @@ class Job {
   [[nodiscard]] int choose_unroll(int split, int width) const {
     if (const auto patches = patches_of(kernel_)) return patches->rows_each;
     if (is_contraction(kernel_)) return kPortableRows;
-    if (width == 4 && kernel_.reductions.empty())
+    if (width == kSplitSumWidth && kernel_.reductions.empty())
       return sweep_.parts <= kSplitBatch / 4 ? 4 : sweep_.parts <= kSplitBatch / 2 ? 2 : 1;
     if (sweep_.parts > 0 || split == 0 || kernel_.has_core()) return 1;
     // A small tensor needs its rows to fill the chip.
@@ -163,7 +167,7 @@ class Job {
     sweep_.lanes_log2 = std::countr_zero<uint64_t>(lanes);
     // A clamped thread repeats another's reads, perhaps from another block.
     const bool is_exact = across * column_blocks == vectors && across * down == threads && rows % (down * unroll) == 0;
-    sweep_.discards = width == 4 && across % 8 == 0 && is_exact ? 1 : 0;
+    sweep_.discards = width == kSplitSumWidth && across % 8 == 0 && is_exact ? 1 : 0;
     sweep_.reversed = context.reversed ? 1 : 0;
   }
 

@@ -77,7 +77,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const Convolution& c
             arguments.add(to_index(rows(kernel.shape) / first.batches));
             arguments.add(make_divisor(channels(kernel.shape) / first.groups));
             for (const Product& product : convolution.products) {
-              to_index(taps(product.window) * channels(product.x.shape));
+              check_fits_index(taps(product.window) * channels(product.x.shape));
               arguments.add(make_image(product.x));
               add_pointer(arguments, plan, product.x);
               add_pointer(arguments, plan, product.w);

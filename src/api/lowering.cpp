@@ -1,4 +1,4 @@
-#include "api/replay.hpp"
+#include "api/lowering.hpp"
 
 #include <set>
 
@@ -6,7 +6,7 @@
 
 namespace spotweld::api {
 
-Replay::Replay(std::span<const Record> records, std::vector<Layout> layouts) {
+Lowering::Lowering(std::span<const Record> records, std::vector<Layout> layouts) {
   lowered_.layouts = std::move(layouts);
   std::set<int> differentiated;
   for (const Record& record : records) {
@@ -23,7 +23,7 @@ Replay::Replay(std::span<const Record> records, std::vector<Layout> layouts) {
   }
 }
 
-void Replay::apply(const Record& record) {
+void Lowering::apply(const Record& record) {
   const OpEntry& op = find_op(record.op);
   check(length(record.operands) == op.operands, "{}: expected {} operands, got {}", op.name, op.operands,
         record.operands.size());
@@ -36,7 +36,7 @@ void Replay::apply(const Record& record) {
   values_.push_back(op.lower({record, operands, lowered_}));
 }
 
-const Value& Replay::value(int id) const {
+const Value& Lowering::value(int id) const {
   check(id >= 0 && id < length(values_) && values_[id].tensor, "graph: operand {} is not an earlier tensor", id);
   return values_[id];
 }

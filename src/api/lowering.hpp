@@ -5,16 +5,16 @@
 namespace spotweld::api {
 
 /// Builds the core's graph from records.
-class Replay {
+class Lowering {
  public:
-  Replay() = default;
+  Lowering() = default;
   /// Of a whole graph. Any `layouts` replace those that its input tensors declare.
-  Replay(std::span<const Record> records, std::vector<Layout> layouts);
+  Lowering(std::span<const Record> records, std::vector<Layout> layouts);
 
   // Values point into the graph.
-  Replay(const Replay&) = delete;
-  Replay& operator=(const Replay&) = delete;
-  ~Replay() = default;
+  Lowering(const Lowering&) = delete;
+  Lowering& operator=(const Lowering&) = delete;
+  ~Lowering() = default;
 
   /// Trusts nothing about the record. If it throws, the graph computes what it did before.
   void apply(const Record& record);
