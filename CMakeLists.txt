@@ -37,9 +37,6 @@ foreach(folder api cuda graph planner)
   target_sources(spotweld PRIVATE ${sources})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
-# These have private names that clash with their neighbours': `Tile`, `Program` and the enumerators of `Op`.
-set_source_files_properties(src/cuda/hopper_wgrad.cpp src/cuda/nvrtc.cpp src/graph/pointwise_gradient.cpp
-                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(spotweld::spotweld ALIAS spotweld)
 target_compile_features(spotweld PUBLIC cxx_std_20)
@@ -47,7 +44,7 @@ target_include_directories(spotweld PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_D
 target_include_directories(spotweld SYSTEM PRIVATE "${NLOHMANN_JSON_INCLUDE_DIR}")
 target_compile_options(spotweld PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(spotweld PRIVATE $<BUILD_INTERFACE:fmt::fmt-header-only> Threads::Threads ${CMAKE_DL_LIBS})
-include(src/cpu/CMakeLists.txt OPTIONAL)
+include(cmake/cpu_engine.cmake)
 
 if(SPOTWELD_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)

@@ -3,6 +3,8 @@
 #include "graph/ops.hpp"
 
 namespace spotweld {
+// A namespace of its own, as some enumerators have the names of types.
+namespace table {
 namespace {
 
 using enum Op;
@@ -58,9 +60,7 @@ Tensor hardswish_curvature(Tensor x) {
   return pointwise(Less, {call(Abs, x), x.graph->constant(3)}, x->dtype) * (1.0 / 3);
 }
 
-}  // namespace
-
-Gradients pointwise_gradients(Tensor y, Tensor g) {
+Gradients evaluate(Tensor y, Tensor g) {
   const Tensor none;
   const Tensor zero = y.graph->constant(0);
   const Tensor a = y.arg(0);
@@ -76,5 +76,10 @@ Gradients pointwise_gradients(Tensor y, Tensor g) {
       return {g};  // A cast's.
   }
 }
+
+}  // namespace
+}  // namespace table
+
+Gradients pointwise_gradients(Tensor y, Tensor g) { return table::evaluate(y, g); }
 
 }  // namespace spotweld
