@@ -11,8 +11,8 @@
 #include "base/check.hpp"
 #include "bindings.hpp"
 #include "cpu/engine.hpp"
-#include "cuda/compiler.hpp"
 #include "cuda/engine.hpp"
+#include "cuda/nvrtc.hpp"
 #include "planner/planner.hpp"
 #include "planner/summary.hpp"
 

@@ -33,7 +33,4 @@ std::uint64_t digest(const Source& source, std::string_view architecture);
 /// Offers a binary from elsewhere, such as a plan file. `compile` takes it for a source with that digest.
 void offer(std::uint64_t digest, Binary binary);
 
-/// Folders in which to look for NVRTC before the system's search path.
-void set_nvrtc_folders(std::vector<std::string> folders);
-
 }  // namespace spotweld::cuda

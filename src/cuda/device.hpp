@@ -1,4 +1,4 @@
-// The CUDA driver, loaded at run time.
+// A GPU: what kernels are planned for, and how they are loaded and launched.
 #pragma once
 
 #include <array>

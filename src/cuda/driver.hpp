@@ -1,4 +1,4 @@
-// The part of cuda.h that Spotweld uses, declared here so that a build needs no toolkit.
+// The CUDA driver, loaded at run time. What Spotweld uses of cuda.h is declared here, so a build needs no toolkit.
 #pragma once
 
 #include <array>

@@ -124,7 +124,7 @@ Launch launch_hopper_chain(Context& context, const Step& layers) {
     const int feeds = i + 1 < length(layers) ? feeding_store(context, layer, layers[i + 1]) : -1;
     const BufferId fed = feeds < 0 ? -1 : layer.stores[feeds].buffer;
     const bool sends_it = fed < plan.externals || count_reads(plan, fed) > 1;
-    if (!sends_it) plan.buffers[fed].bytes = 1;
+    if (!sends_it) plan.buffers[fed].bytes = 1;  // Never stored, but its tensor map needs an address.
     definitions += fmt::format("{0}using Layer{1} = Layer<Program{1}, LayerShape{{{2}, {3}, {4}, {5}, {6}}}>;\n\n",
                                program.definition(fmt::format("Program{}", i)), i, boxes_of(product.x.shape),
                                boxes_of(layer.shape), make_filter(product).transposed, feeds, sends_it);

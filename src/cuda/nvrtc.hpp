@@ -4,10 +4,14 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "cuda/compiler.hpp"
 
 namespace spotweld::cuda {
+
+/// Folders in which to look for NVRTC before the system's search path.
+void set_nvrtc_folders(std::vector<std::string> folders);
 
 /// Major and minor. Throws if there is no NVRTC.
 std::pair<int, int> nvrtc_version();

@@ -5,7 +5,8 @@
 
 #include "graph/pointwise_table.hpp"
 
-// Every other op: X(enumerator, name). ops.hpp has their operands.
+// Every other op: X(enumerator, name). ops.hpp has their operands. `Second` is its operand's second result: the
+// variance of `Moments`, or the tap that `MaxPool` chose.
 // clang-format off
 #define SPOTWELD_OTHER_OPS(X)        \
   X(Input,       "input")            \

@@ -11,7 +11,7 @@
 namespace spotweld {
 
 struct PlannerOptions {
-  /// Whether contractions of 16-bit operands run on tensor cores, which several rewrites exist to feed.
+  /// Whether contractions of 8- and 16-bit operands run on tensor cores, which several rewrites exist to feed.
   bool tensor_cores = false;
   /// By name: false switches a rewrite off, and true applies it wherever it is valid, whether it pays or not.
   std::map<std::string, bool> rewrites;
