@@ -211,6 +211,21 @@ def test_a_checkpoint_updates_statistics_as_under_the_compiler_alone():
     assert_same(fused, plain, randn(3, 4, 5, 5))
 
 
+def test_under_autocast_the_compiler_keeps_the_fp32_ends(plans):
+    mlp, gain = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8)), nn.Parameter(torch.randn(8))
+    inner = Net(lambda m, x: x + m.gain * m.mlp(x.sign()), mlp=mlp, gain=gain)
+    for parameter in inner.parameters():  # Small integers are exact in bf16.
+        parameter.data.random_(-1, 2)
+    plain = Net(torch.autocast("cpu", torch.bfloat16)(lambda m, x: m.inner(x)), inner=inner)
+    fused = copy.deepcopy(plain)
+    spotweld.fuse(fused.inner).compile(backend="aot_eager", fullgraph=True)
+    x = torch.randn(3, 8, requires_grad=True)
+    got, want = ((y := model(x), torch.autograd.grad(y.sum(), [x, *model.parameters()])) for model in (fused, plain))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    (plan,) = plans
+    assert [spec.dtype for spec in (plan.backward.gradients[0], *plan.outputs)] == [torch.bfloat16] * 2
+
+
 def test_a_strict_export_has_no_plan():
     program = torch.export.export(spotweld.fuse(block().eval()), (torch.randn(3, 4, 5, 5),), strict=True)
     assert "spotweld" not in " ".join(str(node.target) for node in program.graph.nodes)

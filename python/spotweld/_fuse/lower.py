@@ -25,10 +25,11 @@ class Stretch:
     plan: Plan
 
 
-def _require_gain(stretch: list[Op]) -> None:
+def _worth_fusing(stretch: list[Op], _builder: Builder) -> int:
     work = ops.work(stretch)
     if len(work) < 2 and ops.HEAVY.isdisjoint(work):
         raise Refusal("there is nothing to fuse it with")
+    return len(stretch)
 
 
 def lower(
@@ -36,20 +37,19 @@ def lower(
     start: int,
     tensors: Sequence[Any],
     rewrites: Mapping[str, bool],
-    require_gain: Callable[[list[Op]], None] = _require_gain,
+    worth_fusing: Callable[[list[Op], Builder], int] = _worth_fusing,
 ) -> Stretch:
-    """Raises a `Refusal` if the op at `start` stays in PyTorch."""
+    """Raises a `Refusal` if the op at `start` stays in PyTorch. `worth_fusing` says how many of some ops to take."""
     device = _device(tensors[program.ops[start].reads[0]])
     end = min(_end(program, start), overlap.next_cut(program, start, tensors))
     while True:
         builder, stop = _build(program, start, end, tensors, device)
         outputs = [i for i, value in builder.values.items() if not value.is_input and program.last_use[i] >= stop]
         pole = ops.first_avoidable_pole(program, start, stop, builder, outputs)
-        if pole is None:
+        end = start + worth_fusing(program.ops[start:stop], builder) if pole is None else max(pole, start + 1)
+        if pole is None and end == stop:
             break
-        end = max(pole, start + 1)
 
-    require_gain(program.ops[start:stop])
     if not outputs:
         raise Refusal("its result is not used")
     plan = builder.finish(outputs, rewrites)

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from spotweld._fuse import calls, ops
+from spotweld._fuse.builder import Builder
 from spotweld._fuse.compiler import operators
 from spotweld._fuse.lower import Stretch, lower
 from spotweld._fuse.outline import Outline, is_strided
@@ -32,7 +33,7 @@ def staged(program: Program, rewrites: Mapping[str, bool]) -> Callable[..., Any]
         key = position, calls.modes(), tuple(outlines)
         if key not in choices:
             try:
-                choices[key] = lower(program, position, outlines, rewrites, _require_gain)
+                choices[key] = lower(program, position, outlines, rewrites, _worth_fusing)
             except Refusal:
                 choices[key] = None
         return choices[key]
@@ -41,6 +42,8 @@ def staged(program: Program, rewrites: Mapping[str, bool]) -> Callable[..., Any]
         values: list[Any] = [*tensors, *[None] * (len(program.last_use) - len(tensors))]
         position, may_plan = 0, _may_plan(tensors)
         while position < len(program.ops):
+            if may_plan:
+                _autocast_operand(program, position, values)
             if may_plan and (stretch := choose(position, values)):
                 inputs = [values[register] for register in stretch.inputs]
                 _fix_sizes(inputs)
@@ -77,11 +80,28 @@ def _example(size: Any) -> int:
     return int(size if isinstance(size, int) else size.node.hint)
 
 
-def _require_gain(stretch: list[Op]) -> None:
+def _contracts(op: Op) -> bool:
+    return ops.LOWERINGS[op.function] in ops.CONTRACTIONS
+
+
+def _autocast_operand(program: Program, position: int, values: list[Any]) -> None:
+    """Narrows a contraction's input outside the plan, where the compiler can do it in the kernel that makes it."""
+    op = program.ops[position]
+    register = op.reads[0]
+    x = values[register]
+    is_widened = x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type)
+    if _contracts(op) and is_widened and program.last_use[register] == position:
+        values[register] = x.to(torch.get_autocast_dtype(x.device.type))
+
+
+def _worth_fusing(stretch: list[Op], builder: Builder) -> int:
     """The compiler fuses all else itself, also with what comes before and after."""
-    work = ops.work(stretch)
-    if len(work) < 2 or ops.CONTRACTIONS.isdisjoint(work):
+    if len(ops.work(stretch)) < 2 or not any(map(_contracts, stretch)):
         raise Refusal("it fuses nothing with a convolution or a linear layer")
+    # Under autocast, fp32 arithmetic behind the last contraction would only make the plan's results larger.
+    last = max(index for index, op in enumerate(stretch) if _contracts(op))
+    wide = (i for i in range(last + 1, len(stretch)) if builder.values[stretch[i].writes].dtype == torch.float32)
+    return next(wide, len(stretch)) if builder.autocast else len(stretch)
 
 
 def _outlines(values: list[Any], program: Program, position: int) -> list[Outline | None]:
