@@ -48,7 +48,7 @@ class CudaExecutable final : public Executable {
       for (int step = 0; step < steps; ++step)
         lowered_.enqueue(first_launch(segment) + step, memory, target, device_->hardware());
     };
-    constexpr int kWorthReplaying = 8;
+    constexpr int kWorthReplaying = 3;  // Six launches cost the host twice as much as their graph.
     if (steps < kWorthReplaying) return enqueue(stream);
     replays_.at(segment).run(memory, stream, enqueue);
   }

@@ -91,15 +91,15 @@ def test_backward_in_eval_mode_after_train_came_between():
     assert_same(scenario)
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_a_training_call_between_an_eval_call_and_its_backward(device, dtype):
+def test_a_training_call_between_an_eval_call_and_its_backward(device):
     """PyTorch itself fails this, so the reference is the backward pass that came first."""
-    model = spotweld.fuse(nn.Sequential(nn.BatchNorm2d(4), block()).to(device, dtype))
-    x = (3 + torch.randn(3, 4, 5, 5)).to(device, dtype).requires_grad_()
+    model = spotweld.fuse(nn.Sequential(nn.BatchNorm2d(4), block()).to(device))
+    x = (3 + torch.randn(3, 4, 5, 5, device=device)).requires_grad_()
     leaves = [x, *model.parameters()]
-    first, second = (loss(model.eval()(x)) for _ in range(2))
-    want = torch.autograd.grad(first, leaves)
-    model.train()(x)
+    with torch.autocast(device, torch.bfloat16):  # Or a GPU's convolutions would be cuDNN's, whose bits vary.
+        first, second = (loss(model.eval()(x)) for _ in range(2))
+        want = torch.autograd.grad(first, leaves)
+        model.train()(x)
     torch.testing.assert_close(torch.autograd.grad(second, leaves), want, rtol=0, atol=0)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from operator import getitem, is_
 from types import BuiltinFunctionType, FunctionType
@@ -64,7 +65,9 @@ class Guard:
         self._modules.append(module)
         self._classes.append(type(module))
         self.watch_dict(state)
-        self._patterns[-1] = {**self._patterns[-1], **{name: state[name] for name in _IDLE if name in state}}
+        # A plain dictionary compares with an ordered one, such as that of the hooks, much faster than its like does.
+        empty: Any = {name: {} for name, value in state.items() if type(value) is OrderedDict and not value}
+        self._patterns[-1] = {**self._patterns[-1], **empty, **{name: state[name] for name in _IDLE if name in state}}
         self.watch_name(state, "_parameters")
         self.watch_name(state, "_buffers")
         if len(module._modules) > 1:

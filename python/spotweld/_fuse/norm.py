@@ -84,7 +84,7 @@ def normalize(
             momentum = 1 / (float(batches) + 1)
         cudnn = torch.backends.cudnn.enabled and options.eps > 0
         y = torch.batch_norm(x, weight, bias, mean, variance, options.training, momentum, options.eps, cudnn)
-    if batches is not None:
+    if batches is not None:  # Last, so that an error leaves it alone.
         batches.add_(1)
     return y
 

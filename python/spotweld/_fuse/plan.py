@@ -155,14 +155,14 @@ class Plan:
 
     def _allocate(self, specs: list[Spec]) -> list[Tensor]:
         index = self._device.index
-        if index is not None and index == torch.cuda.current_device():
+        if index is not None and index == torch._C._cuda_getDevice():
             # Inductor's way to allocate skips the dispatcher. That counts, with a gradient for every parameter.
             return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, specs))  # type: ignore[attr-defined]
         return [torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=self._device) for spec in specs]
 
     def _block(self, size: int) -> Tensor:
         if self._device.index is not None:
-            return torch.empty(size, dtype=torch.uint8, device=self._device)
+            return self._allocate([Spec((size,), (1,), torch.uint8)])[0]
         # PyTorch aligns CPU memory to 64 bytes only.
         block = torch.empty(size + _BLOCK_ALIGNMENT, dtype=torch.uint8, device=self._device)
         start = -block.data_ptr() % _BLOCK_ALIGNMENT
