@@ -226,6 +226,13 @@ def test_under_autocast_the_compiler_keeps_the_fp32_ends(plans):
     assert [spec.dtype for spec in (plan.backward.gradients[0], *plan.outputs)] == [torch.bfloat16] * 2
 
 
+@pytest.mark.parametrize(("p", "training", "count"), [(0, True, 1), (0.5, False, 1), (0.5, True, 2)])
+def test_only_an_active_dropout_ends_a_plan(p, training, count, plans):
+    model = nn.Sequential(nn.Dropout(0), block(), nn.Dropout(p), block(), nn.Dropout2d(0)).train(training)
+    assert_same(*compiled_twins(model), randn(3, 4, 5, 5))
+    assert len(plans) == count
+
+
 def test_a_strict_export_has_no_plan():
     program = torch.export.export(spotweld.fuse(block().eval()), (torch.randn(3, 4, 5, 5),), strict=True)
     assert "spotweld" not in " ".join(str(node.target) for node in program.graph.nodes)

@@ -19,7 +19,7 @@ NORM_STATE = norm.STATE
 QUERIES = dict.fromkeys(("dim", "ndim", "ndimension"), "ndim")
 QUERIES |= dict.fromkeys(("__len__", "numel", "shape", "size"), "shape")
 
-_DROPOUTS = {functional.dropout, functional.dropout1d, functional.dropout2d}
+DROPOUTS = {functional.dropout, functional.dropout1d, functional.dropout2d}
 # Methods that give a tensor, and that no operator of the same name describes.
 _TENSOR_METHODS = {"__getitem__", "__pow__", "__rdiv__", "__rpow__", "__rsub__", "bfloat16", "double", "float", "half"}
 
@@ -76,7 +76,7 @@ def name(function: Any) -> str:
 
 
 def is_identity(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
-    return function in _DROPOUTS and 0 <= kwargs["p"] <= 1 and not (kwargs["training"] and kwargs["p"])
+    return function in DROPOUTS and 0 <= kwargs["p"] <= 1 and not (kwargs["training"] and kwargs["p"])
 
 
 def is_in_place(name: str, kwargs: Mapping[str, Any]) -> bool:

@@ -53,6 +53,9 @@ def replace(module: fx.GraphModule, may_fix_sizes: bool) -> None:
 
     if any(map(_differentiates, module.graph.nodes)):
         return
+    for node in filter(_is_identity, list(module.graph.nodes)):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        module.graph.erase_node(node)
     known = read(module.graph.nodes).keys() - _cut_off(module.graph)
     # FX's own iterator starts over when it is exhausted, so `groupby` needs a list.
     for rewrites, nodes in groupby(list(module.graph.nodes), lambda n: n.meta[REWRITES] if n in known else None):
@@ -68,6 +71,16 @@ def replace(module: fx.GraphModule, may_fix_sizes: bool) -> None:
 def _differentiates(node: fx.Node) -> bool:
     """A graph that does may want what no plan gives: a gradient from inside it, a second one, or a tangent."""
     return node.target is autograd.grad or getattr(node.target, "__name__", None) == "_enter_dual_level"
+
+
+def _is_identity(node: fx.Node) -> bool:
+    """An inactive dropout, which would end a run."""
+    if REWRITES not in node.meta or node.target not in calls.DROPOUTS or len(node.all_input_nodes) != 1:
+        return False
+    function: Any = node.target
+    call = inspect.signature(function).bind(*node.args, **node.kwargs)
+    call.apply_defaults()
+    return calls.is_identity(function, call.arguments)
 
 
 def _cut_off(graph: fx.Graph) -> set[fx.Node]:
