@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from spotweld._fuse import calls, records
 from spotweld._fuse.program import Op, Program, Record, Refusal, Register, evaluate, is_constant, last_uses, map_leaves
@@ -18,6 +18,11 @@ from spotweld._fuse.sizes import Dependence, axis_read
 
 _EMPTY = torch.empty(0, device="meta")
 _SPLITS = {getattr(owner, name) for owner in (torch, Tensor) for name in ("chunk", "split", "unbind")}
+
+
+def is_recording() -> bool:
+    """Whether the caller is running inside a trace."""
+    return isinstance(_get_current_function_mode(), Recorder)  # type: ignore[no-untyped-call]
 
 
 class Recorder(TorchFunctionMode):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 
@@ -44,6 +45,12 @@ def require_flags(layer: str, **arguments: object) -> None:
     for name, value in arguments.items():
         if value not in (False, True):
             raise TypeError(f"{layer}: {name} must be True or False, got {value!r}")
+
+
+def require_group(layer: str, group: object) -> None:
+    """`new_group` gives a rank outside the group a number in its place."""
+    if not (group is None or isinstance(group, ProcessGroup)):
+        raise TypeError(f"{layer}: process_group must be a group that holds this rank, got {group!r}")
 
 
 def require_image(layer: str, x: object, axes: str = "N, C, H, W") -> None:

@@ -13,7 +13,7 @@ from torch.types import Device
 from spotweld._core import Error
 from spotweld._fuse import norm
 from spotweld._fuse.ops.operands import check_residual
-from spotweld.nn._arguments import activation_named, require_flags, require_image, require_positive
+from spotweld.nn._arguments import activation_named, require_flags, require_group, require_image, require_positive
 from spotweld.nn._layer import Layer
 
 
@@ -58,8 +58,7 @@ class BatchNorm2d(Layer, nn.BatchNorm2d):
             raise ValueError(f"BatchNorm2d: eps must be a positive number, got {eps!r}")
         if activation is not None:
             activation_named("BatchNorm2d", activation)
-        if not (process_group is None or isinstance(process_group, ProcessGroup)):
-            raise TypeError(f"BatchNorm2d: process_group must be a group that holds this rank, got {process_group!r}")
+        require_group("BatchNorm2d", process_group)
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.activation = activation
         self.process_group = process_group

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.overrides import _get_current_function_mode
 
 from spotweld._fuse.program import Refusal
-from spotweld._fuse.recorder import Recorder
+from spotweld._fuse.recorder import is_recording
 from spotweld._fuse.rows import add_row, take_rows
 from spotweld._ranks import Arrival
 
@@ -28,7 +27,7 @@ def outside_traces(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """Calls a function that talks to other ranks, which neither `fuse` nor a compiler may record."""
     if torch.compiler.is_compiling():
         function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
-    elif isinstance(_get_current_function_mode(), Recorder):  # type: ignore[no-untyped-call]
+    elif is_recording():
         raise Refusal("it exchanges halos with other ranks")
     return function(*args)
 

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.overrides import _get_current_function_mode
 
-from spotweld._fuse.recorder import Recorder
+from spotweld._fuse.recorder import is_recording
 from spotweld._fuse.region import LayerRegion, Region
 
 if TYPE_CHECKING:
@@ -49,7 +48,9 @@ class Layer(nn.Module):
         return replica
 
 
-class Function(Layer):
+class _Function(Layer):
+    """The module that a function needs in order to have a region."""
+
     def __init__(self, formula: Callable[..., Tensor]) -> None:
         super().__init__()
         self.formula = formula
@@ -60,12 +61,12 @@ class Function(Layer):
 
 def call_fused(formula: Callable[..., Tensor], *args: Any) -> Tensor:
     """Calls a function of tensors and constants as if it were a layer."""
-    if torch.compiler.is_compiling() or isinstance(_get_current_function_mode(), Recorder):  # type: ignore[no-untyped-call]
+    if torch.compiler.is_compiling() or is_recording():
         return formula(*args)
-    return _function(formula, *[arg.shape if isinstance(arg, Tensor) else arg for arg in args]).forward(*args)
+    return _layer_for(formula, *[arg.shape if isinstance(arg, Tensor) else arg for arg in args]).forward(*args)
 
 
 @functools.lru_cache(_MAX_FUNCTIONS)
-def _function(formula: Callable[..., Tensor], *_signature: object) -> Function:
+def _layer_for(formula: Callable[..., Tensor], *_signature: object) -> _Function:
     """One function may serve every layer of a model, which is more than one region has room for."""
-    return Function(formula)
+    return _Function(formula)

@@ -35,9 +35,9 @@ class MLP(Layer, nn.Sequential):
         require_flags("MLP", bias=bias, last_activation=last_activation)
         make_activation = activation_named("MLP", activation).module
         super().__init__()
-        for depth, (inputs, outputs) in enumerate(pairwise(sizes), 2):
+        for number, (inputs, outputs) in enumerate(pairwise(sizes), 1):
             self.append(nn.Linear(inputs, outputs, bias, device, dtype))
-            if make_activation and (last_activation or depth < len(sizes)):
+            if make_activation and (last_activation or number < len(sizes) - 1):
                 self.append(make_activation())
 
     def __getitem__(self, index: slice | int) -> Any:

@@ -17,7 +17,7 @@ from spotweld import _ranks
 from spotweld._fuse import norm
 from spotweld._fuse.rows import take_rows
 from spotweld.nn import _halo
-from spotweld.nn._arguments import require_image
+from spotweld.nn._arguments import require_group, require_image
 from spotweld.nn._batch_norm import BatchNorm2d
 from spotweld.nn._bottleneck import Bottleneck
 from spotweld.nn._layer import Layer
@@ -44,10 +44,7 @@ class SpatialBottleneck(Bottleneck):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        if not (process_group is None or isinstance(process_group, ProcessGroup)):
-            raise TypeError(
-                f"SpatialBottleneck: process_group must be a group that holds this rank, got {process_group!r}"
-            )
+        require_group("SpatialBottleneck", process_group)
         super().__init__(
             in_channels,
             bottleneck_channels,
@@ -63,9 +60,8 @@ class SpatialBottleneck(Bottleneck):
         for parent in list(self.modules()):
             for name, child in list(parent.named_children()):
                 if type(child) is nn.BatchNorm2d:
-                    setattr(
-                        parent, name, _Norm(child.num_features, device=device, dtype=dtype, process_group=process_group)
-                    )
+                    synced = _Norm(child.num_features, device=device, dtype=dtype, process_group=process_group)
+                    setattr(parent, name, synced)
         self._parts = tuple(_Part(self, formula) for formula in (_head, _interior, _tail))
 
     def forward(self, x: Tensor, first_row: int | None = None) -> Tensor:
