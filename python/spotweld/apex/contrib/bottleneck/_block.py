@@ -46,17 +46,22 @@ class FrozenBatchNorm2d(_batch_norm.FrozenBatchNorm2d):
 
 def _block(stage: Stage, x: Tensor, nhwc: bool, projects: bool) -> Tensor:
     require_image("Bottleneck", x, "N, H, W, C" if nhwc else "N, C, H, W")
-    x = _as_nchw(x, nhwc)
+    x = as_nchw(x, nhwc)
     y = stage(2, stage(1, stage(0, x).relu()).relu())
-    y = (y + (stage(3, x) if projects else x)).type_as(y).relu()
+    return add_shortcut(y, stage(3, x) if projects else x, nhwc)
+
+
+def add_shortcut(y: Tensor, shortcut: Tensor, nhwc: bool) -> Tensor:
+    """The block's result, in the caller's layout, from two N,C,H,W-shaped tensors."""
+    y = (y + shortcut).type_as(y).relu()
     return y.permute(0, 2, 3, 1).contiguous() if nhwc else y
 
 
-def _as_nchw(x: Tensor, nhwc: bool) -> Tensor:
+def as_nchw(x: Tensor, nhwc: bool) -> Tensor:
     return x.permute(0, 3, 1, 2) if nhwc else x
 
 
-def _current_weight(conv: nn.Conv2d) -> Tensor:
+def current_weight(conv: nn.Conv2d) -> Tensor:
     """For a convolution whose module is not called. Pruning and the older weight norms renew theirs in a hook."""
     for hook in conv._forward_pre_hooks.values():
         if isinstance(hook, (BasePruningMethod, SpectralNorm, WeightNorm)):
@@ -64,7 +69,7 @@ def _current_weight(conv: nn.Conv2d) -> Tensor:
     return conv.weight
 
 
-def _affine(y: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+def affine(y: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return (y * scale.reshape(-1, 1, 1) + bias.reshape(-1, 1, 1)).type_as(y)
 
 
@@ -74,21 +79,25 @@ def _bottleneck(nhwc: bool, stride: int, x: Tensor, *tensors: Tensor) -> Tensor:
     frozen = [vector.detach() for vector in tensors[count:]]
 
     def stage(i: int, x: Tensor) -> Tensor:
-        y = torch.conv2d(x, _as_nchw(tensors[i], nhwc), None, stride if i in (0, 3) else 1, int(i == 1))
-        return _affine(y, frozen[i], frozen[count + i])
+        y = torch.conv2d(x, as_nchw(tensors[i], nhwc), None, stride if i in (0, 3) else 1, int(i == 1))
+        return affine(y, frozen[i], frozen[count + i])
 
     return _block(stage, x, nhwc, count == 4)
+
+
+def require_stages(caller: str, conv: Sequence[Tensor], scale: Sequence[Tensor], bias: Sequence[Tensor]) -> None:
+    if len(conv) not in (3, 4) or not len(scale) == len(bias) == len(conv):
+        raise TypeError(
+            f"{caller}: expected 3 or 4 weights and as many scales and biases, "
+            f"got {len(conv)}, {len(scale)} and {len(bias)}"
+        )
 
 
 def bottleneck_function(
     nhwc: bool, stride_1x1: int, scale: Sequence[Tensor], bias: Sequence[Tensor], x: Tensor, *conv: Tensor
 ) -> Tensor:
     """`scale`, `bias` and the weights `conv` each have three tensors, and a fourth for a projection."""
-    if len(conv) not in (3, 4) or not len(scale) == len(bias) == len(conv):
-        raise TypeError(
-            "bottleneck_function: expected 3 or 4 weights and as many scales and biases, "
-            f"got {len(conv)}, {len(scale)} and {len(bias)}"
-        )
+    require_stages("bottleneck_function", conv, scale, bias)
     return call_fused(_bottleneck, nhwc, stride_1x1, x, *conv, *scale, *bias)
 
 
@@ -163,11 +172,9 @@ class Bottleneck(Layer):
 
     def _stage(self, i: int, x: Tensor) -> Tensor:
         conv, norm = self._stages[i]
-        y: Tensor = (
-            conv._conv_forward(x, _as_nchw(_current_weight(conv), True), None) if self.explicit_nhwc else conv(x)
-        )
+        y: Tensor = conv._conv_forward(x, as_nchw(current_weight(conv), True), None) if self.explicit_nhwc else conv(x)
         if self._has_scales:
-            return _affine(y, getattr(self, f"_scale{i}"), getattr(self, f"_bias{i}"))
+            return affine(y, getattr(self, f"_scale{i}"), getattr(self, f"_bias{i}"))
         normalized: Tensor = norm(y)
         return normalized.type_as(y)
 

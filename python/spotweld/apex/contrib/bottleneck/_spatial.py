@@ -9,8 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spotweld.apex.contrib.bottleneck._block import Bottleneck, _affine, _as_nchw, _current_weight, bottleneck_function
-from spotweld.apex.contrib.bottleneck.halo_exchangers import HaloExchanger, _send
+from spotweld.apex.contrib.bottleneck._block import (
+    Bottleneck,
+    add_shortcut,
+    affine,
+    as_nchw,
+    bottleneck_function,
+    current_weight,
+    require_stages,
+)
+from spotweld.apex.contrib.bottleneck.halo_exchangers import HaloExchanger, start_exchange
 from spotweld.nn import _halo
 from spotweld.nn._arguments import require_image
 from spotweld.nn._layer import call_fused
@@ -39,11 +47,7 @@ def spatial_bottleneck_function(
     _check_place(*place, spatial_method)
     if spatial_group_size == 1:
         return bottleneck_function(explicit_nhwc, stride_1x1, scale, bias, x, *conv)
-    if len(conv) not in (3, 4) or not len(scale) == len(bias) == len(conv):
-        raise TypeError(
-            "spatial_bottleneck_function: expected 3 or 4 weights and as many scales and biases, "
-            f"got {len(conv)}, {len(scale)} and {len(bias)}"
-        )
+    require_stages("spatial_bottleneck_function", conv, scale, bias)
     stages = list(zip(conv, scale, bias, strict=True))
     return _halo.outside_traces(_split_block, *place, explicit_nhwc, stride_1x1, x, stages)
 
@@ -84,7 +88,7 @@ class SpatialBottleneck(Bottleneck):
             buffers = [v for norm in norms for v in (norm.weight, norm.bias, norm.running_mean, norm.running_var)]
             scale, bias = _fused(_scales_and_biases, tuple(norm.eps for norm in norms), *buffers)
         size, rank, _, exchanger, _, _ = self.spatial_parallel_args
-        stages = list(zip([_current_weight(conv) for conv, _ in self._stages], scale, bias, strict=True))
+        stages = list(zip([current_weight(conv) for conv, _ in self._stages], scale, bias, strict=True))
         return _split_block(size, rank, exchanger, self.explicit_nhwc, self.stride, x, stages)
 
 
@@ -115,7 +119,7 @@ def _split_block(
             f"rank {rank} has {height}"
         )
     y, above, below = _halo.convolve(
-        functools.partial(_send, exchanger),
+        functools.partial(start_exchange, exchanger),
         lambda slab: call_fused(_interior, nhwc, slab, stages[1][0]),
         *_fused(_head, nhwc, stride, x, *stages[0]),
     )
@@ -134,22 +138,21 @@ def _scales_and_biases(eps: tuple[float, ...], *buffers: Tensor) -> tuple[list[T
 
 
 def _one_by_one(nhwc: bool, stride: int, x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    return _affine(torch.conv2d(x, _as_nchw(weight, nhwc), None, stride), scale.detach(), bias.detach())
+    return affine(torch.conv2d(x, as_nchw(weight, nhwc), None, stride), scale.detach(), bias.detach())
 
 
 def _head(nhwc: bool, stride: int, x: Tensor, *stage: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return _halo.with_edges(_one_by_one(nhwc, stride, _as_nchw(x, nhwc), *stage).relu())
+    return _halo.with_edges(_one_by_one(nhwc, stride, as_nchw(x, nhwc), *stage).relu())
 
 
 def _interior(nhwc: bool, slab: Tensor, weight: Tensor) -> Tensor:
-    return torch.conv2d(slab, _as_nchw(weight, nhwc), None, 1, 1)
+    return torch.conv2d(slab, as_nchw(weight, nhwc), None, 1, 1)
 
 
 def _tail(
     nhwc: bool, stride: int, x: Tensor, y: Tensor, above: Tensor | None, below: Tensor | None, *rest: Tensor
 ) -> Tensor:
     (weight, scale, bias), last, projection = rest[:3], rest[3:6], rest[6:]
-    y = _affine(_halo.mend_seams(y, _as_nchw(weight, nhwc), 1, above, below), scale.detach(), bias.detach())
-    y, x = _one_by_one(nhwc, 1, y.relu(), *last), _as_nchw(x, nhwc)
-    y = (y + (_one_by_one(nhwc, stride, x, *projection) if projection else x)).type_as(y).relu()
-    return y.permute(0, 2, 3, 1).contiguous() if nhwc else y
+    y = affine(_halo.mend_seams(y, as_nchw(weight, nhwc), 1, above, below), scale.detach(), bias.detach())
+    y, x = _one_by_one(nhwc, 1, y.relu(), *last), as_nchw(x, nhwc)
+    return add_shortcut(y, _one_by_one(nhwc, stride, x, *projection) if projection else x, nhwc)

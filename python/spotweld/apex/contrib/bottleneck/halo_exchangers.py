@@ -143,7 +143,7 @@ def _world(exchanger: HaloExchanger) -> ProcessGroup:
     return world
 
 
-def _send(exchanger: Any, left: Tensor, right: Tensor) -> Arrival:
+def start_exchange(exchanger: Any, left: Tensor, right: Tensor) -> Arrival:
     """Starts an exchange. One of the caller's own making has ended by the time this returns."""
     exchange = exchanger.left_right_halo_exchange
     if getattr(exchange, "__func__", None) is _Asynchronous.left_right_halo_exchange:
@@ -183,7 +183,7 @@ class _Pad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, padder: HaloPadder, y: Tensor, axis: int, size: int) -> Tensor:
         ctx.settings = padder.halo_ex, axis, size
-        arrival = _send(padder.halo_ex, *_edges(y.detach(), axis, size))
+        arrival = start_exchange(padder.halo_ex, *_edges(y.detach(), axis, size))
         padded = torch.constant_pad_nd(y, (0, 0) * (3 - axis) + (size, size))
         padder._pending.append((arrival, _edges(padded.data, axis, size)))
         return padded
@@ -192,7 +192,7 @@ class _Pad(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, padded: Tensor) -> tuple[Tensor | None, ...]:
         exchanger, axis, size = ctx.settings
-        arrival = _send(exchanger, *_edges(padded, axis, size))
+        arrival = start_exchange(exchanger, *_edges(padded, axis, size))
         y = padded.narrow(axis, size, padded.shape[axis] - 2 * size).clone()
         for edge, halo in zip(_edges(y, axis, size), arrival(), strict=True):
             edge += halo
