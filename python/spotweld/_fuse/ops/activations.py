@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from spotweld import _core
 from spotweld._fuse.builder import Builder, Value
-from spotweld._fuse.ops.common import elementwise_result, lowers, require, require_float, require_number, working_order
+from spotweld._fuse.ops.common import lowers, require, require_float, require_number
+from spotweld._fuse.ops.formats import elementwise_result, working_order
 
 # Takes the operand as the core has it, then the call's options.
 Formula = Callable[..., _core.Tensor]

@@ -14,17 +14,8 @@ from spotweld import _core
 from spotweld._fuse import layout
 from spotweld._fuse.builder import FLOATS, Builder, Value, core_type
 from spotweld._fuse.layout import Order, Sizes
-from spotweld._fuse.ops.common import (
-    MASKS,
-    Lowering,
-    broadcast_shape,
-    elementwise_result,
-    lowers,
-    require,
-    require_float,
-    require_number,
-    working_order,
-)
+from spotweld._fuse.ops.common import MASKS, Lowering, lowers, require, require_float, require_number
+from spotweld._fuse.ops.formats import broadcast_shape, elementwise_result, working_order
 from spotweld._fuse.ops.norms import count_batch
 
 Operand = Value | float

@@ -11,16 +11,8 @@ from spotweld import _core
 from spotweld._fuse import layout
 from spotweld._fuse.builder import FLOATS, HALVES, Builder, Value, core_type
 from spotweld._fuse.layout import Order
-from spotweld._fuse.ops.common import (
-    HEAVY,
-    IMAGE,
-    Pair,
-    image_format,
-    lowers,
-    pair,
-    require,
-    require_float,
-)
+from spotweld._fuse.ops.common import HEAVY, Pair, lowers, pair, require, require_float
+from spotweld._fuse.ops.formats import IMAGE, image_format
 
 
 @functools.cache

@@ -14,15 +14,8 @@ from torch.nn import functional
 from spotweld import _core
 from spotweld._fuse import calls, layout, norm
 from spotweld._fuse.builder import HALVES, Builder, Value, core_type
-from spotweld._fuse.ops.common import (
-    HEAVY,
-    IMAGE,
-    elementwise_order,
-    image_format,
-    lowers,
-    require,
-    require_float,
-)
+from spotweld._fuse.ops.common import HEAVY, lowers, require, require_float
+from spotweld._fuse.ops.formats import IMAGE, elementwise_order, image_format
 from spotweld._fuse.plan import Collective
 from spotweld._fuse.program import is_constant
 

@@ -12,7 +12,8 @@ from torch.nn import functional
 from spotweld import _core
 from spotweld._fuse import layout
 from spotweld._fuse.builder import Builder, Value
-from spotweld._fuse.ops.common import IMAGE, Pair, image_format, lowers, pair, require, require_float
+from spotweld._fuse.ops.common import Pair, lowers, pair, require, require_float
+from spotweld._fuse.ops.formats import IMAGE, image_format
 
 
 def _pool_window(x: Value, size: Pair, stride: Pair | None, padding: Pair, dilation: Pair = 1) -> _core.Window:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from spotweld import _core
 from spotweld._fuse import rows
 from spotweld._fuse.builder import Builder, Value
-from spotweld._fuse.ops.common import IMAGE, image_format, lowers, require, require_float
+from spotweld._fuse.ops.common import lowers, require, require_float
+from spotweld._fuse.ops.formats import IMAGE, image_format
 
 
 @lowers(rows.take_rows)

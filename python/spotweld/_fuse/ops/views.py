@@ -14,19 +14,8 @@ from spotweld import _core
 from spotweld._fuse import layout
 from spotweld._fuse.builder import FLOATS, Builder, Value, core_type
 from spotweld._fuse.layout import Sizes
-from spotweld._fuse.ops.common import (
-    IMAGE,
-    MASKS,
-    VIEWS,
-    Lowering,
-    elementwise_order,
-    image_format,
-    is_dense,
-    lowers,
-    require,
-    require_float,
-    working_order,
-)
+from spotweld._fuse.ops.common import MASKS, VIEWS, Lowering, lowers, require, require_float
+from spotweld._fuse.ops.formats import IMAGE, elementwise_order, image_format, is_dense, working_order
 from spotweld._fuse.program import Refusal, map_leaves
 
 
