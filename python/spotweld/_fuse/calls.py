@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from spotweld import _ranks
-from spotweld._fuse import norm, overlap, rows
+from spotweld._fuse import norm, operands, overlap, rows
 
 NORM_STATE = norm.STATE
 # Questions that a trace answers, and the property of the forward's tensors that decides each answer.
@@ -42,7 +42,9 @@ def sync_norm_layer(module: nn.Module, input: Tensor, *_state: Tensor | None) ->
 
 
 LAYERS = {batch_norm_layer, frozen_norm_layer, sync_norm_layer}
+# Ops whose result has the shape of their first operand, so that a trace need not run them to learn it.
 KEEP_SHAPE = {*LAYERS, norm.normalize, rows.add_row, functional.batch_norm, functional.relu}
+KEEP_SHAPE |= {operands.autocast, operands.check_residual}
 
 
 def norm_layer(module: nn.Module) -> Callable[..., Any] | None:

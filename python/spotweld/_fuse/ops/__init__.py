@@ -1,6 +1,10 @@
-"""PyTorch's ops in terms of the core's. Each has PyTorch's signature, and refuses whatever PyTorch would reject."""
+"""PyTorch's ops in terms of the core's. Each has PyTorch's signature, and refuses whatever PyTorch would reject.
 
-from spotweld._fuse.ops import activations, arithmetic, contractions, norms, operands, pooling, slabs, views  # noqa: F401
+Importing a module registers its lowerings. `operands` and `rows` lower the functions in the files of the same names
+one folder up.
+"""
+
+from spotweld._fuse.ops import activations, arithmetic, contractions, norms, operands, pooling, rows, views  # noqa: F401
 from spotweld._fuse.ops.aliases import end_without_aliases
 from spotweld._fuse.ops.common import HEAVY, LOWERINGS, work
 from spotweld._fuse.ops.contractions import CONTRACTIONS, capability
