@@ -76,7 +76,7 @@ class _DLTensor(ctypes.Structure):
     )
 
 
-class _Forwards:
+class _ForwardStrides:
     """Exports an array unless it has a negative stride, at which PyTorch would abort the process."""
 
     _name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -134,7 +134,7 @@ class Torch(Library):
         return x, x.data_ptr()
 
     def from_dlpack(self, x: Any) -> Any:
-        return self.module.from_dlpack(_Forwards(x))
+        return self.module.from_dlpack(_ForwardStrides(x))
 
     def stream(self, device: int) -> int:
         return 0 if device == CPU else int(self.module._C._cuda_getCurrentRawStream(device))
@@ -209,7 +209,7 @@ def library_of(x: object) -> Library | None:
     return None
 
 
-def carrier(device: int, dtypes: set[str]) -> Library:
+def fallback_library(device: int, dtypes: set[str]) -> Library:
     """A library for a call that brings no array of a known one."""
     names = ["numpy" if device == CPU else "cupy", "torch"]
     for name in reversed(names) if dtypes & EXTRA_TYPES else names:

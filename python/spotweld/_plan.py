@@ -57,7 +57,7 @@ class Plan:
             raise Error(f"run: expected the inputs {sorted(self._names)}, got {sorted(arguments)}")
         first = arguments[self._tensors[0].name] if self._tensors else None
         own = library_of(first)
-        home = own or _arrays.carrier(self._device, {info.dtype for info in self._inputs + self._outputs})
+        home = own or _arrays.fallback_library(self._device, {info.dtype for info in self._inputs + self._outputs})
 
         # The lists hold on to copies and to the workspace until the kernels are queued.
         views = [self._view(info, arguments[info.name], home) for info in self._tensors]
@@ -103,7 +103,7 @@ class Plan:
             # Its own library would free a copy without waiting for the plan's stream.
             if library is not None and library.view(x)[0] is not x:
                 raise Error(f"run: {info.name} does not pass through DLPack as it lies; copy it")
-            library = _arrays.carrier(CPU, {info.dtype}) if device == CPU else home
+            library = _arrays.fallback_library(CPU, {info.dtype}) if device == CPU else home
             try:
                 x = library.from_dlpack(x)
             except (BufferError, RuntimeError, TypeError) as error:

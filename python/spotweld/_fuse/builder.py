@@ -55,11 +55,11 @@ class Builder:
         self.graph = _core.Graph()
         self.device = device
         self.values: dict[int, Value] = {}
+        self.inputs: list[int] = []  # The registers that the plan takes, in its order.
         self.collectives: list[Collective] = []  # Indexed by a norm's tag.
         self._tensors = tensors
         self._outlines: dict[int, Outline] = {}
-        self._inputs: list[Value] = []
-        self._declared: list[int] = []
+        self._given: list[Value] = []  # All that come from outside, whether an op has read them yet or not.
         self._updates: dict[Value, _core.Tensor] = {}
         self._addresses: Counter[int] = Counter()
         self._updated_addresses: set[int] = set()
@@ -73,7 +73,7 @@ class Builder:
             leaves = 1 << register if tensor.requires_grad and torch.is_grad_enabled() else 0
             value = Value(tensor.shape or (1,), tensor.strides or (1,), tensor.dtype, leaves, register)
             self.values[register] = value
-            self._inputs.append(value)
+            self._given.append(value)
             self._addresses[tensor.address] += 1
         return self.values[register]
 
@@ -100,7 +100,7 @@ class Builder:
             aligned = self._outlines[value.register].is_aligned
             value.tensor = self.graph.input(f"input{value.register}", shape, core_type(value.dtype), strides, aligned)
             value.order = order
-            self._declared.append(value.register)
+            self.inputs.append(value.register)
         return _arrange(value.tensor, value.shape, value.order, order)
 
     def result(
@@ -139,30 +139,25 @@ class Builder:
         seeded = [position for position, value in enumerate(values) if value.leaves]
         ends = [tensors[position] for position in seeded]
         seeds = [self.graph.input(f"seed{i}", end.shape, end.dtype) for i, end in zip(seeded, ends, strict=True)]
-        leaves = [value for value in self._inputs if any(value.leaves & output.leaves for output in values)]
+        leaves = [value for value in self._given if any(value.leaves & output.leaves for output in values)]
         for leaf in leaves:
             assert leaf.tensor is not None
             self._emit(f"gradient{leaf.register}", leaf, _core.gradient(leaf.tensor, ends, seeds), 1)
 
         executable = _core.Executable(self.graph, str(self.device), rewrites)
-        position = {register: index for index, register in enumerate(self._declared)}
+        position = {register: index for index, register in enumerate(self.inputs)}
         backward = Backward(
             leaves=[position[leaf.register] for leaf in leaves if leaf.register is not None],
             gradients=[self._spec(leaf) for leaf in leaves],
             seeded=seeded,
             reaches=[[bool(leaf.leaves & values[i].leaves) for i in seeded] for leaf in leaves],
         )
-        names = [f"input{register}" for register in self._declared] + [f"output{register}" for register in outputs]
+        names = [f"input{register}" for register in self.inputs] + [f"output{register}" for register in outputs]
         names += [f"seed{i}" for i in seeded] + [f"gradient{leaf.register}" for leaf in leaves]
-        inputs = [self._outlines[register] for register in self._declared]
+        inputs = [self._outlines[register] for register in self.inputs]
         states = sorted(position[state.register] for state in self._updates if state.register is not None)
         specs = [self._spec(value) for value in values]
         return Plan(self.graph, executable, names, inputs, states, specs, backward, self.collectives)
-
-    @property
-    def inputs(self) -> list[int]:
-        """The registers that the plan takes, in its order."""
-        return self._declared
 
     def _emit(self, name: str, like: Value, tensor: _core.Tensor, segment: int) -> _core.Tensor:
         """Makes an output with the type and memory order of `like` from a tensor that has its axes in `like.order`."""

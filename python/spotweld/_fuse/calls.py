@@ -14,7 +14,6 @@ from torch.nn import functional
 from spotweld import _ranks
 from spotweld._fuse import norm, operands, overlap, rows
 
-NORM_STATE = norm.STATE
 # Questions that a trace answers, and the property of the forward's tensors that decides each answer.
 QUERIES = dict.fromkeys(("dim", "ndim", "ndimension"), "ndim")
 QUERIES |= dict.fromkeys(("__len__", "numel", "shape", "size"), "shape")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from spotweld import _core
-from spotweld._fuse.report import Fused, Kernel, Unfused, megabytes, module_name
+from spotweld._fuse.report import Fused, Kernel, Unfused, kernel_contents, megabytes, module_name, plan_title, shortened
 
 _MARGIN = 16
 _GUTTER = 72  # Left of each column, for its arcs.
@@ -65,7 +65,7 @@ def _panels(steps: Iterable[Fused | Unfused]) -> list[Fused | list[Unfused]]:
 
 def _draw_plan(group: Element, plan: Fused, number: int) -> int:
     """Returns its height."""
-    _write(group, _MARGIN, _LINE, plan._title(number), "heading")
+    _write(group, _MARGIN, _LINE, plan_title(plan, number), "heading")
     places: dict[int, tuple[int, int]] = {}
     for column, name in enumerate(("forward", "backward")):
         left = _GUTTER + column * (_GUTTER + _BOX_WIDTH)
@@ -86,7 +86,7 @@ def _draw_plan(group: Element, plan: Fused, number: int) -> int:
 
 def _draw_kernel(parent: Element, kernel: Kernel, left: int, top: int, most_bytes: int) -> None:
     box = _add(parent, "g", "kernel contraction" if kernel.flops else "kernel", transform=f"translate({left} {top})")
-    ops, modules = (" ".join(dict.fromkeys(names)) for names in (kernel.ops, kernel.modules))
+    ops, modules = kernel_contents(kernel)
     SubElement(box, "title").text = f"{kernel.name}\n{ops}\n{modules}"
     _add(box, "rect", width=_BOX_WIDTH, height=_BOX_HEIGHT)
     _add(box, "rect", "bytes", y=_BOX_HEIGHT - 3, width=round(_BOX_WIDTH * kernel.bytes / most_bytes), height=3)
@@ -115,7 +115,7 @@ def _draw_ops(group: Element, items: Iterable[Unfused]) -> int:
 def _write(parent: Element, x: int, y: int, text: str, style: str = "", right: int = _WIDTH - 2 * _MARGIN) -> None:
     room = int((right - x) / _CHARACTER) - 1
     text = "".join(character if character.isprintable() else " " for character in text)  # XML has no escape for these.
-    _add(parent, "text", style, x=x, y=y).text = text if len(text) <= room else text[: room - 3] + "..."
+    _add(parent, "text", style, x=x, y=y).text = shortened(text, room)
 
 
 def _add(parent: Element, tag: str, style: str = "", **attributes: object) -> Element:

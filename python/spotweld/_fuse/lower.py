@@ -42,7 +42,7 @@ def lower(
     """Raises a `Refusal` if the op at `start` stays in PyTorch. `worth_fusing` says how many of some ops to take."""
     device = _device(tensors[program.ops[start].reads[0]])
     end = min(_end(program, start), overlap.next_cut(program, start, tensors))
-    while True:
+    while True:  # Each round shortens the stretch, which changes its outputs, and so which poles matter.
         builder, stop = _build(program, start, end, tensors, device)
         outputs = [i for i, value in builder.values.items() if not value.is_input and program.last_use[i] >= stop]
         pole = ops.first_avoidable_pole(program, start, stop, builder, outputs)

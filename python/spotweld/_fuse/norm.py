@@ -74,7 +74,7 @@ def normalize(
     _check(x, (weight, bias, mean, variance), options)
     momentum = options.momentum or 0.0
     if options.training and (options.group is not None or x.numel() == x.shape[1]):
-        y, count, *batch = _apply(x, weight, bias, options)
+        y, count, *batch = _sync_norm(x, weight, bias, options)
         if mean is not None and variance is not None:
             share = 1 / (batches + 1).to(count) if options.momentum is None and batches is not None else momentum
             for running, value in zip((mean, variance), batch, strict=True):
@@ -108,7 +108,7 @@ def _check(x: Tensor, vectors: tuple[Tensor | None, ...], options: Options) -> N
         raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
 
 
-def _apply(*args: Any) -> Any:
+def _sync_norm(*args: Any) -> Any:
     """A compiler must neither move the collectives nor replace them."""
     apply: Callable[..., Any] = _SyncNorm.apply
     if torch.compiler.is_compiling():

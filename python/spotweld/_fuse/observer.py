@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _CONVOLUTIONS = {"convolution", *(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3))}
 _NORMS = {"batch_norm", "batch_norm_elemt", "group_norm", "instance_norm", "layer_norm", "rms_norm"}
 
-observers: ContextVar[Observer | None] = ContextVar("observers", default=None)
+active_observer: ContextVar[Observer | None] = ContextVar("active_observer", default=None)
 
 
 def is_convolution_or_norm(function: Callable[..., Any]) -> bool:
@@ -67,12 +67,12 @@ class Observer:
 
     def observe(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], reason: str) -> Any:
         """Calls a function. `reason` says why its ops outside all regions are not fused."""
-        token = observers.set(self)
+        token = active_observer.set(self)
         try:
             with _Tripwire(functools.partial(self._tripped, reason)):
                 return function(*args, **kwargs)
         finally:
-            observers.reset(token)
+            active_observer.reset(token)
 
     def call(self, region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._inside(region), _Tripwire.lifted():

@@ -15,13 +15,13 @@ from torch.utils._device import DeviceContext
 from spotweld._fuse import calls
 from spotweld._fuse.guard import Guard
 from spotweld._fuse.interpreter import Interpreter
-from spotweld._fuse.observer import observers
+from spotweld._fuse.observer import active_observer
 from spotweld._fuse.program import Refusal, is_constant
 from spotweld._fuse.sizes import Dependence
-from spotweld._fuse.trace import Forward, Tracer
+from spotweld._fuse.trace import FusedForward, Tracer
 
 MAX_TRACES = 8
-_RETRY_PERIOD = 64
+_RETRY_PERIOD = 64  # Of the calls that find no trace, once a region has given up on tracing each.
 DISABLED = "SPOTWELD_DISABLE is set"
 
 
@@ -30,9 +30,11 @@ def is_disabled() -> bool:
 
 
 class _Trace(NamedTuple):
-    key: object
+    """It serves a call with the same key and sizes, for as long as its guard holds."""
+
+    key: object  # The modes, the arguments' kinds, and the constants among them.
     guard: Guard
-    outcome: Interpreter | str
+    outcome: Interpreter | str  # Or why the forward runs as it is written.
     dependence: Dependence
     sizes: list[object]
 
@@ -40,7 +42,7 @@ class _Trace(NamedTuple):
         return tensors if isinstance(self.outcome, str) else self.outcome.load(tensors)
 
 
-class Region(Forward):
+class Region(FusedForward):
     """Runs a module's forward as a traced program, or as it is written if that could make any difference."""
 
     def __init__(self, module: nn.Module, rewrites: dict[str, bool], exclude: tuple[str, ...] = ()) -> None:
@@ -74,7 +76,7 @@ class Region(Forward):
             return traced_forward(self, args, kwargs)
         if torch.compiler.is_compiling():
             return calls.plain_forward(self.module)(self.module, *args, **kwargs)
-        if observer := observers.get():
+        if observer := active_observer.get():
             return observer.call(self, args, kwargs)
         outcome, values = self.prepare(args, kwargs)
         if isinstance(outcome, Interpreter):

@@ -15,10 +15,12 @@ from spotweld._fuse.observer import Observer
 from spotweld._fuse.program import map_leaves
 from spotweld._fuse.region import DISABLED, LayerRegion, is_disabled
 
-Watcher = TypeVar("Watcher", bound=Observer)
+AnyObserver = TypeVar("AnyObserver", bound=Observer)
 
 
-def rehearse(kind: Callable[[nn.Module], Watcher], model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Watcher:
+def rehearse(
+    kind: Callable[[nn.Module], AnyObserver], model: nn.Module, args: Any, kwargs: dict[str, Any]
+) -> AnyObserver:
     """Returns the observer that has followed the call. The copy is fused if `fuse` has seen no part of it."""
     twin = copy_module(model)
     if not any(has_region(module) and not isinstance(module.forward, LayerRegion) for module in twin.modules()):

@@ -30,15 +30,9 @@ class Fused:
     ops: tuple[str, ...]
     modules: tuple[str, ...]
     kernels: tuple[Kernel, ...]
-    # For benchmarks, and for compiling the same graph for another device.
+    # For the drawing and the benchmarks, and for compiling the same graph for another device.
     _graph: _core.Graph = field(repr=False, compare=False)
     _executable: _core.Executable = field(repr=False, compare=False)
-
-    def _title(self, number: int) -> str:
-        size = megabytes(sum(kernel.bytes for kernel in self.kernels))
-        return (
-            f"Plan {number}, in {module_name(self.module)}: {len(self.ops)} ops, {len(self.kernels)} kernels, {size} MB"
-        )
 
 
 @dataclass(frozen=True)
@@ -70,9 +64,23 @@ class Report:
 
     def __repr__(self) -> str:
         header = ("pass", "kernel", "MB", "ops", "modules")
-        parts = [_table(plan._title(n), header, map(_row, plan.kernels)) for n, plan in enumerate(self.plans, 1)]
+        parts = [_table(plan_title(plan, n), header, map(_row, plan.kernels)) for n, plan in enumerate(self.plans, 1)]
         unfused = list_unfused("In PyTorch", self.unfused) if self.unfused else "Nothing stays in PyTorch."
         return "\n\n".join([*(parts or ["Nothing is fused."]), unfused])
+
+
+def plan_title(plan: Fused, number: int) -> str:
+    size = megabytes(sum(kernel.bytes for kernel in plan.kernels))
+    return f"Plan {number}, in {module_name(plan.module)}: {len(plan.ops)} ops, {len(plan.kernels)} kernels, {size} MB"
+
+
+def kernel_contents(kernel: Kernel) -> tuple[str, str]:
+    """Its ops and its modules, each named once."""
+    return " ".join(dict.fromkeys(kernel.ops)), " ".join(dict.fromkeys(kernel.modules))
+
+
+def shortened(text: str, room: int) -> str:
+    return text if len(text) <= room else text[: room - 3] + "..."
 
 
 def list_unfused(title: str, items: Iterable[Unfused]) -> str:
@@ -88,8 +96,7 @@ def megabytes(count: int) -> str:
 
 
 def _row(kernel: Kernel) -> tuple[str, ...]:
-    lists = (" ".join(dict.fromkeys(names)) for names in (kernel.ops, kernel.modules))
-    cells = (text if len(text) <= _MAX_CELL else text[: _MAX_CELL - 3] + "..." for text in lists)
+    cells = (shortened(text, _MAX_CELL) for text in kernel_contents(kernel))
     return "backward" if kernel.backward else "forward", kernel.name, megabytes(kernel.bytes), *cells
 
 

@@ -25,7 +25,9 @@ class Sealed:
     __hash__ = __iter__ = __len__ = __repr__ = _refuse
 
 
-class _Ajar(Sealed):
+class _Readable(Sealed):
+    """Allows one use: reading an attribute, which `read` answers."""
+
     def __init__(self, reason: str, read: Callable[[str], object]) -> None:
         Sealed.__init__(self, reason)
         self.read = read
@@ -47,7 +49,7 @@ class Settings:
         self._seen: dict[str, object] = {}
 
     def stand_in(self) -> Sealed:
-        return _Ajar(changeable(self._path, self._owner), self._read)
+        return _Readable(changeable(self._path, self._owner), self._read)
 
     def _read(self, name: str) -> object:
         if name not in self._seen:

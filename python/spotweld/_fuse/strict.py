@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from spotweld import _core
 from spotweld._fuse import calls
 from spotweld._fuse.interpreter import EXCLUDED
-from spotweld._fuse.observer import Observer, is_convolution_or_norm, observers
+from spotweld._fuse.observer import Observer, active_observer, is_convolution_or_norm
 from spotweld._fuse.program import Op
 from spotweld._fuse.region import Region, is_disabled
 from spotweld._fuse.report import Unfused, list_unfused
@@ -22,7 +22,7 @@ class StrictRegion(Region):
     _passed: object = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or observers.get() or is_disabled():
+        if torch.compiler.is_compiling() or active_observer.get() or is_disabled():
             return super().__call__(*args, **kwargs)
         # Copying the buffers at every call would be too slow, and a call like the last one seldom fails.
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]

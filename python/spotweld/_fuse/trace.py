@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spotweld._fuse import calls
+from spotweld._fuse import calls, norm
 from spotweld._fuse.guard import Guard
 from spotweld._fuse.program import Program, Refusal, is_constant, join, map_leaves
 from spotweld._fuse.purity import Purity, changeable
@@ -23,7 +23,7 @@ _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS
 _REBUILT = {"_buffers", "_modules", "_non_persistent_buffers_set", "_parameters", "forward", *_HOOKS}
 
 
-class Forward:
+class FusedForward:
     """The base of what `fuse` puts in place of a module's forward. A trace looks through it."""
 
 
@@ -83,7 +83,7 @@ class Tracer:
             reason = "has a hook"
         elif isinstance(module, torch.jit.ScriptModule) or module._compiled_call_impl is not None:
             reason = "is compiled"
-        elif "forward" in state and not isinstance(state["forward"], Forward):
+        elif "forward" in state and not isinstance(state["forward"], FusedForward):
             reason = "has a forward that is not its class's"
         else:
             return self._stand_in(module, path)
@@ -123,7 +123,7 @@ class Tracer:
         outer, recorder.label = recorder.label, path
         self._purity.admit_forward(type(module))
         if (layer := calls.norm_layer(module)) is not None and len(args) == 1 and not kwargs:
-            state = [getattr(twin, name, None) for name in calls.NORM_STATE]
+            state = [getattr(twin, name, None) for name in norm.STATE]
             result = recorder.record(layer, type(module).__name__, (module, *args, *state), {})
         else:
             result = type(module).forward(twin, *args, **kwargs)

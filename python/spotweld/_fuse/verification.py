@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from spotweld import _core, _ranks
-from spotweld._fuse import calls, tolerance
+from spotweld._fuse import calls, norm, tolerance
 from spotweld._fuse.install import require_module, unfuse
 from spotweld._fuse.interpreter import Interpreter
 from spotweld._fuse.lower import Stretch
@@ -28,7 +28,7 @@ from spotweld._fuse.rehearsal import copy_module, copy_tensors, rehearse, same_r
 from spotweld._fuse.report import module_name
 from spotweld._fuse.tolerance import Trial
 
-_ATTEMPTS = 3
+_ATTEMPTS = 3  # A gradient must be wrong on the data and on each nudged copy of it.
 
 
 def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> None:
@@ -94,9 +94,11 @@ class _Verifier(Observer):
         for attempt in range(_ATTEMPTS):
             given = _nudged(given, eps**0.5, attempt) if attempt else given
             runs = (
-                _try(functools.partial(_in_plan, stretch), copy_tensors(given), stretch.outputs),
-                _try(functools.partial(_in_pytorch, ops), copy_tensors(given), stretch.outputs),
-                _try(functools.partial(_in_pytorch, ops), list(map(_widen, copy_tensors(given))), stretch.outputs),
+                _run_both_ways(functools.partial(_in_plan, stretch), copy_tensors(given), stretch.outputs),
+                _run_both_ways(functools.partial(_in_pytorch, ops), copy_tensors(given), stretch.outputs),
+                _run_both_ways(
+                    functools.partial(_in_pytorch, ops), list(map(_widen, copy_tensors(given))), stretch.outputs
+                ),
             )
             if passed:
                 continue
@@ -133,10 +135,10 @@ def _in_plan(stretch: Stretch, registers: list[Any]) -> None:
 
 def _in_pytorch(ops: Sequence[Op], registers: list[Any]) -> None:
     for op in ops:
-        if getattr(op.function, "func", op.function) in calls.LAYERS:
+        if getattr(op.function, "func", op.function) in calls.LAYERS:  # An excluded op wraps its function.
             # A layer's op reads its module, so that must hold the registers' tensors.
             module = copy.copy(op.args[0])
-            vars(module).update(zip(calls.NORM_STATE, fill(op.args[2:], registers.__getitem__), strict=True))
+            vars(module).update(zip(norm.STATE, fill(op.args[2:], registers.__getitem__), strict=True))
             op = replace(op, args=(module, *op.args[1:]))
         evaluate(op, registers)
 
@@ -156,7 +158,7 @@ def _widen(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def _try(run: Callable[[list[Any]], None], registers: list[Any], outputs: list[int]) -> _Results:
+def _run_both_ways(run: Callable[[list[Any]], None], registers: list[Any], outputs: list[int]) -> _Results:
     """Runs forward, and backward from gradients that depend only on the outputs' shapes."""
     inputs = [i for i, value in enumerate(registers) if value is not None]
     leaves = {i: registers[i] for i in inputs if registers[i].requires_grad}
