@@ -73,8 +73,10 @@ def _align(modules: Iterable[nn.Module]) -> None:
         plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         if plain and tensor.data_ptr() % tensor.element_size():
             storage = tensor.untyped_storage()
-            storage = moved.setdefault((storage.data_ptr(), storage.nbytes()), storage.clone())  # type: ignore[no-untyped-call]
-            tensor.data = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+            key = storage.data_ptr(), storage.nbytes()
+            if key not in moved:
+                moved[key] = storage.clone()  # type: ignore[no-untyped-call]
+            tensor.data = tensor.new_empty(0).set_(moved[key], tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _checked(rewrites: Mapping[str, bool]) -> dict[str, bool]:
