@@ -1,4 +1,8 @@
-"""What the graph and kernel tests share. A test describes its graph once, to a `Case`."""
+"""What the tests share.
+
+A test of the planner or a kernel describes its graph once, to a `Case`, which checks it against the `oracle`. A test of
+a PyTorch layer uses `modules`.
+"""
 
 from support.case import Case, Value, Window
 

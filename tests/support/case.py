@@ -14,15 +14,12 @@ from spotweld import _core
 from support import oracle
 from support.ball import Ball, accumulator
 from support.compare import mismatches
+from support.direct import type_name
 from support.memory import POISON, Block, allocate
 from support.oracle import Window
 
 Shape = Sequence[int]
 MATRIX = Window()
-
-
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(eq=False)

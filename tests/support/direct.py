@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spotweld import _core
-from support.memory import Block
+from support.memory import Block, span
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -28,8 +28,8 @@ class Direct:
         """The tensor that `run` fills. Its memory starts as zeros."""
         self.graph.output(f"y{len(self.outputs)}", y, 0, strides)
         strides = strides or torch.empty(y.shape, device="meta").stride()
-        span = 1 + sum((size - 1) * stride for size, stride in zip(y.shape, strides, strict=True))
-        self.outputs.append(torch.zeros(span, dtype=getattr(torch, y.dtype)).as_strided(y.shape, strides))
+        memory = torch.zeros(span(y.shape, strides), dtype=getattr(torch, y.dtype))
+        self.outputs.append(memory.as_strided(y.shape, strides))
         return self.outputs[-1]
 
     def run(self, *outputs: _core.Tensor, rewrites: Mapping[str, bool] | None = None) -> list[Tensor]:

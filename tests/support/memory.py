@@ -34,9 +34,13 @@ def strides_of(shape: Sequence[int], layout: str) -> list[int]:
     return list(torch.empty(shape, device="meta").stride())
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: str, layout: str = "dense") -> tuple[Block, Tensor]:
     assert layout in LAYOUTS
     strides = strides_of(shape, layout)
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    block = Block(span * dtype.itemsize, device, dtype.itemsize if layout == "misaligned" else 0)
+    block = Block(span(shape, strides) * dtype.itemsize, device, dtype.itemsize if layout == "misaligned" else 0)
     return block, block.bytes.view(dtype).as_strided(shape, strides)
