@@ -1,8 +1,11 @@
-"""The README and the pages under docs/: their Python examples run, and their links lead somewhere."""
+"""The README and the pages under docs/: their examples run, and their links and files exist."""
 
 import ast
 import inspect
+import json
+import os
 import re
+import subprocess
 import textwrap
 from pathlib import Path
 
@@ -14,6 +17,8 @@ import spotweld
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
+LANGUAGES = {"python", "cpp", "json", "sh", "cmake", ""}
+SOURCES = (".ci", "benchmarks", "bindings", "examples", "include", "python", "src", "tests")
 SIGNATURE = re.compile(r"([A-Z]\w+)\(.*\*,.*\)\n", re.DOTALL)
 
 MODEL = """
@@ -41,10 +46,10 @@ rank, world_size, image = 0, 1, torch.randn(2, 256, 6, 6)
 }
 
 
-def examples(page):
-    """Each one's code, after as many empty lines as make a traceback point into the page."""
+def examples(page, language="python"):
+    """Each one's code, after as many empty lines as make an error's line number point into the page."""
     text = (ROOT / page).read_text()
-    fences = [fence for fence in FENCE.finditer(text) if fence[1] == "python"]
+    fences = [fence for fence in FENCE.finditer(text) if fence[1] == language]
     return ["\n" * text.count("\n", 0, fence.start(2)) + textwrap.dedent(fence[2]) for fence in fences]
 
 
@@ -76,7 +81,6 @@ def one_rank(tmp_path):
 def test_its_examples_run(page, device, request):
     if page == "docs/distributed.md":
         request.getfixturevalue("one_rank")
-    torch.manual_seed(0)
     names = {"device": device}
     for code in examples(page):
         if signature := SIGNATURE.fullmatch(code.lstrip()):
@@ -86,16 +90,27 @@ def test_its_examples_run(page, device, request):
             exec(compile(code.replace('"cuda"', f'"{device}"'), ROOT / page, "exec"), names)
 
 
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "cpp")])
+def test_its_cpp_examples_compile(page):
+    """examples/graphs has whole programs, which CI also links and runs."""
+    for code in examples(page, "cpp"):
+        includes, _, body = code.partition(">\n\n")
+        pointers = ", ".join(f"void* {name}" for name in ("x_pointer", "w_pointer", "y_pointer", "workspace", "stream"))
+        command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", f"-I{ROOT}/include", "-xc++", "-"]
+        subprocess.run(command, input=f"{includes}>\nvoid example({pointers}) {{\n{body}}}", text=True, check=True)
+
+
+def test_the_file_formats_example_loads(tmp_path):
+    (example,) = map(json.loads, examples("docs/file_format.md", "json"))
+    del example["graph"]["checksum"], example["plan"]  # Their values are placeholders.
+    (tmp_path / "graph.json").write_text(json.dumps(example))
+    x = torch.ones(8, 64, dtype=torch.float16)
+    assert torch.equal(spotweld.Graph.load(tmp_path / "graph.json").compile("cpu")(x=x)["y"], x / 2)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_no_example_hides_behind_another_fence(page):
-    assert {fence[1] for fence in FENCE.finditer((ROOT / page).read_text())} <= {
-        "python",
-        "sh",
-        "cpp",
-        "cmake",
-        "json",
-        "",
-    }
+    assert {fence[1] for fence in FENCE.finditer((ROOT / page).read_text())} <= LANGUAGES
     assert not re.search("```|~~~", prose(ROOT / page))
 
 
@@ -108,3 +123,11 @@ def test_its_links_resolve(page):
 
     links = re.findall(r"\]\((?!https?://)([^)\s]+)", prose(ROOT / page))
     assert [link for link in links if not resolves(link)] == []
+
+
+def test_the_source_files_that_the_pages_name_exist():
+    """A name may leave out leading folders."""
+    paths = [path.as_posix() for folder in SOURCES for path in (ROOT / folder).rglob("*")]
+    pattern = rf"(?<![\w/.])(?:(?:{'|'.join(map(re.escape, SOURCES))})/[\w/.]*\w|[\w/]+\.(?:py|cpp|hpp|cuh)\b)"
+    names = {(page, name) for page in PAGES for name in re.findall(pattern, (ROOT / page).read_text())}
+    assert {(page, name) for page, name in names if not any(path.endswith(f"/{name}") for path in paths)} == set()
