@@ -72,6 +72,15 @@ def test_weights_that_are_mapped_from_a_file_at_an_odd_byte():
     assert_same_step(spotweld.fuse(fused, strict=True), plain, randn(*SHAPE))
 
 
+def test_weights_in_one_misaligned_file_are_copied_once(monkeypatch):
+    layer, copies, clone = nn.Linear(3, 3), [], torch.UntypedStorage.clone
+    file = torch.frombuffer(bytearray(49), dtype=torch.float32, offset=1)
+    layer.weight.data, layer.bias.data = file[:9].view(3, 3), file[9:]
+    monkeypatch.setattr(torch.UntypedStorage, "clone", lambda storage: copies.append(None) or clone(storage))
+    spotweld.fuse(layer)
+    assert len(copies) == 1 and layer.bias.data_ptr() == layer.weight.data_ptr() + 36
+
+
 def test_one_tensor_in_two_roles():
     x = randn(*SHAPE)
     check(Net(lambda m, x, y: m.block(x) + y, block=block()), x, x)
