@@ -363,3 +363,27 @@ def test_an_attribute_that_changes_at_every_call():
     for scale in range(12):
         fused[1].scale = plain[1].scale = scale
         assert_same_step(fused, plain, randn(*X))
+
+
+EQUAL_NUMBERS = [(1.0, torch.ones((), dtype=torch.float64, requires_grad=True)), (0.0, -0.0), (1, True), (1, 1.0)]
+
+
+def by_kind(m, x, number):
+    y = m.layers(x)
+    return y / number if isinstance(number, (float, torch.Tensor)) else y + (2 if number is True else 3)
+
+
+@pytest.mark.parametrize("numbers", EQUAL_NUMBERS, ids=str)
+@pytest.mark.parametrize("place", ["attribute", "list", "argument"])
+def test_equal_numbers_are_told_apart(numbers, place):
+    def forward(m, x, *given):
+        return by_kind(m, x, m.number if place == "attribute" else m.numbers[0] if place == "list" else given[0][0])
+
+    models, x = twins(Net(forward, layers=block())), randn(3, 4, 5, 5)
+    for number in numbers:
+        for model in models:
+            vars(model).update({"attribute": {"number": number}, "list": {"numbers": [number]}}.get(place, {}))
+        outputs = [model(x, *[(number,)] * (place == "argument")) for model in models]
+        torch.testing.assert_close(*outputs)
+    if isinstance(number, torch.Tensor):
+        torch.testing.assert_close(*[torch.autograd.grad(y.sum(), number) for y in outputs])

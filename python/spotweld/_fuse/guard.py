@@ -39,6 +39,22 @@ class _AnyOfType:
         return type(other) is self.kind
 
 
+class _Number:
+    """To `==`, 1 is also True, 1.0 and a tensor that holds it, and 0.0 is -0.0."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: float) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return other is self.value or (type(other) is type(self.value) and repr(other) == repr(self.value))
+
+
+def _exact_pattern(value: object) -> object:
+    return _Number(value) if isinstance(value, (int, float)) else _pattern(value)
+
+
 def _pattern(value: object) -> object:
     exact = is_constant(value) or isinstance(value, (nn.Module, FunctionType, BuiltinFunctionType, type))
     return value if exact else _AnyOfType(type(value))
@@ -64,10 +80,13 @@ class Guard:
         state = vars(module)
         self._modules.append(module)
         self._classes.append(type(module))
-        self.watch_dict(state)
+        # PyTorch's layers have many numbers, and pass them only where equal ones act alike.
+        is_builtin = type(module).__module__.startswith("torch.nn.modules.")
+        pattern = map_leaves(_pattern if is_builtin else _exact_pattern, state)
         # A plain dictionary compares with an ordered one, such as that of the hooks, much faster than its like does.
         empty: Any = {name: {} for name, value in state.items() if type(value) is OrderedDict and not value}
-        self._patterns[-1] = {**self._patterns[-1], **empty, **{name: state[name] for name in _IDLE if name in state}}
+        self._dicts.append(state)
+        self._patterns.append({**pattern, **empty, **{name: state[name] for name in _IDLE if name in state}})
         self.watch_name(state, "_parameters")
         self.watch_name(state, "_buffers")
         if len(module._modules) > 1:
@@ -79,7 +98,7 @@ class Guard:
 
     def watch_dict(self, items: Mapping[Any, Any]) -> None:
         self._dicts.append(items)
-        self._patterns.append(map_leaves(_pattern, items))
+        self._patterns.append(map_leaves(_exact_pattern, items))
 
     def watch_name(self, space: Mapping[str, Any], name: str) -> None:
         self._spaces.append(space)
