@@ -22,9 +22,10 @@ def step(model, x):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("addresses", [1, 3, 12])
-def test_repeated_steps_match_first_steps(addresses, tmp_path):
+@pytest.mark.parametrize("depth", [1, 4])
+def test_repeated_steps_match_first_steps(depth, addresses, tmp_path):
     torch.manual_seed(0)
-    layers = [m for _ in range(4) for m in (nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU())]
+    layers = [m for _ in range(depth) for m in (nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU())]
     model = reference = spotweld.fuse(nn.Sequential(*layers).cuda())
     batches = torch.randn(24, 4, 16, 9, 9)
     wanted = []

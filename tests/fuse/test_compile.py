@@ -1,6 +1,9 @@
 """`torch.compile(spotweld.fuse(model))`: plans run inside the compiled graph, and the compiler takes the rest."""
 
 import copy
+import itertools
+import warnings
+from types import FunctionType
 
 import pytest
 import torch
@@ -13,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import spotweld
 from spotweld._fuse.plan import Plan
+
+SERIAL = itertools.count()
 
 
 @pytest.fixture(autouse=True)
@@ -145,6 +150,41 @@ def test_graph_breaks(plans):
     model = nn.Sequential(*[Net(forward, layers=each) for each in layers])
     assert_same(*compiled_twins(model, fullgraph=False), randn(3, 4, 5, 5))
     assert plans
+
+
+def of_its_own_class(forward):
+    """A block with new code, as if it had been written out again."""
+    forward = FunctionType(forward.__code__.replace(co_name=f"forward_{next(SERIAL)}"), globals())
+    model = type(forward.__name__, (nn.Module,), {"forward": forward})()
+    model.layers = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh())
+    return model
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@torch._dynamo.config.patch(recompile_limit=2)
+def test_each_model_has_its_own_limit_of_graphs(strict, plans):
+    for _ in range(3):
+        models = compiled_twins(of_its_own_class(lambda m, x: m.layers(x)), strict=strict)
+        assert_same(*models, randn(3, 4, 5, 5))
+    assert len(plans) == 3
+
+
+@torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True)
+def test_graph_breaks_use_up_no_shared_limit(plans):
+    for _ in range(3):
+        model = of_its_own_class(lambda m, x: (torch._dynamo.graph_break(), m.layers(x))[1])
+        assert_same(*compiled_twins(model, fullgraph=False), randn(3, 4, 5, 5))
+    assert len(plans) == 3
+
+
+def test_explain_and_verify_look_through_the_compiler():
+    model, x = torch.compile(spotweld.fuse(block().double()), backend="aot_eager"), randn(3, 4, 5, 5)
+    report = spotweld.explain(model, x)
+    assert [plan.ops for plan in report.plans] == [plan.ops for plan in spotweld.explain(model._orig_mod, x).plans]
+    assert report.plans and not report.unfused
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "verify: nothing is fused")
+        spotweld.verify(model, x)
 
 
 def with_feature():

@@ -78,3 +78,13 @@ def test_the_drawing_joins_each_kernel_to_those_that_it_reads():
         with torch.no_grad():
             root = ElementTree.fromstring(spotweld.explain(subject.to(memory_format=torch.channels_last), x).svg())
         assert [path.get("d").split()[2][0] for path in root.findall("{*}g/{*}path")] == edges
+
+
+@pytest.mark.parametrize("look", [spotweld.explain, spotweld.verify])
+def test_a_closure_that_calls_the_original_leaves_its_buffers(look):
+    model = nn.Sequential(block(), block())
+    forward = model[0].forward
+    model[0].forward = lambda x: forward(x)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    look(model, torch.randn(3, 4, 5, 5))
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)

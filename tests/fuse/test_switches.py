@@ -161,7 +161,7 @@ def test_the_environment_turns_fusion_off(monkeypatch):
 def test_a_model_that_version_0_1_saved():
     class OldPickler(pickle.Pickler):
         def reducer_override(self, value):
-            return (Region, (value.module, value.rewrites)) if type(value) is Region else NotImplemented
+            return (Region, (value.module, value.rewrites)) if isinstance(value, Region) else NotImplemented
 
     fused, plain = twins(block())
     file = io.BytesIO()

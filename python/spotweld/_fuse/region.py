@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,9 @@ class _Trace(NamedTuple):
 class Region(FusedForward):
     """Runs a module's forward as a traced program, or as it is written if that could make any difference."""
 
+    def __new__(cls, module: nn.Module, *_: Any) -> Any:
+        return super().__new__(_subclass(cls, type(module)))
+
     def __init__(self, module: nn.Module, rewrites: dict[str, bool], exclude: tuple[str, ...] = ()) -> None:
         """`exclude` has the paths, from `module`, of submodules whose ops stay in PyTorch."""
         self.module = module
@@ -56,7 +60,7 @@ class Region(FusedForward):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy belongs to the module's copy, and traces anew. Saved models name this class, so it must not move.
-        return type(self), (self.module, self.rewrites, self.exclude)
+        return type(self).__base__, (self.module, self.rewrites, self.exclude)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -74,6 +78,9 @@ class Region(FusedForward):
             from spotweld._fuse.compiler import traced_forward
 
             return traced_forward(self, args, kwargs)
+        return self._run(args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return calls.plain_forward(self.module)(self.module, *args, **kwargs)
         if observer := active_observer.get():
@@ -137,6 +144,18 @@ class Region(FusedForward):
 
 class LayerRegion(Region):
     """The one that a layer gives itself. It does not mean that `fuse` was called. Saved models name this class."""
+
+
+_subclasses: weakref.WeakKeyDictionary[type, dict[type, type[Region]]] = weakref.WeakKeyDictionary()
+
+
+def _subclass(kind: type[Region], module: type) -> type[Region]:
+    """Dynamo limits the graphs of each code object, so each class of module gets its own, as it has unfused."""
+    known = _subclasses.setdefault(module, {})
+    if kind not in known:
+        code = Region.__call__.__code__.replace(co_name=f"fused_{module.__name__}")
+        known[kind] = type(kind.__name__, (kind,), {"__call__": FunctionType(code, globals())})
+    return known[kind]
 
 
 def is_transformed() -> bool:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from spotweld._fuse.backup import Backup
 from spotweld._fuse.install import fuse, has_region, unfuse
 from spotweld._fuse.observer import Observer
 from spotweld._fuse.program import map_leaves
@@ -26,21 +27,28 @@ def rehearse(
     if not any(has_region(module) and not isinstance(module.forward, LayerRegion) for module in twin.modules()):
         fuse(twin)
     observer = kind(twin)
+    backup = Backup(model.modules())  # The copy shares closures, and one may call the model itself.
     try:
         with same_random_numbers([*twin.parameters(), *twin.buffers(), *args, *kwargs.values()]):
             args, kwargs = copy_tensors((args, kwargs))
             observer.observe(twin, args, kwargs, DISABLED if is_disabled() else "its module is not fused")
     finally:
+        backup.restore()
         unfuse(twin)  # Without its regions, the copy need not wait for the garbage collector.
     return observer
 
 
 def copy_module(model: nn.Module) -> nn.Module:
+    """The copy runs without `torch.compile`."""
     # Pruning and `weight_norm` keep a computed weight in an attribute, which `deepcopy` rejects.
     # It rejects process groups too, which the copy shares.
     kinds = (Tensor, torch.distributed.ProcessGroup)
     attributes = [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
-    return copy.deepcopy(model, {id(x): copy_tensors(x) for x in attributes if not getattr(x, "is_leaf", False)})
+    twin = copy.deepcopy(model, {id(x): copy_tensors(x) for x in attributes if not getattr(x, "is_leaf", False)})
+    for module in twin.modules():
+        if (wrapped := module._modules.get("_orig_mod")) is not None:
+            vars(module)["forward"] = wrapped.__call__
+    return twin
 
 
 def copy_tensors(values: Any) -> Any:

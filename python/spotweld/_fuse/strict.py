@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from spotweld import _core
 from spotweld._fuse import calls
+from spotweld._fuse.backup import Backup
 from spotweld._fuse.interpreter import EXCLUDED
 from spotweld._fuse.observer import Observer, active_observer, is_convolution_or_norm
 from spotweld._fuse.program import Op
@@ -21,23 +22,20 @@ class StrictRegion(Region):
 
     _passed: object = None
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling() or active_observer.get() or is_disabled():
-            return super().__call__(*args, **kwargs)
+            return super()._run(args, kwargs)
         # Copying the buffers at every call would be too slow, and a call like the last one seldom fails.
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
         situation = calls.modes(), self.module.training, [(x.dtype, x.device) for x in tensors]
-        buffers = () if situation == self._passed else self.module.buffers()
-        backup = [(buffer, buffer.clone()) for buffer in buffers if not nn.parameter.is_lazy(buffer)]
+        backup = Backup(() if situation == self._passed else self.module.modules())
 
         audit = _Audit(self.module)
         result = audit.call(self, args, kwargs)
         self._passed = None if audit.faults else situation
         if not audit.faults:
             return result
-        for buffer, before in backup:
-            if not torch.equal(buffer, before):
-                buffer.detach().copy_(before)
+        backup.restore()
         raise _core.Error(list_unfused("fuse: strict=True, but these stay in PyTorch", dict.fromkeys(audit.faults)))
 
 

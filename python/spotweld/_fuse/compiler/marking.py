@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.eval_frame import skip_code
 from torch._guards import CompileContext
 
 from spotweld._fuse import calls
@@ -31,6 +32,10 @@ def traced_forward(region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]
     result = forward(region.module, *args, **kwargs)
     comptime(_leave)
     return result
+
+
+# After a graph break Dynamo would compile it apart, and all models would share its limit of graphs.
+skip_code(traced_forward.__code__)
 
 
 def _enter(context: ComptimeContext) -> None:
