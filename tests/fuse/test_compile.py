@@ -10,6 +10,7 @@ import torch
 import torch._inductor.config
 from comparison import EXACT, Net, block, disturb, randn, step, twins
 from torch import nn
+from torch._inductor.ir import FallbackKernel
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -60,6 +61,27 @@ def test_plans_run_inside_one_graph(backend, plans):
     for _ in range(2):
         assert_same(*models, randn(3, 8, 5, 5))
     assert len(plans) == 4 and len(set(plans)) == 2
+
+
+@torch.no_grad()
+@torch._inductor.config.patch({"cpp.vec_isa_ok": False, "fx_graph_cache": False})
+def test_inductor_describes_a_chain_of_plans_briefly(monkeypatch):
+    def forward(m, x):
+        for grouped, dense in zip(m.grouped, m.dense, strict=True):
+            x = (dense(grouped(x)) + x).relu()
+        return x
+
+    texts, create = [], FallbackKernel.create
+
+    def create_and_describe(*args, **kwargs):
+        texts.append(str(args))
+        return create(*args, **kwargs)
+
+    monkeypatch.setattr(FallbackKernel, "create", create_and_describe)
+    layers = [nn.ModuleList(nn.Conv2d(4, 4, 1, groups=groups, bias=False) for _ in range(6)) for groups in (2, 1)]
+    models = compiled_twins(Net(forward, grouped=layers[0], dense=layers[1]), "inductor")
+    assert_same(*models, randn(3, 4, 5, 5))
+    assert len(texts) == 6 and len(texts[-1]) < 2 * len(texts[1])
 
 
 def test_changes_of_mode_and_weights(plans):
