@@ -119,7 +119,7 @@ def _name(plan: Plan) -> str:
     return name
 
 
-def _describe(kernel: Any, in_full: Callable[[Any], str] = FallbackKernel.__repr__) -> str:
+def _describe(kernel: Any, in_full: Callable[..., str] = FallbackKernel.__repr__) -> str:
     """Inductor's text for a call holds that of each operand, so along residual blocks it would double with each plan.
 
     PyTorch 2.11 builds one for every operator that is new to it, even when nothing is logged.
@@ -127,7 +127,7 @@ def _describe(kernel: Any, in_full: Callable[[Any], str] = FallbackKernel.__repr
     return str(kernel.op_overload) if getattr(kernel.op_overload, "namespace", None) == "spotweld" else in_full(kernel)
 
 
-FallbackKernel.__repr__ = _describe  # type: ignore[method-assign]
+FallbackKernel.__repr__ = _describe  # type: ignore[assignment]
 
 
 def _empty(spec: Spec, like: Tensor) -> Tensor:
