@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 
 
+@functools.cache
 def core_type(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -107,7 +109,7 @@ class Builder:
         self, tensor: _core.Tensor, order: Order, memory: Order, dtype: torch.dtype, *operands: Value | None
     ) -> Value:
         """`tensor` has its axes in `order`; PyTorch would lay them out in the order `memory`."""
-        shape = tuple(size for _, size in sorted(zip(order, tensor.shape, strict=True)))
+        shape = tuple([size for _, size in sorted(zip(order, tensor.shape, strict=True))])
         leaves = 0
         for operand in filter(None, operands):
             leaves |= operand.leaves

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 Sizes = tuple[int, ...]
 Order = tuple[int, ...]  # Axes, from the outermost in memory to the innermost.
 
+# Each new size is planned anew, and a network asks the same few questions in block after block.
+remembered = functools.lru_cache(1024)
 
+
+@functools.cache
 def row_major(rank: int) -> Order:
     return tuple(range(rank))
 
@@ -17,9 +22,10 @@ def channels_last(rank: int) -> Order:
 
 
 def permute(sizes: Sequence[int], order: Order) -> Sizes:
-    return tuple(sizes[axis] for axis in order)
+    return tuple([sizes[axis] for axis in order])
 
 
+@remembered
 def order_of(shape: Sizes, strides: Sizes) -> Order:
     """An axis of size 1 may stand anywhere; the two usual orders are preferred."""
     rank = len(shape)
@@ -32,6 +38,7 @@ def same_memory(shape: Sizes, first: Order, second: Order) -> bool:
     return [axis for axis in first if shape[axis] > 1] == [axis for axis in second if shape[axis] > 1]
 
 
+@remembered
 def dense_strides(shape: Sizes, order: Order) -> Sizes:
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
@@ -39,6 +46,7 @@ def dense_strides(shape: Sizes, order: Order) -> Sizes:
     return tuple(strides)
 
 
+@remembered
 def is_channels_last(shape: Sizes, strides: Sizes) -> bool:
     """Whether PyTorch takes an image for channels-last, and so makes the next result channels-last too."""
     if len(shape) != 4 or strides[1] == 0:

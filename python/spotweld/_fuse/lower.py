@@ -12,7 +12,7 @@ from spotweld import _core
 from spotweld._fuse import ops, overlap
 from spotweld._fuse.builder import Builder
 from spotweld._fuse.plan import Plan
-from spotweld._fuse.program import Op, Program, Refusal, fill
+from spotweld._fuse.program import Op, Program, Refusal, arguments
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _end(program: Program, start: int) -> int:
 def _add(builder: Builder, program: Program, position: int) -> None:
     op = program.ops[position]
     lowering = ops.LOWERINGS[op.function]
-    args, kwargs = fill((op.args, op.kwargs), builder.value)
+    args, kwargs = arguments(op, builder.value)
     operand = builder.value(op.reads[0])
     builder.graph.set_label(op.label)
     try:

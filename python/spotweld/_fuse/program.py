@@ -121,12 +121,17 @@ def fill(template: Any, lookup: Callable[[int], Any]) -> Any:
     return map_leaves(resolve, template)
 
 
+def arguments(op: Op, lookup: Callable[[int], Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The op's, with what each register holds."""
+    if op.places is None:
+        return fill(list(op.args), lookup), fill(op.kwargs, lookup)
+    args = list(op.args)
+    for place, register in op.places:
+        args[place] = lookup(register)
+    return args, op.kwargs
+
+
 def evaluate(op: Op, values: list[Any]) -> None:
     """Runs an op in PyTorch."""
-    if op.places is None:
-        args, kwargs = fill((op.args, op.kwargs), values.__getitem__)
-    else:
-        args, kwargs = list(op.args), op.kwargs
-        for place, register in op.places:
-            args[place] = values[register]
+    args, kwargs = arguments(op, values.__getitem__)
     values[op.writes] = op.function(*args, **kwargs)

@@ -41,9 +41,10 @@ def require(condition: object, reason: str = "PyTorch rejects its operands") -> 
 
 
 def require_float(x: object, *ranks: int) -> None:
-    require(isinstance(x, Value) and x.dtype in FLOATS, "an operand is not a floating-point tensor")
-    assert isinstance(x, Value)
-    require(not ranks or x.rank in ranks, f"an operand has {x.rank} axes")
+    if not isinstance(x, Value) or x.dtype not in FLOATS:
+        raise Refusal("an operand is not a floating-point tensor")
+    if ranks and x.rank not in ranks:
+        raise Refusal(f"an operand has {x.rank} axes")
 
 
 def require_number(*options: object) -> None:

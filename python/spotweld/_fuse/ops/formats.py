@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,11 @@ from spotweld._fuse.ops.common import require
 IMAGE = layout.channels_last(4)
 
 
+class _Layout(NamedTuple):
+    shape: Sizes
+    strides: Sizes
+
+
 def image_format(*images: Value) -> Order:
     """The memory order of a result that follows its operands' format."""
     last = any(layout.is_channels_last(image.shape, image.strides) for image in images)
@@ -24,17 +30,23 @@ def image_format(*images: Value) -> Order:
 
 def elementwise_order(*operands: Value | float) -> Order:
     """The memory order of a pointwise result, as PyTorch's `TensorIterator` finds it."""
-    values = [operand for operand in operands if isinstance(operand, Value)]
+    layouts = tuple([_Layout(x.shape, x.strides) for x in operands if isinstance(x, Value)])
+    return _iteration_order(layouts, has_number=len(layouts) < len(operands))
+
+
+@layout.remembered
+def _iteration_order(values: tuple[_Layout, ...], has_number: bool) -> Order:
     shape = broadcast_shape(values)
     rank = len(shape)
-    if len(values) == len(operands) and all(value.shape == shape for value in values):
+    if not has_number and all(value.shape == shape for value in values):
         for usual in (layout.row_major(rank), IMAGE)[: 1 + (rank == 4)]:
             if all(is_dense(value, usual) for value in values):
                 return usual
 
-    def strides(value: Value) -> list[int]:
-        own = zip(value.shape, value.strides, shape[rank - value.rank :], strict=True)
-        return [0] * (rank - value.rank) + [stride if size == full else 0 for size, stride, full in own]
+    def strides(value: _Layout) -> list[int]:
+        missing = rank - len(value.shape)
+        own = zip(value.shape, value.strides, shape[missing:], strict=True)
+        return [0] * missing + [stride if size == full else 0 for size, stride, full in own]
 
     def outer(first: int, second: int) -> bool | None:
         """Whether `first` lies outside `second`, by the first operand that tells them apart."""
@@ -74,12 +86,17 @@ def working_order(*operands: Value) -> Order:
     return next(built, None) or layout.order_of(shape, layout.dense_strides(shape, elementwise_order(*operands, 0)))
 
 
-def broadcast_shape(values: Sequence[Value]) -> Sizes:
-    axes = [set(sizes) - {1} for sizes in zip_longest(*(value.shape[::-1] for value in values), fillvalue=1)]
+def broadcast_shape(values: Sequence[Value | _Layout]) -> Sizes:
+    return _broadcast(*[value.shape for value in values])
+
+
+@layout.remembered
+def _broadcast(*shapes: Sizes) -> Sizes:
+    axes = [set(sizes) - {1} for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)]
     require(all(len(sizes) <= 1 for sizes in axes))
     return tuple(max(sizes, default=1) for sizes in reversed(axes))
 
 
-def is_dense(x: Value, order: Order) -> bool:
+def is_dense(x: Value | _Layout, order: Order) -> bool:
     dense = layout.dense_strides(x.shape, order)
     return all(size == 1 or have == want for size, have, want in zip(x.shape, x.strides, dense, strict=True))
