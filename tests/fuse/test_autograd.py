@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, check_mixed, randn, twins
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import spotweld
+from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, check_mixed, randn, twins
 
 
 def assert_same(scenario, model=None):

@@ -8,7 +8,6 @@ from types import FunctionType
 import pytest
 import torch
 import torch._inductor.config
-from comparison import EXACT, Net, block, disturb, randn, step, twins
 from torch import nn
 from torch._inductor.ir import FallbackKernel
 from torch.autograd import forward_ad
@@ -17,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import spotweld
 from spotweld._fuse.plan import Plan
+from support.comparison import EXACT, Net, block, randn, step, twins
+from support.modules import disturb
 
 SERIAL = itertools.count()
 

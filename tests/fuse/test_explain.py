@@ -3,10 +3,10 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
-from comparison import Net, block
 from torch import nn
 
 import spotweld
+from support.comparison import Net, block
 
 
 def model():

@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, disturb, randn, step, twins
 from torch import nn
 
 import spotweld
 from spotweld._fuse import ops
 from spotweld.apex.mlp import MLP
 from spotweld.nn import BatchNorm2d
+from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, randn, step, twins
+from support.modules import disturb
 
 X = (4, 4, 5, 5)
 GRAM = pytest.mark.parametrize("gram", [False, True], ids=["plain", "gram"])

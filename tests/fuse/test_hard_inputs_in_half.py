@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from comparison import Net, assert_one_plan, disturb
 from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
@@ -23,7 +22,8 @@ from spotweld.apex.contrib.cudnn_gbn import GroupBatchNorm2d
 from spotweld.apex.contrib.groupbn import BatchNorm2d_NHWC
 from spotweld.apex.fused_dense import FusedDenseGeluDense
 from spotweld.nn import MLP, BatchNorm2d, Bottleneck
-from support.modules import is_fused
+from support.comparison import Net, assert_one_plan
+from support.modules import disturb, is_fused
 
 X = (4, 16, 7, 8)
 LARGE = pytest.mark.xdist_group("large")  # One at a time, since each takes tens of gigabytes.

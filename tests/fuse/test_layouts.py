@@ -3,11 +3,11 @@ import weakref
 
 import pytest
 import torch
-from comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, randn, twins
 from torch import nn
 
 import spotweld
 from spotweld._fuse.plan import Plan
+from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, randn, twins
 
 SHAPE = (2, 4, 5, 6)
 LAYOUTS = {

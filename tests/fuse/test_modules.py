@@ -9,11 +9,11 @@ import sys
 
 import pytest
 import torch
-from comparison import EXACT, Net, assert_one_plan, assert_same_step, block, randn, twins
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import spotweld
+from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, block, randn, twins
 
 X = (2, 4, 5, 5)
 

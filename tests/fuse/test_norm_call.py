@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from comparison import EXACT, Net, assert_one_plan, assert_same_step, check, check_mixed, disturb, randn, step
 from torch import nn
 
 import spotweld
 from spotweld._fuse import norm
+from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, check, check_mixed, randn, step
+from support.modules import disturb
 
 OPTIONS = [{}, {"momentum": None}, {"affine": False}, {"track_running_stats": False}]
 fused_or_not = pytest.mark.parametrize("fused", [False, True], ids=["pytorch", "fused"])

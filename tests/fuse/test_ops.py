@@ -1,9 +1,10 @@
 import pytest
 import torch
-from comparison import Net, block, check, check_mixed, randn
 from torch import nn
 from torch.nn import functional
 from torchvision.ops import FrozenBatchNorm2d
+
+from support.comparison import Net, block, check, check_mixed, randn
 
 
 def after_conv(*layers):

@@ -6,11 +6,12 @@ import random
 
 import pytest
 import torch
-from comparison import Net, assert_one_plan, assert_same_step, check, check_mixed, disturb, randn, step, twins
 from torch import nn
 from torch.nn import functional
 
 import spotweld
+from support.comparison import Net, assert_one_plan, assert_same_step, check, check_mixed, randn, step, twins
+from support.modules import disturb
 
 ACTIVATIONS = [
     nn.Sigmoid(),

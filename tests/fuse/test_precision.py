@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from comparison import Net, assert_one_plan, disturb, step
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import spotweld
+from support.comparison import Net, assert_one_plan, step
+from support.modules import disturb
 
 HALVES = [torch.bfloat16, torch.float16]
 

@@ -4,12 +4,12 @@ import random
 
 import pytest
 import torch
-from comparison import EXACT, Net, assert_same_step, randn, step, twins
 from torch import nn
 from torch.nn import functional
 from torchvision.ops import FrozenBatchNorm2d
 
 import spotweld
+from support.comparison import EXACT, Net, assert_same_step, randn, step, twins
 
 WIDTH = 3
 LAYERS = [

@@ -1,11 +1,11 @@
 import pytest
 import torch
 import torchvision
-from comparison import EXACT, assert_one_plan, assert_same_step, randn, twins
 from torch.nn import functional
 from torchvision.ops import FrozenBatchNorm2d
 
 from spotweld import _core
+from support.comparison import EXACT, assert_one_plan, assert_same_step, randn, twins
 
 
 @pytest.mark.parametrize("switch", [None, True, False], ids=["default", "all rewrites", "no rewrites"])

@@ -6,11 +6,11 @@ import pickle
 
 import pytest
 import torch
-from comparison import EXACT, assert_one_plan, assert_same_step, block, randn, twins
 from torch import nn
 
 import spotweld
 from spotweld._fuse.region import Region
+from support.comparison import EXACT, assert_one_plan, assert_same_step, block, randn, twins
 
 X = (2, 4, 5, 5)
 

@@ -8,11 +8,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from comparison import Net, assert_one_plan, assert_same_step, block, check, check_mixed, randn, twins
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import spotweld
+from support.comparison import Net, assert_one_plan, assert_same_step, block, check, check_mixed, randn, twins
 
 X = (2, 4, 5, 5)
 BLOCK = "conv2d BatchNorm2d relu conv2d BatchNorm2d"

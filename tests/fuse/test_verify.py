@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from comparison import Net, block, disturb
 from torch import nn
 
 import spotweld
 from spotweld._fuse.plan import Plan
+from support.comparison import Net, block
+from support.modules import disturb
 
 X = (4, 4, 8, 8)
 TYPES = [None, torch.bfloat16, torch.float16]

@@ -1,15 +1,12 @@
 """Models that Spotweld was not written for, against their unfused selves in fp64."""
 
-import copy
-
 import pytest
 import torch
 from families import FAMILIES, NARROW_RESNET, images
-from torch.utils._pytree import tree_leaves
 
 import spotweld
+from support.comparison import EXACT, step, twins
 
-EXACT = {"rtol": 1e-9, "atol": 1e-9}
 # For models that are fused whole: the path of the part that is, and the most plans that it may take.
 WHOLE = {
     "torchvision ResNet": ("", 1),
@@ -26,22 +23,6 @@ WHOLE = {
 }
 
 
-def twins(model):
-    """Also moves the norms off their initial ones and zeros, which hide mistakes."""
-    for tensor in model.double().state_dict().values():
-        if tensor.dim() == 1 and tensor.is_floating_point():
-            tensor.add_(torch.rand_like(tensor) / 2)
-    return spotweld.fuse(copy.deepcopy(model)), model
-
-
-def step(model, inputs):
-    torch.manual_seed(1)
-    outputs = [y for y in tree_leaves(model(*inputs)) if y is not None]
-    ends, weights = [y for y in outputs if y.requires_grad], [w for w in model.parameters() if w.requires_grad]
-    seeds = [torch.randn(y.shape, dtype=y.dtype) for y in ends]
-    return outputs, torch.autograd.grad(ends, weights, seeds, allow_unused=True), dict(model.named_buffers())
-
-
 def batch_norms(model):
     return {path for path, module in model.named_modules() if "BatchNorm" in type(module).__name__}
 
@@ -52,7 +33,7 @@ def test_family(name):
     fused, plain = twins(FAMILIES[name].make())
     inputs = FAMILIES[name].inputs()
     for training in (True, False):
-        torch.testing.assert_close(step(fused.train(training), inputs), step(plain.train(training), inputs), **EXACT)
+        torch.testing.assert_close(step(fused.train(training), *inputs), step(plain.train(training), *inputs), **EXACT)
 
         report = spotweld.explain(fused, *inputs)
         assert report.plans

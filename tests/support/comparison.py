@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import spotweld
+from support.modules import disturb
 
 EXACT = {"rtol": 1e-9, "atol": 1e-9}
 
@@ -36,14 +37,6 @@ def block(channels=4):
         nn.Conv2d(6, channels, 1, bias=False),
         nn.BatchNorm2d(channels),
     )
-
-
-def disturb(model):
-    """Moves the norms off their initial ones and zeros, which hide mistakes."""
-    for tensor in model.state_dict().values():
-        if tensor.dim() == 1 and tensor.is_floating_point():
-            tensor.add_(torch.rand_like(tensor) / 2)
-    return model
 
 
 def twins(model, **options):
