@@ -18,7 +18,8 @@ function(add_matmul_build isa)
 endfunction()
 
 add_matmul_build(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+# The sanitizers do not reach these builds, so one is enough for them.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT SPOTWELD_SANITIZE)
   add_matmul_build(avx2 -mavx2 -mfma)
   add_matmul_build(avx512 -mavx512f -mavx512dq -mfma)
   set_source_files_properties(src/cpu/matmul.cpp PROPERTIES COMPILE_DEFINITIONS SPOTWELD_X86_BUILDS)
