@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch._inductor.config
 from torch import nn
+from torch._inductor.exc import OperatorIssue
 from torch._inductor.ir import FallbackKernel
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
@@ -76,6 +77,7 @@ def test_inductor_describes_a_chain_of_plans_briefly(monkeypatch):
 
     def create_and_describe(*args, **kwargs):
         texts.append(str(args))
+        assert OperatorIssue.operator_str(args[0], args[1:], kwargs) == str(args[0])
         return create(*args, **kwargs)
 
     monkeypatch.setattr(FallbackKernel, "create", create_and_describe)

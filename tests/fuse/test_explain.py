@@ -1,4 +1,5 @@
 import copy
+import pickle
 from xml.etree import ElementTree
 
 import pytest
@@ -88,3 +89,30 @@ def test_a_closure_that_calls_the_original_leaves_its_buffers(look):
     before = {name: value.clone() for name, value in model.state_dict().items()}
     look(model, torch.randn(3, 4, 5, 5))
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+
+
+def test_what_happens_to_the_model_meanwhile_stays():
+    model = nn.Sequential(block(), block())
+    counter = model[1][1].num_batches_tracked
+
+    def step_elsewhere(*_):
+        counter.add_(1)
+
+    model[0].register_forward_hook(step_elsewhere)
+    spotweld.explain(model, torch.randn(3, 4, 5, 5))
+    assert counter == 1
+
+
+def test_children_that_only_look_compiled():
+    scripted = torch.jit.trace(nn.Tanh(), torch.ones(1))
+    model = Net(lambda m, x: m.scripted(m._orig_mod(x).relu()), _orig_mod=nn.Conv2d(4, 4, 1), scripted=scripted)
+    assert [plan.ops for plan in spotweld.explain(model, torch.randn(3, 4, 5, 5)).plans] == [("conv2d",)]
+    model = Net(lambda m, x: m._orig_mod(x).relu(), _orig_mod=nn.Conv2d(4, 4, 1))
+    assert [plan.ops for plan in spotweld.explain(model, torch.randn(3, 4, 5, 5)).plans] == [("conv2d", "relu")]
+
+
+def test_a_graph_module():
+    model, x = spotweld.fuse(torch.fx.symbolic_trace(block().eval())), torch.randn(3, 4, 5, 5)
+    assert len(spotweld.explain(model, x).plans) == 1
+    loaded = spotweld.fuse(pickle.loads(pickle.dumps(model)))
+    assert len(spotweld.explain(loaded, x).plans) == 1 and torch.equal(loaded(x), model(x))

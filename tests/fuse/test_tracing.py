@@ -374,15 +374,19 @@ def by_kind(m, x, number):
 
 
 @pytest.mark.parametrize("numbers", EQUAL_NUMBERS, ids=str)
-@pytest.mark.parametrize("place", ["attribute", "list", "argument"])
+@pytest.mark.parametrize("place", ["attribute", "child", "list", "argument"])
 def test_equal_numbers_are_told_apart(numbers, place):
     def forward(m, x, *given):
-        return by_kind(m, x, m.number if place == "attribute" else m.numbers[0] if place == "list" else given[0][0])
+        holder = m.layers if place == "child" else m
+        return by_kind(m, x, given[0][0] if given else m.numbers[0] if place == "list" else holder.number)
 
     models, x = twins(Net(forward, layers=block())), randn(3, 4, 5, 5)
     for number in numbers:
         for model in models:
-            vars(model).update({"attribute": {"number": number}, "list": {"numbers": [number]}}.get(place, {}))
+            if place == "list":
+                model.numbers = [number]
+            elif place != "argument":
+                (model.layers if place == "child" else model).number = number
         outputs = [model(x, *[(number,)] * (place == "argument")) for model in models]
         torch.testing.assert_close(*outputs)
     if isinstance(number, torch.Tensor):

@@ -25,6 +25,8 @@ _IDLE = [
     "_state_dict_hooks",
     "_state_dict_pre_hooks",
 ]
+# PyTorch's layers have many numbers, these and their `__constants__`, and pass them only where equal ones act alike.
+_OPTIONS = ("training", "transposed", "_reversed_padding_repeated_twice")
 
 
 class _AnyOfType:
@@ -80,9 +82,8 @@ class Guard:
         state = vars(module)
         self._modules.append(module)
         self._classes.append(type(module))
-        # PyTorch's layers have many numbers, and pass them only where equal ones act alike.
-        is_builtin = type(module).__module__.startswith("torch.nn.modules.")
-        pattern = map_leaves(_pattern if is_builtin else _exact_pattern, state)
+        options = (*_OPTIONS, *getattr(type(module), "__constants__", ()))
+        pattern = {name: map_leaves(_pattern if name in options else _exact_pattern, x) for name, x in state.items()}
         # A plain dictionary compares with an ordered one, such as that of the hooks, much faster than its like does.
         empty: Any = {name: {} for name, value in state.items() if type(value) is OrderedDict and not value}
         self._dicts.append(state)

@@ -59,8 +59,14 @@ class Region(FusedForward):
         self._untraced = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self.module, torch.fx.GraphModule):  # It is built anew from its code, and takes no forward.
+            return type(None), ()
         # A copy belongs to the module's copy, and traces anew. Saved models name this class, so it must not move.
         return type(self).__base__, (self.module, self.rewrites, self.exclude)
+
+    def for_copy(self, module: nn.Module) -> Region:
+        kind: Any = type(self).__base__
+        return kind(module, self.rewrites, self.exclude)  # type: ignore[no-any-return]
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

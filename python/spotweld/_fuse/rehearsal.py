@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -27,7 +29,7 @@ def rehearse(
     if not any(has_region(module) and not isinstance(module.forward, LayerRegion) for module in twin.modules()):
         fuse(twin)
     observer = kind(twin)
-    backup = Backup(model.modules())  # The copy shares closures, and one may call the model itself.
+    backup = Backup(_behind_closures(model))
     try:
         with same_random_numbers([*twin.parameters(), *twin.buffers(), *args, *kwargs.values()]):
             args, kwargs = copy_tensors((args, kwargs))
@@ -45,10 +47,21 @@ def copy_module(model: nn.Module) -> nn.Module:
     kinds = (Tensor, torch.distributed.ProcessGroup)
     attributes = [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
     twin = copy.deepcopy(model, {id(x): copy_tensors(x) for x in attributes if not getattr(x, "is_leaf", False)})
-    for module in twin.modules():
-        if (wrapped := module._modules.get("_orig_mod")) is not None:
-            vars(module)["forward"] = wrapped.__call__
+    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    originals = dict(model.named_modules())
+    for path, module in twin.named_modules():
+        if isinstance(module, compiled):
+            vars(module)["forward"] = module._orig_mod.__call__
+        elif path in originals and has_region(originals[path]) and not has_region(module):  # As with a GraphModule.
+            vars(module)["forward"] = originals[path].forward.for_copy(module)
     return twin
+
+
+def _behind_closures(model: nn.Module) -> Iterator[nn.Module]:
+    """A copy shares a function that has replaced a forward, and through it calls the original's modules."""
+    for module in model.modules():
+        if isinstance(vars(module).get("forward"), FunctionType) and "_orig_mod" not in module._modules:
+            yield from module.modules()
 
 
 def copy_tensors(values: Any) -> Any:

@@ -31,7 +31,7 @@ class Layer(nn.Module):
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         if isinstance(region := vars(self).get("forward"), Region):
-            vars(twin)["forward"] = copy.deepcopy(region, {id(self): twin})
+            vars(twin)["forward"] = region.for_copy(twin)
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

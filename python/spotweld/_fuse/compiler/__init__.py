@@ -4,6 +4,9 @@ Dynamo traces and guards the plain forward. `marking` notes which nodes of its g
 each unbroken run of those into a program, and `operators` shows that program's plans to the backend as opaque ops.
 """
 
+from spotweld._fuse.compiler.inductor import shorten_descriptions
 from spotweld._fuse.compiler.marking import traced_forward
 
 __all__ = ["traced_forward"]
+
+shorten_descriptions()

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.ir import FallbackKernel
 
 from spotweld._fuse.plan import Plan, Spec, require_first_derivative
 
@@ -117,17 +116,6 @@ def _name(plan: Plan) -> str:
         name = f"{len(_plans)}-{hashlib.sha256(results.encode()).hexdigest()[:16]}"
         _plans[name] = plan
     return name
-
-
-def _describe(kernel: Any, in_full: Callable[..., str] = FallbackKernel.__repr__) -> str:
-    """Inductor's text for a call holds that of each operand, so along residual blocks it would double with each plan.
-
-    PyTorch 2.11 builds one for every operator that is new to it, even when nothing is logged.
-    """
-    return str(kernel.op_overload) if getattr(kernel.op_overload, "namespace", None) == "spotweld" else in_full(kernel)
-
-
-FallbackKernel.__repr__ = _describe  # type: ignore[assignment]
 
 
 def _empty(spec: Spec, like: Tensor) -> Tensor:
