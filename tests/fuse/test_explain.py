@@ -103,10 +103,13 @@ def test_what_happens_to_the_model_meanwhile_stays():
     assert counter == 1
 
 
-def test_children_that_only_look_compiled():
-    scripted = torch.jit.trace(nn.Tanh(), torch.ones(1))
-    model = Net(lambda m, x: m.scripted(m._orig_mod(x).relu()), _orig_mod=nn.Conv2d(4, 4, 1), scripted=scripted)
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+def test_a_scripted_child():
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), torch.jit.trace(nn.Tanh(), torch.ones(1)))
     assert [plan.ops for plan in spotweld.explain(model, torch.randn(3, 4, 5, 5)).plans] == [("conv2d",)]
+
+
+def test_a_child_that_is_named_like_the_compilers():
     model = Net(lambda m, x: m._orig_mod(x).relu(), _orig_mod=nn.Conv2d(4, 4, 1))
     assert [plan.ops for plan in spotweld.explain(model, torch.randn(3, 4, 5, 5)).plans] == [("conv2d", "relu")]
 
