@@ -368,6 +368,16 @@ def test_an_attribute_that_changes_at_every_call():
 EQUAL_NUMBERS = [(1.0, torch.ones((), dtype=torch.float64, requires_grad=True)), (0.0, -0.0), (1, True), (1, 1.0)]
 
 
+class Label(str):
+    pass
+
+
+def test_an_argument_is_told_from_its_subclass():
+    models = twins(Net(lambda m, x, text: m.layers(x) * (2 if type(text) is str else 3), layers=block()))
+    for text in ("a", Label("a")):
+        assert_same_step(*models, randn(*X), text)
+
+
 def by_kind(m, x, number):
     y = m.layers(x)
     return y / number if isinstance(number, (float, torch.Tensor)) else y + (2 if number is True else 3)

@@ -108,7 +108,7 @@ class Region(FusedForward):
                 tensors.append(arg)
                 key.append((kind, *vars(arg)))
             elif is_constant(arg):
-                key.append((arg, repr(arg)))  # 1 equals 1.0, and 0.0 equals -0.0.
+                key.append((kind, arg, repr(arg)))  # (1,) equals (1.0,), and 0.0 equals -0.0.
             else:
                 return f"an argument is neither a plain tensor nor a constant ({kind.__name__})", []
 
