@@ -87,7 +87,7 @@ def stream(name: str, model: nn.Module, count: int) -> None:
         milliseconds = step_ms(model, (2, 3, *size))
         if _core.cache_usage()[1] == kernels:
             times.append(milliseconds)
-        if seen % (count // 4) == 0:
+        if seen % max(1, count // 4) == 0:
             print(f"{name}, after {seen} sizes: {memory()}")
     print(
         f"{name}: {first} kernels for the first size and {_core.cache_usage()[1] - before} for all; "
