@@ -62,6 +62,15 @@ def _pattern(value: object) -> object:
     return value if exact else _AnyOfType(type(value))
 
 
+def _attribute_pattern(name: str, value: object, options: tuple[str, ...]) -> object:
+    if name in _IDLE:
+        return value
+    # A plain dictionary compares with an ordered one, such as that of the hooks, much faster than its like does.
+    if type(value) is OrderedDict and not value:
+        return {}
+    return map_leaves(_pattern if name in options else _exact_pattern, value)
+
+
 class Guard:
     """Kept as parallel lists, so that `holds` loops in C."""
 
@@ -83,11 +92,8 @@ class Guard:
         self._modules.append(module)
         self._classes.append(type(module))
         options = (*_OPTIONS, *getattr(type(module), "__constants__", ()))
-        pattern = {name: map_leaves(_pattern if name in options else _exact_pattern, x) for name, x in state.items()}
-        # A plain dictionary compares with an ordered one, such as that of the hooks, much faster than its like does.
-        empty: Any = {name: {} for name, value in state.items() if type(value) is OrderedDict and not value}
         self._dicts.append(state)
-        self._patterns.append({**pattern, **empty, **{name: state[name] for name in _IDLE if name in state}})
+        self._patterns.append({name: _attribute_pattern(name, value, options) for name, value in state.items()})
         self.watch_name(state, "_parameters")
         self.watch_name(state, "_buffers")
         if len(module._modules) > 1:

@@ -47,20 +47,24 @@ def copy_module(model: nn.Module) -> nn.Module:
     kinds = (Tensor, torch.distributed.ProcessGroup)
     attributes = [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
     twin = copy.deepcopy(model, {id(x): copy_tensors(x) for x in attributes if not getattr(x, "is_leaf", False)})
-    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
     originals = dict(model.named_modules())
     for path, module in twin.named_modules():
-        if isinstance(module, compiled):
+        if _is_compiled(module):
             vars(module)["forward"] = module._orig_mod.__call__
         elif path in originals and has_region(originals[path]) and not has_region(module):  # As with a GraphModule.
             vars(module)["forward"] = originals[path].forward.for_copy(module)
     return twin
 
 
+def _is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile` made it. Importing Dynamo to ask would be slow."""
+    return isinstance(module, getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ()))
+
+
 def _behind_closures(model: nn.Module) -> Iterator[nn.Module]:
     """A copy shares a function that has replaced a forward, and through it calls the original's modules."""
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), FunctionType) and "_orig_mod" not in module._modules:
+        if isinstance(vars(module).get("forward"), FunctionType) and not _is_compiled(module):
             yield from module.modules()
 
 

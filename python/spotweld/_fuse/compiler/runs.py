@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 
 from spotweld._fuse import calls, overlap
 from spotweld._fuse.compiler.staging import staged
-from spotweld._fuse.ops import CONTRACTIONS, LOWERINGS
+from spotweld._fuse.ops import LOWERINGS, is_contraction
 from spotweld._fuse.outline import is_strided
 from spotweld._fuse.program import Op, Program, Register, is_constant, last_uses, map_leaves
 
@@ -63,7 +63,7 @@ def replace(module: fx.GraphModule, may_fix_sizes: bool) -> None:
             continue
         # Each replacement changes the operands of later nodes, so those are read again.
         for run in map(read, _parts(read(nodes))):
-            if any(LOWERINGS[call.function] in CONTRACTIONS for call in run.values()):
+            if any(is_contraction(call.function) for call in run.values()):
                 _replace(run, rewrites)
     module.recompile()
 

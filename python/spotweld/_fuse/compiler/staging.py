@@ -11,7 +11,7 @@ from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from spotweld._fuse import calls, ops
+from spotweld._fuse import calls, operands, ops
 from spotweld._fuse.builder import Builder
 from spotweld._fuse.compiler import operators
 from spotweld._fuse.lower import Stretch, lower
@@ -80,26 +80,20 @@ def _example(size: Any) -> int:
     return int(size if isinstance(size, int) else size.node.hint)
 
 
-def _contracts(op: Op) -> bool:
-    return ops.LOWERINGS[op.function] in ops.CONTRACTIONS
-
-
 def _autocast_operand(program: Program, position: int, values: list[Any]) -> None:
     """Narrows a contraction's input outside the plan, where the compiler can do it in the kernel that makes it."""
     op = program.ops[position]
     register = op.reads[0]
-    x = values[register]
-    is_widened = x.dtype == torch.float32 and torch.is_autocast_enabled(x.device.type)
-    if _contracts(op) and is_widened and program.last_use[register] == position:
-        values[register] = x.to(torch.get_autocast_dtype(x.device.type))
+    if ops.is_contraction(op.function) and program.last_use[register] == position:
+        values[register] = operands.autocast(values[register])
 
 
 def _worth_fusing(stretch: list[Op], builder: Builder) -> int:
     """The compiler fuses all else itself, also with what comes before and after."""
-    if len(ops.work(stretch)) < 2 or not any(map(_contracts, stretch)):
+    last = max((index for index, op in enumerate(stretch) if ops.is_contraction(op.function)), default=None)
+    if len(ops.work(stretch)) < 2 or last is None:
         raise Refusal("it fuses nothing with a convolution or a linear layer")
     # Under autocast, fp32 arithmetic behind the last contraction would only make the plan's results larger.
-    last = max(index for index, op in enumerate(stretch) if _contracts(op))
     wide = (i for i in range(last + 1, len(stretch)) if builder.values[stretch[i].writes].dtype == torch.float32)
     return next(wide, len(stretch)) if builder.autocast else len(stretch)
 

@@ -7,7 +7,7 @@ one folder up.
 from spotweld._fuse.ops import activations, arithmetic, contractions, norms, operands, pooling, rows, views  # noqa: F401
 from spotweld._fuse.ops.aliases import end_without_aliases
 from spotweld._fuse.ops.common import HEAVY, LOWERINGS, work
-from spotweld._fuse.ops.contractions import CONTRACTIONS, capability
+from spotweld._fuse.ops.contractions import capability, is_contraction
 from spotweld._fuse.ops.poles import first_avoidable_pole
 
-__all__ = ["CONTRACTIONS", "HEAVY", "LOWERINGS", "capability", "end_without_aliases", "first_avoidable_pole", "work"]
+__all__ = ["HEAVY", "LOWERINGS", "capability", "end_without_aliases", "first_avoidable_pole", "is_contraction", "work"]

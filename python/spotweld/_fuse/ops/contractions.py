@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -11,7 +13,7 @@ from spotweld import _core
 from spotweld._fuse import layout
 from spotweld._fuse.builder import FLOATS, HALVES, Builder, Value, core_type
 from spotweld._fuse.layout import Order
-from spotweld._fuse.ops.common import HEAVY, Pair, lowers, pair, require, require_float
+from spotweld._fuse.ops.common import HEAVY, LOWERINGS, Pair, lowers, pair, require, require_float
 from spotweld._fuse.ops.formats import IMAGE, image_format
 
 
@@ -78,4 +80,5 @@ def linear(b: Builder, input: Value, weight: Value, bias: Value | None = None) -
     return _contract(b, input, weight, bias, (order, (0, 1), order), _core.Window())
 
 
-CONTRACTIONS = {conv2d, linear}
+def is_contraction(function: Callable[..., Any]) -> bool:
+    return LOWERINGS[function] in (conv2d, linear)
