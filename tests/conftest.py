@@ -4,6 +4,8 @@ from collections.abc import Iterator
 import pytest
 import torch
 
+from spotweld._fuse.plan import Plan
+
 pytest.register_assert_rewrite("support")
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -27,6 +29,21 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request: pytest.FixtureRequest) -> str:
     return request.param
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Grows by one for each plan's forward pass."""
+    log, forward = [], Plan.forward
+    monkeypatch.setattr(Plan, "forward", lambda plan, *args: log.append(plan) or forward(plan, *args))
+    return log
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import spotweld
+from support.marks import NEEDS_TORCHSCRIPT
 
 
 def make_graph(dtype="float16"):
@@ -223,7 +224,7 @@ def with_a_tangent(call, x):
         pytest.param(
             lambda call, x: torch.jit.trace(call, x),
             "x is being traced",
-            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript"),
+            marks=NEEDS_TORCHSCRIPT,
         ),
         (lambda call, x: make_fx(call)(x), "x is being traced"),
         (lambda call, x: torch.vmap(call)(x[None]), "x has no memory of its own"),

@@ -70,13 +70,6 @@ def assert_signature(name, code):
     assert written == expected
 
 
-@pytest.fixture
-def one_rank(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_its_examples_run(page, device, request):
     if page == "docs/distributed.md":

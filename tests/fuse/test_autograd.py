@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import spotweld
 from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, check_mixed, randn, twins
+from support.marks import NEEDS_TORCHSCRIPT
 
 
 def assert_same(scenario, model=None):
@@ -183,9 +184,6 @@ def test_functional_call():
     assert_same(lambda model, x: loss(scenario(model, x)).backward())
 
 
-NEEDS_TORCHSCRIPT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "convert",
@@ -219,17 +217,12 @@ def test_subclasses_nested_and_meta_tensors():
     assert model.to("meta")(torch.empty(2, 4, 5, 5, device="meta")).shape == (2, 4, 5, 5)
 
 
-def test_distributed_data_parallel(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
+def test_distributed_data_parallel(one_rank):
+    def scenario(model, x):
+        parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        return [loss(parallel(x * scale)).backward() for scale in (1, 2)]
 
-        def scenario(model, x):
-            parallel = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-            return [loss(parallel(x * scale)).backward() for scale in (1, 2)]
-
-        assert_same(scenario)
-    finally:
-        torch.distributed.destroy_process_group()
+    assert_same(scenario)
 
 
 def test_threads_share_a_model():

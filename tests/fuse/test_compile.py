@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import spotweld
-from spotweld._fuse.plan import Plan
 from support.comparison import EXACT, Net, block, randn, step, twins
 from support.modules import disturb
 
@@ -26,14 +25,6 @@ SERIAL = itertools.count()
 @pytest.fixture(autouse=True)
 def forget_compiled_code():
     torch.compiler.reset()
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """Grows by one for each plan's forward pass."""
-    log, forward = [], Plan.forward
-    monkeypatch.setattr(Plan, "forward", lambda plan, *args: log.append(plan) or forward(plan, *args))
-    return log
 
 
 def compiled_twins(model, backend="aot_eager", fullgraph=True, dynamic=None, **options):

@@ -8,6 +8,7 @@ from torch import nn
 
 import spotweld
 from support.comparison import Net, block
+from support.marks import NEEDS_TORCHSCRIPT
 
 
 def model():
@@ -103,7 +104,7 @@ def test_what_happens_to_the_model_meanwhile_stays():
     assert counter == 1
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+@NEEDS_TORCHSCRIPT
 def test_a_scripted_child():
     model = nn.Sequential(nn.Conv2d(4, 4, 1), torch.jit.trace(nn.Tanh(), torch.ones(1)))
     assert [plan.ops for plan in spotweld.explain(model, torch.randn(3, 4, 5, 5)).plans] == [("conv2d",)]

@@ -9,7 +9,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import spotweld
 from support.comparison import Net, assert_one_plan, step
-from support.modules import disturb
+from support.modules import capture, disturb
 
 HALVES = [torch.bfloat16, torch.float16]
 
@@ -94,12 +94,7 @@ def test_cuda_graph_replay():
         y = model(x)
         return y.detach(), torch.autograd.grad(y.float().square().sum(), list(model.parameters())), model.state_dict()
 
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        run(eager), run(captured)
-    with torch.cuda.graph(graph, stream=stream):
-        got = run(captured)
+    graph, got = capture(run, eager, captured)
     for _ in range(2):
         x.normal_()
         graph.replay()

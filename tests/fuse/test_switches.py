@@ -11,6 +11,7 @@ from torch import nn
 import spotweld
 from spotweld._fuse.region import Region
 from support.comparison import EXACT, assert_one_plan, assert_same_step, block, randn, twins
+from support.marks import NEEDS_TORCHSCRIPT
 
 X = (2, 4, 5, 5)
 
@@ -124,7 +125,7 @@ def test_an_unfused_model_pickles_without_spotweld(unfused):
     assert is_fused(spotweld.fuse(model))
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@NEEDS_TORCHSCRIPT
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_an_unfused_model_scripts(unfused):
     x = randn(*X)

@@ -12,7 +12,7 @@ from spotweld.apex.contrib.groupbn import BatchNorm2d_NHWC
 from spotweld.apex.fused_dense import FusedDense, FusedDenseGeluDense
 from spotweld.apex.mlp import MLP as ApexMLP
 from spotweld.nn import MLP, BatchNorm2d, Bottleneck
-from support.modules import Call, disturb, image, is_fused
+from support.modules import Call, capture, disturb, image, is_fused
 
 
 def convolution(function, *extras):
@@ -51,12 +51,7 @@ def test_a_replay_follows_new_data_and_new_weights(name):
         grads = torch.autograd.grad(y, [*leaves, *layer.parameters()], y.detach(), allow_unused=True)
         return y.detach(), grads, layer.state_dict()
 
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        run(eager), run(captured)
-    with torch.cuda.graph(graph, stream=stream):
-        got = run(captured)
+    graph, got = capture(run, eager, captured)
     for _ in range(2):
         for x in inputs:
             x.normal_()

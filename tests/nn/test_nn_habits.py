@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import spotweld
-from spotweld._fuse.plan import Plan
 from spotweld.apex.contrib.bottleneck import Bottleneck as ApexBottleneck
 from spotweld.apex.contrib.cudnn_gbn import GroupBatchNorm2d
 from spotweld.apex.contrib.groupbn import BatchNorm2d_NHWC
@@ -146,17 +145,11 @@ def assert_trains_like_pytorch(wrap, x, names=LAYERS):
     return got
 
 
-def test_distributed_data_parallel(x):
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        assert is_fused(assert_trains_like_pytorch(nn.parallel.DistributedDataParallel, x))
-    finally:
-        torch.distributed.destroy_process_group()
+def test_distributed_data_parallel(x, one_rank):
+    assert is_fused(assert_trains_like_pytorch(nn.parallel.DistributedDataParallel, x))
 
 
-def test_torch_compile_keeps_plans(x, monkeypatch):
-    plans, forward = [], Plan.forward
-    monkeypatch.setattr(Plan, "forward", lambda plan, *args: plans.append(plan) or forward(plan, *args))
+def test_torch_compile_keeps_plans(x, plans):
     torch.compiler.reset()
     names = ["MLP", "BatchNorm2d", "apex.MLP", "apex.BatchNorm2d_NHWC"]
     assert_trains_like_pytorch(torch.compile(backend="aot_eager", fullgraph=True), x, names)

@@ -1,8 +1,11 @@
-"""Tables of named test parameters."""
+"""Marks, and tables of named test parameters."""
 
 from typing import Any
 
 import pytest
+import torch
+
+NEEDS_TORCHSCRIPT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 
 
 class sanitized(tuple):

@@ -59,6 +59,17 @@ def is_fused(y):
     return "Fused" in type(y.grad_fn).__name__
 
 
+def capture(run, eager, captured):
+    """Warms up two copies of a model alike. Returns a CUDA graph of `run(captured)`, and its results."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        run(eager), run(captured)
+    with torch.cuda.graph(graph, stream=stream):
+        got = run(captured)
+    return graph, got
+
+
 def assert_matches(
     layer, reference, inputs, precision=FP64, *, autocast=False, wide_state=False, hidden_relus=False, frozen=()
 ):
