@@ -135,6 +135,8 @@ class HopperChain {
     constexpr LayerShape kShape = Layer::kShape;
     Accumulator<T, kBox> sums[kShape.boxes];
 #pragma unroll
+    for (auto& box : sums) box.clear();
+#pragma unroll
     for (int tile = 0; tile < Layer::kWeightTiles; ++tile) {
       const int chunk = tile % kShape.chunks;
       sums[tile / kShape.chunks].template multiply<kShape.transposed, false>(weights[tile].address(),
