@@ -36,7 +36,9 @@ def pretended_h100() -> Iterator[None]:
     """The tensors are on the CPU, and the plans' results stay unwritten."""
     executable = _core.Executable
     with (
-        mock.patch.object(_core, "Executable", lambda graph, _, rewrites: executable(graph, "sm_90", rewrites)),
+        mock.patch.object(
+            _core, "Executable", lambda graph, _, *more, **options: executable(graph, "sm_90", *more, **options)
+        ),
         mock.patch.object(Plan, "_run", lambda *_: None),
         mock.patch.object(Plan, "_block", lambda *_: torch.empty(0)),
         torch.autocast("cpu", torch.bfloat16),

@@ -23,12 +23,27 @@ namespace spotweld {
 namespace {
 
 std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
-                                    const std::map<std::string, bool>& rewrites) {
+                                    const std::map<std::string, bool>& rewrites, bool shares_gpu) {
   const nb::gil_scoped_release unlocked;
   const api::Target target(device);
   Plan plan = make_plan(graph, {.tensor_cores = target.has_tensor_cores(), .rewrites = rewrites});
   if (!target.hardware) return cpu::make_executable(std::move(plan));
-  return cuda::make_executable(plan, *target.hardware, target.gpu);
+  return cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {.shares_gpu = shares_gpu});
+}
+
+std::unique_ptr<Executable> pruned(const Executable& self, std::vector<BufferId> given, std::vector<BufferId> missing,
+                                   std::vector<BufferId> wanted) {
+  const nb::gil_scoped_release unlocked;
+  return self.pruned({std::move(given), std::move(missing), std::move(wanted)});
+}
+
+nb::list kernels(const Executable& self) {
+  nb::list all;
+  for (const auto& [source, binary] : cuda::kernels(self)) {
+    all.append(
+        nb::make_tuple(source.name, source.text, binary->log, nb::bytes(binary->cubin.data(), binary->cubin.size())));
+  }
+  return all;
 }
 
 /// Where an internal buffer lies: whether in the saved block, its first byte, and the one after its last.
@@ -88,7 +103,9 @@ int64_t workspace_bytes(const Executable& self, int segment) {
 
 void bind_executable(nb::module_& m) {
   nb::class_<Executable>(m, "Executable")
-      .def(nb::new_(&compile), "graph"_a, "device"_a, "rewrites"_a = std::map<std::string, bool>{})
+      .def(nb::new_(&compile), "graph"_a, "device"_a, "rewrites"_a = std::map<std::string, bool>{},
+           "shares_gpu"_a = false)
+      .def("pruned", &pruned, "given"_a, "missing"_a, "wanted"_a)
       .def_prop_ro("externals", &external_names)
       .def_prop_ro("segments", [](const Executable& self) { return self.plan().segments.size(); })
       .def_prop_ro("saved_bytes", [](const Executable& self) { return self.plan().saved_bytes; })
@@ -97,9 +114,14 @@ void bind_executable(nb::module_& m) {
       .def("run", &run, "segment"_a, "pointers"_a, "saved"_a, "workspace"_a, "stream"_a = 0,
            "all_gather"_a = nb::none())
       .def("steps", &steps)
-      // Only tests call this.
+      // Only tests call these.
+      .def("kernels", &kernels)
       .def("local_bytes", &Executable::local_bytes);
   m.def("rewrite_names", &rewrite_names);
+  m.def("nvrtc_knows", [](std::string_view device) {
+    const api::Target target(device);
+    return !target.hardware || cuda::nvrtc_architecture(target.hardware->architecture());
+  });
   m.def("set_cpu_threads", &cpu::set_threads);
   m.def("set_nvrtc_folders", &cuda::set_nvrtc_folders);
 }

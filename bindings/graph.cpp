@@ -32,6 +32,9 @@ using Pair = std::array<int64_t, 2>;
 
 std::vector<Tensor> tensors(const Handles& handles) { return {handles.begin(), handles.end()}; }
 Tensor or_null(const Optional& handle) { return handle ? Tensor(*handle) : Tensor{}; }
+std::optional<DType> or_none(std::optional<std::string_view> dtype) {
+  return dtype ? std::optional(parse_dtype(*dtype)) : std::nullopt;
+}
 
 void bind_types(nb::module_& m) {
   nb::class_<Handle>(m, "Tensor")
@@ -63,6 +66,7 @@ void bind_types(nb::module_& m) {
           },
           "name"_a, "value"_a, "segment"_a = 0, "strides"_a = Strides{})
       .def("update", [](Graph& graph, const Handle& input, const Handle& value) { graph.update(input, value); })
+      .def("mark_fleeting", &Graph::mark_fleeting)
       .def("set_label", &Graph::set_label)
       // Only tests call this.
       .def("index", [](Graph& graph, const Shape& shape, int axis) -> Handle { return graph.index(shape, axis); });
@@ -72,7 +76,7 @@ void bind_ops(nb::module_& m) {
   m.def(
       "pointwise",
       [](std::string_view op, const Handles& args, std::optional<std::string_view> dtype) -> Handle {
-        return pointwise(parse_pointwise(op), tensors(args), dtype ? std::optional(parse_dtype(*dtype)) : std::nullopt);
+        return pointwise(parse_pointwise(op), tensors(args), or_none(dtype));
       },
       "op"_a, "args"_a, "dtype"_a = nb::none());
   m.def("cast", [](const Handle& x, std::string_view dtype) -> Handle { return cast(x, parse_dtype(dtype)); });
@@ -116,10 +120,10 @@ void bind_ops(nb::module_& m) {
   m.def(
       "frozen_norm",
       [](const Handle& x, const Optional& gain, const Optional& bias, const Handle& mean, const Handle& variance,
-         double eps) -> Handle {
-        return frozen_norm(x, or_null(gain), or_null(bias), {mean, variance}, eps);
+         double eps, std::optional<std::string_view> dtype) -> Handle {
+        return frozen_norm(x, or_null(gain), or_null(bias), {mean, variance}, eps, or_none(dtype));
       },
-      "x"_a, "gain"_a.none(), "bias"_a.none(), "mean"_a, "variance"_a, "eps"_a);
+      "x"_a, "gain"_a.none(), "bias"_a.none(), "mean"_a, "variance"_a, "eps"_a, "dtype"_a = nb::none());
   m.def("gradient", [](const Handle& x, const Handles& outputs, const Handles& seeds) -> Handle {
     return gradient(x, tensors(outputs), tensors(seeds));
   });

@@ -31,6 +31,9 @@ class Graph:
     def index(self, shape: Sequence[int], axis: int) -> Tensor: ...
     def output(self, name: str, value: Tensor, segment: int = 0, strides: Sequence[int] = ()) -> None: ...
     def update(self, input: Tensor, value: Tensor) -> None: ...
+    def mark_fleeting(self, name: str) -> None:
+        """Segment 1 may not read this input or output, which the caller is free to overwrite."""
+
     def set_label(self, label: str) -> None: ...
 
 def pointwise(op: str, args: Sequence[Tensor], dtype: str | None = None) -> Tensor: ...
@@ -55,7 +58,13 @@ def sync_norm(
     """The same over the rows of several ranks, and their count. Each norm of a graph needs a `tag` of its own."""
 
 def frozen_norm(
-    x: Tensor, gain: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
+    x: Tensor,
+    gain: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    eps: float,
+    dtype: str | None = None,
 ) -> Tensor: ...
 def gradient(x: Tensor, outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> Tensor: ...
 
@@ -72,7 +81,7 @@ class StepSummary(TypedDict):
 Extent: TypeAlias = tuple[bool, int, int]  # Whether in the saved block or else the workspace, and a range of bytes.
 
 class Executable:
-    def __init__(self, graph: Graph, device: str, rewrites: Mapping[str, bool] = {}) -> None:
+    def __init__(self, graph: Graph, device: str, rewrites: Mapping[str, bool] = {}, shares_gpu: bool = False) -> None:
         """Plans and compiles for "cpu" or "cuda:N". "sm_90" plans and compiles for an H100, but cannot run."""
 
     @property
@@ -101,11 +110,18 @@ class Executable:
         `all_gather(tag, message, result)` makes the collective of a `sync_norm`, in the type of its statistics.
         """
 
+    def pruned(self, given: Sequence[int], missing: Sequence[int], wanted: Sequence[int]) -> Executable:
+        """Segment 1 for only some seeds and gradients, by their positions in `externals`. It leaves `saved` intact."""
+
+    def kernels(self) -> list[tuple[str, str, str, bytes]]:
+        """Each GPU step's name, source, compiler log and machine code."""
+
     def steps(self) -> list[StepSummary]: ...
     def local_bytes(self) -> dict[str, int]:
         """For each GPU kernel, the stack and spill bytes of a thread."""
 
 def rewrite_names() -> list[str]: ...
+def nvrtc_knows(device: str) -> bool: ...
 def set_cpu_threads(count: int) -> None: ...
 def set_nvrtc_folders(folders: Sequence[str]) -> None: ...
 

@@ -49,19 +49,23 @@ Compiled::Compiled(std::vector<Record> records, Settings settings, const std::ve
   layouts_ = lowering.lowered().layouts;
   check(!outputs_.empty(), "compile: the graph has no output");
 
-  auto& [target, limit, ranks] = settings_;
+  auto& [target, limit, ranks, at_hand] = settings_;
+  const core::Plan plan = plan_for(lowering, target);
   if (!ranks) ranks = target.hardware ? recall_tuning(checksum(records_), target.stamp()) : std::vector<int>{};
-  executable_ = build(plan_for(lowering, target), target, limit, *ranks);
+  if (ranks->empty() && target.hardware && !at_hand.empty()) ranks = cuda::ranks_among(at_hand, plan, *target.hardware);
+  executable_ = build(plan, target, limit, *ranks);
 }
 
 Compiled::Pointer Compiled::from_file(File file, std::string_view device) {
   check(file.plan || !device.empty(), "it holds a graph but no plan; name a device, or use Graph's load");
   StoredPlan stored = std::move(file.plan).value_or(StoredPlan{});
   Settings settings{Target(device.empty() ? stored.device : device), stored.workspace_limit};
-  if (stored.stamp == settings.target.stamp()) {
-    if (!stored.ranks.empty() || !stored.kernels.empty()) settings.ranks = stored.ranks;
-    // Planning repeats itself exactly, so it will ask the compiler for these very sources.
-    for (StoredKernel& kernel : stored.kernels) cuda::offer(kernel.digest, std::move(kernel.binary));
+  // Ranks hold for one GPU, where planning repeats itself exactly. Kernels serve any that asks for their sources.
+  const bool is_same = stored.stamp == settings.target.stamp();
+  if (is_same && (!stored.ranks.empty() || !stored.kernels.empty())) settings.ranks = stored.ranks;
+  for (StoredKernel& kernel : stored.kernels) {
+    if (!is_same) settings.at_hand.push_back(kernel.digest);
+    cuda::offer(kernel.digest, std::move(kernel.binary));
   }
   return std::make_shared<Compiled>(std::move(file.records), std::move(settings));
 }
@@ -75,7 +79,7 @@ Compiled::Pointer Compiled::load(const std::filesystem::path& path, std::string_
 }
 
 File Compiled::to_file() const {
-  const auto& [target, limit, ranks] = settings_;
+  const auto& [target, limit, ranks, at_hand] = settings_;
   // Without a GPU's number: the machine that loads the file may have fewer.
   StoredPlan stored{target.hardware ? "cuda" : "cpu", limit, target.stamp(), ranks.value_or(std::vector<int>{})};
   if (target.hardware) {

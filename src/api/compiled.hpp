@@ -18,6 +18,7 @@ class Compiled : public std::enable_shared_from_this<Compiled> {
     Target target;
     int64_t workspace_limit = -1;
     std::optional<std::vector<int>> ranks;  ///< Without any, those that the disk remembers.
+    std::vector<std::uint64_t> at_hand;     ///< Failing that too, steps prefer the kernels with these digests.
   };
 
   Compiled(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts = {});

@@ -96,6 +96,10 @@ class CpuExecutable final : public Executable {
  public:
   explicit CpuExecutable(Plan plan) : Executable(std::move(plan)) {}
 
+  [[nodiscard]] std::unique_ptr<Executable> pruned(const Pruning& pruning) const override {
+    return make_executable(prune(plan_, plan_, pruning));
+  }
+
   [[nodiscard]] std::string step_name(int segment, int step) const override {
     return std::string("spotweld_") + std::visit(CoreName{}, plan_.segments.at(segment).steps.at(step).front().core);
   }

@@ -1,7 +1,6 @@
 #include "cuda/driver.hpp"
 #include "cuda/engine.hpp"
 #include "cuda/lower.hpp"
-#include "cuda/replay.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -26,11 +25,11 @@ Owned record_event() {
 }
 
 /// The best of a few replays, so that neither the host nor a cold start counts.
-float milliseconds(const std::function<void(void*)>& enqueue) {
+float milliseconds(const Device& device, const std::vector<Call>& calls) {
   const Driver& api = driver();
-  const auto graph = record([&](void* stream) {
-    for (int i = 0; i < 8; ++i) enqueue(stream);
-  });
+  std::vector<Call> repeated;
+  for (int i = 0; i < 8; ++i) repeated.insert(repeated.end(), calls.begin(), calls.end());
+  const auto graph = device.make_graph(repeated);
   check(graph != nullptr, "autotune: there is no memory for a CUDA graph");
   std::vector<Owned> events;
   for (int i = 0; i < 5; ++i) {
@@ -54,7 +53,6 @@ int64_t extent_bytes(const Buffer& buffer) {
 }  // namespace
 
 std::vector<int> autotune(const Plan& plan, Device& device) {
-  constexpr int kCandidates = 8;
   constexpr float kWorthwhile = 0.98F;  // Within the noise, the cost model's choice stands.
   const Device::Scope scope(device);
   std::vector<Owned> blocks;
@@ -81,11 +79,10 @@ std::vector<int> autotune(const Plan& plan, Device& device) {
     for (int step = 0; step < steps; ++step) {
       if (lowered.launches[step].candidates <= std::max(rank, 1)) continue;
       // A tile also decides how many parts the next step has to merge.
-      const bool with_next = step + 1 < steps && lowered.launches[step + 1].candidates == 1;
-      const float time = milliseconds([&](void* stream) {
-        lowered.enqueue(step, memory, stream, device.hardware());
-        if (with_next) lowered.enqueue(step + 1, memory, stream, device.hardware());
-      });
+      std::vector calls{lowered.bind(step, memory)};
+      if (step + 1 < steps && lowered.launches[step + 1].candidates == 1)
+        calls.push_back(lowered.bind(step + 1, memory));
+      const float time = milliseconds(device, calls);
       if (rank > 0 && time > kWorthwhile * best[step]) continue;
       best[step] = time;
       ranks[step] = rank;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "cuda/compiler.hpp"
@@ -53,7 +54,14 @@ struct LaunchShape {
   int blocks = 1;
   int threads = 1;
   int shared_bytes = 0;
-  bool cooperative = false;  ///< All blocks run at once, so they may wait for each other.
+  bool cooperative = false;  ///< It has a grid barrier, and its arguments start with `Halves`.
+};
+
+/// A kernel with its one parameter.
+struct Call {
+  Function function;
+  LaunchShape shape;
+  void* arguments = nullptr;
 };
 
 class Device {
@@ -63,7 +71,8 @@ class Device {
   /// The GPU that this thread last chose, or 0.
   static int current();
 
-  /// Makes the device's primary context current on this thread, for a scope. The calls below need one.
+  /// Gives this thread a context on the device, for a scope: the one that it has, such as a green context, or else the
+  /// primary one. The calls below need a scope.
   class Scope {
    public:
     explicit Scope(const Device& device);
@@ -81,15 +90,22 @@ class Device {
   /// Loads a binary once, and never unloads it: a CUDA graph may still hold the kernel.
   Function load(const std::shared_ptr<const Binary>& binary, const std::string& name, int shared_bytes);
 
-  /// Queues a kernel whose one parameter is `arguments`. With `early`, it may start before the stream's previous
-  /// kernel has ended (programmatic dependent launch), and must wait for that kernel itself.
-  static void launch(Function function, const LaunchShape& shape, void* arguments, void* stream, bool early);
+  /// A kernel may start before the stream's previous one has ended (programmatic dependent launch), and must wait for
+  /// that kernel itself.
+  void launch(const Call& call, void* stream) const;
+
+  /// The calls, one after another, as an executable CUDA graph. Null if the driver makes none, as without memory. It is
+  /// built from nodes, since during a capture no thread may synchronize the device.
+  [[nodiscard]] std::shared_ptr<void> make_graph(std::span<const Call> calls) const;
+  /// Whether such a graph can stand in for launches on a stream.
+  [[nodiscard]] bool takes_graphs(void* stream) const;
 
  private:
   explicit Device(int ordinal);
 
   struct State;
   Hardware hardware_;
+  bool launches_early_ = false;
   std::shared_ptr<State> state_;
 };
 

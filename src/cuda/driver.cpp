@@ -3,8 +3,10 @@
 namespace spotweld::cuda {
 namespace {
 
+constexpr const char* kDriverFile = "libcuda.so.1";
+
 Driver open_driver() {
-  Library library("libcuda.so.1");
+  Library library(kDriverFile);
   check(library.found(), "cuda: no NVIDIA driver is installed ({})", library.error());
   Driver api{std::move(library)};
   api.require(api.cuInit(0), "start the NVIDIA driver");
@@ -29,6 +31,13 @@ std::string Driver::describe(Status status) const {
 const Driver& driver() {
   static const Driver api = open_driver();
   return api;
+}
+
+std::optional<int> driver_major() {
+  auto* get_version = Library(kDriverFile).find<Status(int*)>("cuDriverGetVersion");
+  int version = 0;
+  if (get_version == nullptr || get_version(&version) != Status::Success) return {};
+  return version / 1000;
 }
 
 }  // namespace spotweld::cuda

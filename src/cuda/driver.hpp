@@ -4,13 +4,14 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "cuda/library.hpp"
 
 namespace spotweld::cuda {
 
-enum class Status : int { Success = 0 };
+enum class Status : int { Success = 0, CooperativeLaunchTooLarge = 720 };
 enum class CaptureMode : int { Relaxed = 2 };
 enum class DeviceAttribute : int { Multiprocessors = 16, Major = 75, Minor = 76, SharedBytesOptIn = 97 };
 enum class FunctionAttribute : int { MaxDynamicSharedBytes = 8 };
@@ -37,6 +38,27 @@ struct LaunchConfig {
 };
 static_assert(sizeof(LaunchConfig) == 56);
 
+struct KernelNode {
+  void* function;  ///< Null, for `kernel` to count.
+  std::array<int, 3> grid;
+  std::array<int, 3> block;
+  int shared_bytes;
+  void** parameters;
+  void** extra;
+  void* kernel;
+  void* context;
+};
+static_assert(sizeof(KernelNode) == 72);
+
+/// An edge of a graph. By default it waits for the first node to end.
+struct Edge {
+  std::uint8_t from_port;
+  std::uint8_t to_port;
+  std::uint8_t type;
+  std::array<std::uint8_t, 5> reserved;
+};
+constexpr Edge kProgrammaticEdge{.from_port = 1, .type = 1};
+
 /// One of the driver's objects, with the function that destroys it.
 using Owned = std::unique_ptr<void, Status (*)(void*)>;
 
@@ -59,11 +81,12 @@ struct Driver {
   SPOTWELD_IMPORT(cuCtxGetDevice, Status(int* device));
   SPOTWELD_IMPORT(cuCtxSetCurrent, Status(void* context));
   SPOTWELD_IMPORT(cuThreadExchangeStreamCaptureMode, Status(CaptureMode*));
-  SPOTWELD_IMPORT(cuStreamCreate, Status(void** stream, unsigned flags));
-  SPOTWELD_IMPORT(cuStreamDestroy_v2, Status(void* stream));
+  SPOTWELD_IMPORT(cuStreamGetCtx, Status(void* stream, void** context));
   SPOTWELD_IMPORT(cuStreamIsCapturing, Status(void* stream, int* state));
-  SPOTWELD_IMPORT(cuStreamBeginCapture_v2, Status(void* stream, CaptureMode));
-  SPOTWELD_IMPORT(cuStreamEndCapture, Status(void* stream, void** graph));
+  SPOTWELD_IMPORT(cuGraphCreate, Status(void** graph, unsigned flags));
+  SPOTWELD_IMPORT(cuGraphAddKernelNode_v2,
+                  Status(void** node, void* graph, void* const* after, std::size_t count, const KernelNode*));
+  SPOTWELD_IMPORT(cuGraphKernelNodeSetAttribute, Status(void* node, LaunchAttributeId, const void* value));
   SPOTWELD_IMPORT(cuGraphDestroy, Status(void* graph));
   SPOTWELD_IMPORT(cuGraphInstantiateWithFlags, Status(void** executable, void* graph, U64 flags));
   SPOTWELD_IMPORT(cuGraphExecDestroy, Status(void* executable));
@@ -76,10 +99,12 @@ struct Driver {
   SPOTWELD_IMPORT(cuEventRecord, Status(void* event, void* stream));
   SPOTWELD_IMPORT(cuEventSynchronize, Status(void* event));
   SPOTWELD_IMPORT(cuEventElapsedTime, Status(float* milliseconds, void* start, void* end));
-  SPOTWELD_IMPORT(cuModuleLoadData, Status(void** module, const void* image));
-  SPOTWELD_IMPORT(cuModuleGetFunction, Status(void** function, void* module, const char* name));
-  SPOTWELD_IMPORT(cuFuncSetAttribute, Status(void* function, FunctionAttribute, int value));
-  SPOTWELD_IMPORT(cuLaunchKernelEx, Status(const LaunchConfig*, void* function, void** parameters, void** extra));
+  SPOTWELD_IMPORT(cuLibraryLoadData, Status(void** library, const void* image, void* jit_options, void* jit_values,
+                                            unsigned jit_count, void* options, void* values, unsigned count));
+  SPOTWELD_IMPORT(cuLibraryGetKernel, Status(void** kernel, void* library, const char* name));
+  SPOTWELD_IMPORT(cuKernelGetFunction, Status(void** function, void* kernel));
+  SPOTWELD_IMPORT(cuKernelSetAttribute, Status(FunctionAttribute, int value, void* kernel, int device));
+  SPOTWELD_IMPORT(cuLaunchKernelEx, Status(const LaunchConfig*, void* kernel, void** parameters, void** extra));
   SPOTWELD_IMPORT(cuTensorMapEncodeTiled,
                   Status(void* map, MapType, U32 rank, void* address, const U64* sizes, const U64* byte_strides,
                          const U32* box, const U32* steps, MapInterleave, MapSwizzle, MapPromotion, MapFill));
@@ -87,6 +112,10 @@ struct Driver {
                   Status(void* map, MapType, U32 rank, void* address, const U64* sizes, const U64* byte_strides,
                          const int* lower, const int* upper, U32 channels, U32 pixels, const U32* steps, MapInterleave,
                          MapSwizzle, MapPromotion, MapFill));
+
+  /// Null before CUDA 12.3, whose graphs have no programmatic dependent launch.
+  using AddEdges = Status(void* graph, void* const* from, void* const* to, const Edge*, std::size_t count);
+  AddEdges* cuGraphAddDependencies_v2 = library.find<AddEdges>("cuGraphAddDependencies_v2");
 
   [[nodiscard]] std::string describe(Status status) const;
 
@@ -100,6 +129,9 @@ struct Driver {
 
 /// The initialised driver. Throws an error that says what is missing.
 const Driver& driver();
+
+/// The major version of CUDA that the driver supports, if there is one. Asking does not start it.
+std::optional<int> driver_major();
 
 /// While any stream is being captured, the driver refuses calls that may allocate or free, unless the thread opts out.
 class RelaxedCapture {

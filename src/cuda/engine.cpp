@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/check.hpp"
+#include "cuda/driver.hpp"
 #include "cuda/lower.hpp"
 #include "cuda/replay.hpp"
 
@@ -11,9 +12,18 @@ namespace {
 
 class CudaExecutable final : public Executable {
  public:
-  CudaExecutable(Lowered lowered, Device* device)
-      : Executable(lowered.plan), device_(device), lowered_(std::move(lowered)) {
+  CudaExecutable(Plan source, Lowered lowered, const Hardware& hardware, Device* device, bool shares_gpu)
+      : Executable(lowered.plan),
+        source_(std::move(source)),
+        hardware_(hardware),
+        device_(device),
+        shares_gpu_(shares_gpu),
+        lowered_(std::move(lowered)) {
     lowered_.plan.segments = {};  // Launching needs only the buffers.
+  }
+
+  [[nodiscard]] std::unique_ptr<Executable> pruned(const Pruning& pruning) const override {
+    return make_executable(prune(source_, plan_, pruning), hardware_, device_, {.shares_gpu = shares_gpu_});
   }
 
   [[nodiscard]] std::string step_name(int segment, int step) const override {
@@ -44,13 +54,18 @@ class CudaExecutable final : public Executable {
     const Device::Scope scope(*device_);
     const std::scoped_lock lock(mutex_);  // The arguments are filled in place; a launch copies them.
     const int steps = length(plan_.segments[segment].steps);
-    const auto enqueue = [&](void* target) {
-      for (int step = 0; step < steps; ++step)
-        lowered_.enqueue(first_launch(segment) + step, memory, target, device_->hardware());
+    const auto bind = [&] {
+      std::vector<Call> calls(steps);
+      for (int step = 0; step < steps; ++step) calls[step] = lowered_.bind(first_launch(segment) + step, memory);
+      return calls;
     };
     constexpr int kWorthReplaying = 3;  // Six launches cost the host twice as much as their graph.
-    if (steps < kWorthReplaying) return enqueue(stream);
-    replays_.at(segment).run(memory, stream, enqueue);
+    const bool replays = steps >= kWorthReplaying && device_->takes_graphs(stream);
+    if (void* graph = replays ? replays_.at(segment).find(memory, *device_, bind) : nullptr) {
+      return driver().require(driver().cuGraphLaunch(graph, stream), "replay a graph");
+    }
+    for (int step = 0; step < steps; ++step)
+      device_->launch(lowered_.bind(first_launch(segment) + step, memory), stream);
   }
 
   /// The runs of kernels between collectives are too short to be worth replaying. The caller's function may block, or
@@ -64,11 +79,14 @@ class CudaExecutable final : public Executable {
       }
       const Device::Scope scope(*device_);
       const std::scoped_lock lock(mutex_);
-      lowered_.enqueue(first_launch(segment) + step, memory, stream, device_->hardware());
+      device_->launch(lowered_.bind(first_launch(segment) + step, memory), stream);
     }
   }
 
+  Plan source_;  ///< As the planner made it.
+  Hardware hardware_;
   Device* device_;
+  bool shares_gpu_;
   mutable std::mutex mutex_;
   mutable Lowered lowered_;
   mutable std::array<Replays, 2> replays_;
@@ -76,15 +94,27 @@ class CudaExecutable final : public Executable {
 
 }  // namespace
 
-std::unique_ptr<Executable> make_executable(const Plan& plan, const Hardware& hardware, Device* device,
-                                            const Tuning& tuning) {
+std::unique_ptr<Executable> make_executable(Plan plan, const Hardware& hardware, Device* device, const Tuning& tuning) {
   Lowered lowered = lower(plan, hardware, tuning);
   build({&lowered, 1}, hardware, device);
-  return std::make_unique<CudaExecutable>(std::move(lowered), device);
+  return std::make_unique<CudaExecutable>(std::move(plan), std::move(lowered), hardware, device, tuning.shares_gpu);
 }
 
 std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels(const Executable& executable) {
-  return dynamic_cast<const CudaExecutable&>(executable).kernels();
+  const auto* own = dynamic_cast<const CudaExecutable*>(&executable);
+  if (own == nullptr) return {};
+  return own->kernels();
+}
+
+std::vector<int> ranks_among(const std::vector<std::uint64_t>& digests, const Plan& plan, const Hardware& hardware) {
+  std::vector<int> ranks(lower(plan, hardware, {}).launches.size());
+  for (int rank = kCandidates - 1; rank >= 0; --rank) {
+    const Lowered lowered = lower(plan, hardware, {.ranks = std::vector(ranks.size(), rank)});
+    for (int step = 0; step < length(ranks); ++step) {
+      if (contains(digests, digest(lowered.launches[step].source, hardware.architecture()))) ranks[step] = rank;
+    }
+  }
+  return ranks;
 }
 
 }  // namespace spotweld::cuda

@@ -17,7 +17,7 @@ Routes layer_routes(const Context& context, const Kernel& kernel) {
   int tiles = 0;
   for (int i = 0; i < length(kernel.stores); ++i) {
     const auto& [value, buffer, strides] = kernel.stores[i];
-    if (context.layouts[buffer].is_bits) continue;
+    if (context.plan.buffers[buffer].is_bits) continue;
     const bool is_tile = routes.stores[i] == Route::kVector && is_half(context.plan.buffers[buffer].dtype) &&
                          strides.empty() && tiles++ < kMaxChainStores;
     routes.stores[i] = is_tile ? Route::kTile : Route::kElement;

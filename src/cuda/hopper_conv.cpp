@@ -144,7 +144,7 @@ class ConvLauncher {
   /// Tensors of 16 bits pass through the slots, and so do stores of 8.
   Route stage(Route route, BufferId id, Staged& staged, int limit) const {
     if (route != Route::kVector) return route;
-    if (context_.layouts[id].is_bits) {
+    if (context_.plan.buffers[id].is_bits) {
       ++staged.masks;
       return route;
     }

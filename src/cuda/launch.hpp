@@ -16,10 +16,9 @@ struct Launch {
   int candidates = 1;  ///< How many tiles the cost model ranked.
 };
 
-/// How the engine lays an internal buffer out, where that is not dense.
+/// How the engine lays a partial buffer out.
 struct Layout {
-  bool is_bits = false;
-  int parts = 0;              ///< Of a partial buffer.
+  int parts = 0;
   Route merge = Route::kSum;  ///< How they merge; `kMean` stands for the variance too.
 };
 
@@ -31,6 +30,7 @@ struct Context {
   bool reversed = false;
   int rank = 0;           ///< Which of the cost model's candidates the current step takes.
   int64_t max_parts = 1;  ///< Of any partial buffer. Fewer need less workspace.
+  bool shares_gpu = false;
 
   /// Sizes a partial buffer.
   void set_parts(BufferId buffer, int64_t parts, Route merge);

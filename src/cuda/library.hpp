@@ -22,11 +22,17 @@ class Library {
   /// Why it was not found, in the loader's words.
   [[nodiscard]] const std::string& error() const { return error_; }
 
+  /// Null if the library lacks it.
+  template <class Signature>
+  Signature* find(const char* name) const {
+    return found() ? reinterpret_cast<Signature*>(dlsym(handle_, name)) : nullptr;
+  }
+
   template <class Signature>
   Signature* function(const char* name) const {
-    void* address = dlsym(handle_, name);
+    auto* address = find<Signature>(name);
     check(address != nullptr, "cuda: {} lacks {}; Spotweld needs CUDA 12.1 or later", path_, name);
-    return reinterpret_cast<Signature*>(address);
+    return address;
   }
 
  private:

@@ -15,16 +15,16 @@ namespace {
 void pack_masks(Context& context) {
   Plan& plan = context.plan;
   for (BufferId id = plan.externals; id < length(plan.buffers); ++id) {
-    context.layouts[id].is_bits = plan.buffers[id].dtype == DType::Bool;
+    if (!plan.buffers[id].is_borrowed) plan.buffers[id].is_bits = plan.buffers[id].dtype == DType::Bool;
   }
   for (const Segment& segment : plan.segments) {
     for (const Step& step : segment.steps) {
       for (const Kernel& kernel : step) {
         const bool can_pack = is_hopper_conv(context, {&kernel, 1}) || streams_channel_bytes(context, kernel);
         const auto require = [&](BufferId id, bool in_order) {
-          const Shape& shape = plan.buffers[id].shape;
-          context.layouts[id].is_bits &=
-              can_pack && in_order && rows(shape) == rows(kernel.shape) && channels(shape) == channels(kernel.shape);
+          Buffer& buffer = plan.buffers[id];
+          buffer.is_bits &= buffer.is_borrowed || (can_pack && in_order && rows(buffer.shape) == rows(kernel.shape) &&
+                                                   channels(buffer.shape) == channels(kernel.shape));
         };
         for_each_access(kernel, [&](const Access& access) { require(access.buffer, is_dense(access, kernel.shape)); });
         for (const Store& store : kernel.stores) require(store.buffer, store.strides.empty());
@@ -33,7 +33,7 @@ void pack_masks(Context& context) {
   }
   for (BufferId id = plan.externals; id < length(plan.buffers); ++id) {
     Buffer& buffer = plan.buffers[id];
-    if (context.layouts[id].is_bits) buffer.bytes = rows(buffer.shape) * ceil_div(channels(buffer.shape), 64) * 8;
+    if (buffer.is_bits) buffer.bytes = rows(buffer.shape) * ceil_div(channels(buffer.shape), 64) * 8;
   }
 }
 
@@ -66,7 +66,9 @@ Lowered lay_out(const Plan& plan, const Hardware& hardware, const Tuning& tuning
   Context context{.plan = lowered.plan,
                   .hardware = hardware,
                   .layouts = std::vector<Layout>(plan.buffers.size()),
-                  .max_parts = max_parts};
+                  .max_parts = max_parts,
+                  .shares_gpu = tuning.shares_gpu};
+  split_epilogues(context);
   for (Segment& segment : lowered.plan.segments) {
     for (Step& step : segment.steps) {
       for (Kernel& kernel : step) follow_stores(lowered.plan, kernel);

@@ -18,10 +18,8 @@ struct Lowered {
   }
 
   /// Needs a `Device::Scope`.
-  void enqueue(int index, const Memory& memory, void* stream, const Hardware& hardware) {
-    Launch& launch = launches[index];
-    Device::launch(functions[index], launch.shape, launch.arguments.bind(plan, memory), stream,
-                   hardware.capability >= 90);
+  Call bind(int index, const Memory& memory) {
+    return {functions[index], launches[index].shape, launches[index].arguments.bind(plan, memory)};
   }
 };
 

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "base/math.hpp"
+#include "cuda/driver.hpp"
 #include "cuda/headers.hpp"
 #include "cuda/library.hpp"
 
@@ -20,6 +21,8 @@ struct Nvrtc {
   int minor = 0;
 
   SPOTWELD_IMPORT(nvrtcVersion, int(int* major, int* minor));
+  SPOTWELD_IMPORT(nvrtcGetNumSupportedArchs, int(int* count));
+  SPOTWELD_IMPORT(nvrtcGetSupportedArchs, int(int* capabilities));
   SPOTWELD_IMPORT(nvrtcGetErrorString, const char*(int status));
   SPOTWELD_IMPORT(nvrtcCreateProgram,
                   int(void** program, const char* text, const char* name, int headers, Strings texts, Strings names));
@@ -42,8 +45,11 @@ Nvrtc open_nvrtc() {
   const std::scoped_lock lock(folders_mutex);
   std::vector<std::filesystem::path> folders(nvrtc_folders.begin(), nvrtc_folders.end());
   folders.emplace_back();  // A bare file name goes through the system's search path.
+  // A driver cannot load the code of a later major version.
+  const bool takes_13 = driver_major().value_or(13) >= 13;
   for (const auto& folder : folders) {
-    for (const char* file : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
+    for (const char* file :
+         takes_13 ? std::vector{"libnvrtc.so.13", "libnvrtc.so.12"} : std::vector{"libnvrtc.so.12"}) {
       Library library(folder / file);
       if (!library.found()) continue;
       Nvrtc api{std::move(library)};
@@ -53,10 +59,9 @@ Nvrtc open_nvrtc() {
       return api;
     }
   }
-  fail(
-      "nvrtc: found neither libnvrtc.so.13 nor libnvrtc.so.12 in {} or on the library path; try `pip install "
-      "nvidia-cuda-nvrtc`",
-      nvrtc_folders);
+  fail("nvrtc: found {} in {} or on the library path; try `pip install {}`",
+       takes_13 ? "neither libnvrtc.so.13 nor libnvrtc.so.12" : "no libnvrtc.so.12, which a driver for CUDA 12 needs,",
+       nvrtc_folders, takes_13 ? "'nvidia-cuda-nvrtc<14'" : "nvidia-cuda-nvrtc-cu12");
 }
 
 const Nvrtc& nvrtc() {
@@ -65,8 +70,10 @@ const Nvrtc& nvrtc() {
 }
 
 std::vector<std::string> options_for(std::string_view architecture) {
-  std::vector<std::string> options{fmt::format("-arch={}", architecture), "-std=c++20", "-default-device",
-                                   "--ptxas-options=-v"};
+  const auto known = nvrtc_architecture(architecture);
+  if (!known)
+    fail("nvrtc: version {}.{} is too old for {}; install a later one", nvrtc().major, nvrtc().minor, architecture);
+  std::vector<std::string> options{"-arch=" + *known, "-std=c++20", "-default-device", "--ptxas-options=-v"};
   // NVRTC's own cache would start the driver, and on a hit there would be no report from ptxas.
   if (nvrtc_version() >= std::pair(12, 9)) options.emplace_back("-no-cache");
   return options;
@@ -134,6 +141,20 @@ void set_nvrtc_folders(std::vector<std::string> folders) {
 }
 
 std::pair<int, int> nvrtc_version() { return {nvrtc().major, nvrtc().minor}; }
+
+std::optional<std::string> nvrtc_architecture(std::string_view architecture) {
+  const Nvrtc& api = nvrtc();
+  int count = 0;
+  api.require(api.nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> known(count);
+  api.require(api.nvrtcGetSupportedArchs(known.data()));
+  const int wanted = std::stoi(std::string(architecture.substr(3)));
+  for (int capability = wanted; capability / 10 == wanted / 10; --capability) {
+    if (contains(known, capability))
+      return capability == wanted ? std::string(architecture) : fmt::format("sm_{}", capability);
+  }
+  return {};
+}
 
 std::string describe_toolchain(std::string_view architecture) {
   std::string text = fmt::format("NVRTC {}.{} {}\n", nvrtc().major, nvrtc().minor, options_for(architecture));

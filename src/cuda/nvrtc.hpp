@@ -1,6 +1,7 @@
 // One compilation by NVRTC.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -15,6 +16,10 @@ void set_nvrtc_folders(std::vector<std::string> folders);
 
 /// Major and minor. Throws if there is no NVRTC.
 std::pair<int, int> nvrtc_version();
+
+/// The newest architecture that NVRTC knows whose code runs on the given one: itself, or an earlier minor version.
+/// Nothing for a GPU of a later generation than NVRTC.
+std::optional<std::string> nvrtc_architecture(std::string_view architecture);
 
 /// All that decides a binary besides its source: NVRTC's version, the options and the embedded headers.
 std::string describe_toolchain(std::string_view architecture);

@@ -60,14 +60,14 @@ bool is_vector(const Buffer& buffer, const Access& access, const Matrix& matrix,
 std::string port(const Context& context, BufferId buffer, Route route, std::string_view otherwise) {
   constexpr std::array kRoutes{"Element", "Vector", "Tile", "Column", "ColumnVector", "Handed",        "SplitSum",
                                "Sum",     "Max",    "Min",  "Mean",   "Variance",     "VarianceOfLast"};
-  const std::string_view type = buffer < 0                        ? otherwise
-                                : context.layouts[buffer].is_bits ? "Bit"
-                                                                  : type_name(context.plan.buffers[buffer].dtype);
+  const std::string_view type = buffer < 0                             ? otherwise
+                                : context.plan.buffers[buffer].is_bits ? "Bit"
+                                                                       : type_name(context.plan.buffers[buffer].dtype);
   return fmt::format("Port<{}, Route::k{}>", type, kRoutes[static_cast<int>(route)]);
 }
 
 bool moves_as_vector(const Context& context, const Access& access, const Matrix& matrix, int width) {
-  return access.buffer >= 0 && (context.layouts[access.buffer].is_bits ||
+  return access.buffer >= 0 && (context.plan.buffers[access.buffer].is_bits ||
                                 is_vector(context.plan.buffers[access.buffer], access, matrix, width));
 }
 
@@ -75,7 +75,7 @@ Route load_route(const Context& context, const Access& access, const Matrix& mat
   if (access.buffer >= 0 && context.plan.buffers[access.buffer].partial) {
     return access.offset == 0 ? context.layouts[access.buffer].merge : Route::kVariance;
   }
-  bool by_row = access.buffer >= 0 && context.layouts[access.buffer].is_bits;
+  bool by_row = access.buffer >= 0 && context.plan.buffers[access.buffer].is_bits;
   for (int axis = 0; axis < matrix.split; ++axis) by_row |= depends_on(access, axis);
   if (moves_as_vector(context, access, matrix, width)) return by_row ? Route::kVector : Route::kColumnVector;
   return by_row ? Route::kElement : Route::kColumn;
@@ -121,7 +121,7 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
   std::string locations;
   const auto add_port = [&](std::vector<std::string>& ports, const Access& access, Route route,
                             std::string_view otherwise) {
-    const bool is_bits = access.buffer >= 0 && context.layouts[access.buffer].is_bits;
+    const bool is_bits = access.buffer >= 0 && context.plan.buffers[access.buffer].is_bits;
     if (route != Route::kTile && route < Route::kHanded && !is_bits) {
       locations +=
           fmt::format("    if constexpr (I == {}) {{\n{}    }}\n", loads.size() + stores.size(), locate(access));

@@ -2,52 +2,11 @@
 
 #include <bit>
 
-#include "cuda/driver.hpp"
-
 namespace spotweld::cuda {
-namespace {
 
-bool is_capturing(void* stream) {
-  int state = 0;
-  return driver().cuStreamIsCapturing(stream, &state) != Status::Success || state != 0;
-}
-
-}  // namespace
-
-std::shared_ptr<void> record(const std::function<void(void*)>& enqueue) {
-  constexpr unsigned kNonBlocking = 1;
-  const Driver& api = driver();
-  const RelaxedCapture relaxed;
-  void* stream = nullptr;
-  api.require(api.cuStreamCreate(&stream, kNonBlocking), "create a stream");
-  const Owned stream_owner(stream, api.cuStreamDestroy_v2);
-
-  void* graph = nullptr;
-  api.require(api.cuStreamBeginCapture_v2(stream, CaptureMode::Relaxed), "start recording a graph");
-  std::exception_ptr failure;
-  try {
-    enqueue(stream);
-  } catch (...) {
-    failure = std::current_exception();  // The capture must end first.
-  }
-  const Status ended = api.cuStreamEndCapture(stream, &graph);
-  const Owned graph_owner(graph, api.cuGraphDestroy);
-  if (failure) std::rethrow_exception(failure);
-  api.require(ended, "record a graph");
-
-  // Without memory for the graph, the kernels can still be launched one by one.
-  void* executable = nullptr;
-  if (api.cuGraphInstantiateWithFlags(&executable, graph, 0) != Status::Success) return nullptr;
-  return {executable, [&api](void* done) {
-            const RelaxedCapture guard;
-            api.cuGraphExecDestroy(done);
-          }};
-}
-
-void Replays::run(const Memory& memory, void* stream, const std::function<void(void*)>& enqueue) {
+void* Replays::find(const Memory& memory, const Device& device, const std::function<std::vector<Call>()>& bind) {
   constexpr int kMaxEntries = 8;
   constexpr int kMaxCallsToRecord = 1 << 20;
-  if (is_capturing(stream)) return enqueue(stream);
 
   std::vector<void*> addresses(memory.externals.begin(), memory.externals.end());
   addresses.insert(addresses.end(), {memory.saved, memory.workspace});
@@ -66,10 +25,9 @@ void Replays::run(const Memory& memory, void* stream, const std::function<void(v
   Entry& entry = entries_.front();
   if (!entry.graph && ++entry.calls >= calls_to_record_) {
     entry.calls = 0;
-    entry.graph = record(enqueue);
+    entry.graph = device.make_graph(bind());
   }
-  if (!entry.graph) return enqueue(stream);
-  driver().require(driver().cuGraphLaunch(entry.graph.get(), stream), "replay a graph");
+  return entry.graph.get();
 }
 
 }  // namespace spotweld::cuda

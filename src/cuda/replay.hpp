@@ -5,20 +5,18 @@
 #include <memory>
 #include <vector>
 
+#include "cuda/device.hpp"
 #include "planner/executable.hpp"
 
 namespace spotweld::cuda {
-
-/// Records what `enqueue` launches on the stream that it is given, as an executable CUDA graph. Null without memory.
-std::shared_ptr<void> record(const std::function<void(void*)>& enqueue);
 
 /// Launching hundreds of kernels can take a slow host longer than they take the GPU. A caching allocator hands out
 /// the same addresses step after step, so a segment that keeps seeing them is recorded as a CUDA graph and replayed.
 /// Not thread safe, and it needs a `Device::Scope`.
 class Replays {
  public:
-  /// `enqueue` launches the segment's kernels on the stream that it is given.
-  void run(const Memory& memory, void* stream, const std::function<void(void*)>& enqueue);
+  /// The graph for a call, or null while it is not worth one. `bind` gives the segment's launches.
+  void* find(const Memory& memory, const Device& device, const std::function<std::vector<Call>()>& bind);
 
  private:
   struct Entry {

@@ -8,6 +8,9 @@
 namespace spotweld::cuda {
 namespace {
 
+/// A cooperative launch waits until all of its blocks fit, so it leaves room for another stream's small kernels.
+constexpr int kSpareMultiprocessors = 4;
+
 /// How the blocks share the columns and the rows.
 struct Strips {
   int across = 0;  ///< Threads.
@@ -31,7 +34,9 @@ class Passes {
     const auto is_handed_whole = [&](const Access& load) {
       Strides by_channel(apply_.shape.size());
       by_channel.back() = 1;
-      if (store_of(finish_, load.buffer) >= 0) return load == Access{.buffer = load.buffer, .strides = by_channel};
+      if (const int store = store_of(finish_, load.buffer); store >= 0)
+        return load == Access{.buffer = load.buffer, .strides = by_channel} &&
+               !follows_update(finish_.stores[store].value);
       return store_of(reduce_, load.buffer) < 0 || is_whole(load);
     };
     const auto is_handed = [&](const Access& load) { return store_of(finish_, load.buffer) >= 0; };
@@ -55,6 +60,7 @@ class Passes {
                     .cooperative = true};
 
     Arguments& arguments = launch.arguments;
+    arguments.add(Halves::kBoth);
     arguments.add(Residence{make_divisor(strips.column_blocks), to_index(strips.row_blocks), to_index(strips.chunks),
                             kept_turns, context.reversed ? 1 : 0});
     context.reversed = !context.reversed;  // The second pass walks back.
@@ -120,6 +126,16 @@ class Passes {
            std::ranges::all_of(finish_.stores, [](const Store& store) { return store.strides.empty(); });
   }
 
+  /// Whether a value of the finisher depends on what that overwrites. Launched in halves, a block might come too late.
+  [[nodiscard]] bool follows_update(Register value) const {
+    const Program& program = finish_.program;
+    const std::vector<bool> needed = program.needed_for({value});
+    for (int i = 0; i < length(program.loads); ++i) {
+      if (needed[program.first_load() + i] && store_of(finish_, program.loads[i].buffer) >= 0) return true;
+    }
+    return false;
+  }
+
   /// Where the first pass has the values of one of the second's loads: among its loads, then its stores. Or -1.
   [[nodiscard]] int kept_source(const Access& load) const {
     const DType dtype = context_.plan.dtype(load);
@@ -159,9 +175,9 @@ class Passes {
       Strips strips{.across = across,
                     .column_blocks = ceil_div(vectors, across),
                     .chunks = ceil_div(rows(reduce_.shape), kResidentThreads / across * unroll())};
-      strips.row_blocks =
-          std::min({strips.chunks, context_.hardware.multiprocessors / strips.column_blocks, context_.max_parts});
-      if (strips.row_blocks == 0) continue;
+      const int blocks = context_.hardware.multiprocessors - kSpareMultiprocessors;
+      strips.row_blocks = std::min({strips.chunks, blocks / strips.column_blocks, context_.max_parts});
+      if (strips.row_blocks <= 0) continue;
       // DRAM prefers long runs, but every block merges all the parts of its columns.
       const double turn = 3.0 * kept_bytes() * kVectorWidth * kResidentThreads * unroll() / kMemoryBytesPerCycle;
       strips.cycles = static_cast<double>(ceil_div(strips.chunks, strips.row_blocks)) * turn *

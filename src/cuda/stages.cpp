@@ -115,11 +115,41 @@ std::vector<Step> join_passes(const Context& context, std::vector<Step> steps) {
   return steps;
 }
 
+/// The convolution alone, which leaves its sums in a buffer. Nothing if that does not help.
+std::optional<Kernel> without_epilogue(Context& context, const Kernel& kernel) {
+  const auto* convolution = std::get_if<Convolution>(&kernel.core);
+  if (convolution == nullptr || !is_half(context.plan.dtype(convolution->products[0].x))) return {};
+  if (is_hopper_conv(context, {&kernel, 1})) return {};
+  Kernel bare{.shape = kernel.shape, .core = kernel.core, .program = {.core_results = 1}, .label = kernel.label};
+  if (!is_hopper_conv(context, {&bare, 1})) return {};
+  bare.stores = {{0, length(context.plan.buffers)}};
+  context.plan.buffers.push_back({.shape = kernel.shape, .bytes = elements(kernel.shape) * size_of(DType::Float32)});
+  context.layouts.emplace_back();
+  return bare;
+}
+
 }  // namespace
+
+void split_epilogues(Context& context) {
+  for (Segment& segment : context.plan.segments) {
+    for (auto step = segment.steps.begin(); step != segment.steps.end(); ++step) {
+      Kernel& kernel = step->front();
+      auto bare = without_epilogue(context, kernel);
+      if (!bare) continue;
+      // The first load takes the register of the core's result.
+      kernel.core = {};
+      kernel.program.core_results = 0;
+      kernel.program.loads.insert(kernel.program.loads.begin(),
+                                  {.buffer = bare->stores[0].buffer, .strides = dense_strides(kernel.shape)});
+      step = segment.steps.insert(step, {*std::move(bare)});
+    }
+  }
+}
 
 void chain_stages(Context& context) {
   for (Segment& segment : context.plan.segments) {
-    segment.steps = join_passes(context, chain_layers(context, cross_gradients(context, std::move(segment.steps))));
+    segment.steps = chain_layers(context, cross_gradients(context, std::move(segment.steps)));
+    if (!context.shares_gpu) segment.steps = join_passes(context, std::move(segment.steps));
   }
 }
 

@@ -26,6 +26,12 @@ bool has_large_core(const Plan& plan, const Kernel& kernel) {
          (is_contraction(kernel) && kernel.real == DType::Float64);
 }
 
+/// Its rows and columns must then be the mask's.
+bool loads_bits(const Plan& plan, const Kernel& kernel) {
+  return std::ranges::any_of(kernel.program.loads,
+                             [&](const Access& load) { return plan.buffers[load.buffer].is_bits; });
+}
+
 struct Columns {
   int split = 0;
   int width = 1;
@@ -35,7 +41,7 @@ Columns choose_columns(const Context& context, const Kernel& kernel) {
   const int rank = length(kernel.shape);
   const auto fills_vectors = [&](int split) { return product(kernel.shape, split, rank) % kVectorWidth == 0; };
   int split = kernel.reductions.empty() ? rank - 1 : kernel.reduced.end;
-  if (kernel.reductions.empty() && !kernel.has_core()) {
+  if (kernel.reductions.empty() && !kernel.has_core() && !loads_bits(context.plan, kernel)) {
     // Odd channels: more axes may still add up to whole vectors.
     int wider = split;
     while (wider > 0 && !fills_vectors(wider)) --wider;
@@ -199,7 +205,7 @@ bool streams_channel_bytes(const Context& context, const Kernel& kernel) {
 
 void follow_stores(const Plan& plan, Kernel& kernel) {
   const int rank = length(kernel.shape);
-  if (kernel.has_core() || merges_parts(plan, kernel)) return;
+  if (kernel.has_core() || merges_parts(plan, kernel) || loads_bits(plan, kernel)) return;
   if (!kernel.reductions.empty() && kernel.reduced != AxisRange{0, rank - 1}) return;
   const auto strided = std::ranges::find_if(kernel.stores, [](const Store& store) { return !store.strides.empty(); });
   if (strided == kernel.stores.end()) return;

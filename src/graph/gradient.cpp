@@ -81,15 +81,16 @@ Gradients operand_gradients(Tensor y, Tensor g) {
 /// One reverse sweep. It builds every operand's gradient; those that nobody uses are dropped as dead nodes.
 class Sweep {
  public:
-  explicit Sweep(Tensor request) : totals_(request.graph->size()) {
+  explicit Sweep(Tensor request) {
     Graph& graph = *request.graph;
     for (int i = 1; i < length(request->args); i += 2) accumulate(request.arg(i), request.arg(i + 1));
-    for (NodeId id = request.id; id >= 0; --id) {
+    // Operands come before their users, so what the loop adds to the map is still ahead of it.
+    for (const auto& [id, total] : totals_) {
       const Tensor y{&graph, id};
-      if (!totals_[id] || y->args.empty()) continue;
+      if (y->args.empty()) continue;
       graph.set_label(y->label);
       // A gradient passes a cast unrounded, so that fp32 weights get their gradients in full.
-      const Tensor g = y->op == Op::Cast ? totals_[id] : retype(totals_[id], arithmetic(y->dtype));
+      const Tensor g = y->op == Op::Cast ? total : retype(total, arithmetic(y->dtype));
       if (y->op == Op::Second) {
         const Tensor x = y.arg(0).arg(0);
         accumulate(x, (x - y.arg(0)) * (g * (2 / static_cast<double>(rows(x->shape)))));
@@ -101,30 +102,35 @@ class Sweep {
   }
 
   [[nodiscard]] Tensor gradient(Tensor x) const {
-    const Tensor total = x.id < length(totals_) ? totals_[x.id] : Tensor{};
-    if (!total) return x.graph->constant(0, arithmetic(x->dtype), x->shape);
+    if (!totals_.contains(x.id)) return x.graph->constant(0, arithmetic(x->dtype), x->shape);
+    const Tensor total = totals_.at(x.id);
     x.graph->set_label(total->label);
     return retype(total, arithmetic(x->dtype));
   }
 
  private:
   void accumulate(Tensor x, Tensor g) {
-    if (g && is_float(x->dtype)) totals_[x.id] = totals_[x.id] ? totals_[x.id] + g : g;
+    if (!g || !is_float(x->dtype)) return;
+    Tensor& total = totals_[x.id];
+    total = total ? total + g : g;
   }
 
-  std::vector<Tensor> totals_;
+  std::map<NodeId, Tensor, std::greater<>> totals_;
 };
 
 }  // namespace
 
 Graph differentiate(const Graph& graph) {
   std::map<std::vector<NodeId>, Sweep> sweeps;
-  return Rewriter::apply(graph, [&](Rewriter& rewriter, const Node& node) -> Tensor {
+  const auto expand = [&](Rewriter& rewriter, const Node& node) -> Tensor {
     if (node.op != Op::Gradient) return {};
     const Tensor request = rewriter.copy(node);
     const std::vector<NodeId> seeds(node.args.begin() + 1, node.args.end());
     return sweeps.try_emplace(seeds, request).first->second.gradient(request.arg(0));
-  });
+  };
+  // A first derivative takes a few ops for each. Nested ones multiply, and would fill the memory.
+  constexpr int kOpsEach = 16;
+  return Rewriter::apply(graph, expand, Graph::kMaxOps + kOpsEach * graph.size());
 }
 
 }  // namespace spotweld

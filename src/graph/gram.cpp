@@ -1,5 +1,6 @@
 #include "graph/gram.hpp"
 
+#include "graph/balance.hpp"
 #include "graph/norm.hpp"
 
 namespace spotweld {
@@ -25,7 +26,7 @@ struct Algebra {
   Tensor spread;  ///< The covariance of a, times w.
 };
 
-Tensor scaled_weights(Tensor norm, const Algebra& algebra) { return cast(algebra.w * affine(norm).scale, norm->dtype); }
+Tensor scaled_weights(Tensor norm, const Algebra& algebra) { return algebra.w * affine(norm).scale; }
 
 }  // namespace
 
@@ -47,12 +48,19 @@ Tensor lower_gram_norm(Tensor norm) {
   return pointwise(Op::Fma, {conv(norm.arg(0), norm.arg(5)), scale, shift}, norm->dtype);
 }
 
-Tensor fold_gram_norm(Tensor norm) {
-  const Algebra algebra(norm.arg(0), norm.arg(5));
-  const Tensor weights = scaled_weights(norm, algebra);
-  // From the rounded weights, so that the output's mean is still the bias.
-  const Tensor shift = norm.arg(2) - sum_rows(weights * column(algebra.center));
-  return pointwise(Op::Add, {dgrad(norm.arg(0), weights, {}, norm->shape), shift}, norm->dtype);
+Tensor add_gram_norms(Tensor first, Tensor second, DType dtype) {
+  const auto algebra_of = [](Tensor norm) { return Algebra(norm.arg(0), norm.arg(5)); };
+  const auto filter_of = [&](Tensor norm) { return Balance::Filter{scaled_weights(norm, algebra_of(norm)), 1}; };
+  const Balance balance({filter_of(first), filter_of(second)}, first->dtype);
+  const auto product = [&](Tensor norm) {
+    return dgrad(norm.arg(0), balance.operand(filter_of(norm)), {}, norm->shape);
+  };
+  // From the rounded weights, so that each norm's mean is still its bias.
+  const auto shift = [&](Tensor norm) {
+    return norm.arg(2) - sum_rows(balance.rounded(filter_of(norm)) * column(algebra_of(norm).center));
+  };
+  const Tensor first_shift = shift(first);
+  return balance.sum({product(first), product(second)}, first_shift + shift(second), dtype);
 }
 
 std::vector<Tensor> gram_norm_gradients(Tensor norm, Tensor g) {
@@ -69,20 +77,20 @@ std::vector<Tensor> gram_norm_gradients(Tensor norm, Tensor g) {
   const Tensor dw = column(scale) * (flip(cross) - column(dbias) * center) + column(slope) * flip(spread);
 
   // da = g @ from_g + a @ from_a + offset. The offset comes from the rounded matrices, so that da sums to zero.
-  const Tensor from_g = scaled_weights(norm, algebra);
-  const Tensor offset_g = sum(from_g * dbias, {1, 2}) * -per_row;
   const Tensor filter = retype(reshape(norm.arg(5), dw->shape), w->dtype);
-  const Tensor exact = wgrad(filter * column(slope), filter, {}, {w->shape[0], w->shape[0]}) * per_row;
-  Tensor from_a = cast(exact, a->dtype);
-  std::vector<Tensor> products{conv(g, from_g), dgrad(a, from_a, {}, a->shape)};
+  const Balance::Filter from_g{scaled_weights(norm, algebra), 0};
+  const Balance::Filter from_a{wgrad(filter * column(slope), filter, {}, {w->shape[0], w->shape[0]}) * per_row, 1};
+  const Balance balance({from_g, from_a}, a->dtype);
+  const Tensor offset_g = sum(balance.rounded(from_g) * dbias, {1, 2}) * -per_row;
+  std::vector<Tensor> products{conv(g, balance.operand(from_g)), dgrad(a, balance.operand(from_a), {}, a->shape)};
+  Tensor rounded = balance.rounded(from_a);
   if (is_half(a->dtype)) {
     // Its terms cancel where w is blind to most of a, so it takes two 16-bit operands.
-    const Tensor rest = cast(exact - from_a, a->dtype);
-    products.push_back(dgrad(a, rest, {}, a->shape));
-    from_a = pointwise(Op::Add, {from_a, rest}, exact->dtype);
+    const Balance::Filter rest{from_a.exact - rounded, 1};
+    products.push_back(dgrad(a, balance.operand(rest), {}, a->shape));
+    rounded = pointwise(Op::Add, {rounded, balance.rounded(rest)}, w->dtype);
   }
-  const Tensor offset = offset_g - sum_rows(from_a * column(center));
-  const Tensor da = pointwise(Op::Add, {join(products), offset}, a->dtype);
+  const Tensor da = balance.sum(products, offset_g - sum_rows(rounded * column(center)), a->dtype);
   return {da, dgain, dbias, {}, {}, reshape(dw, norm.arg(5)->shape)};
 }
 

@@ -15,8 +15,8 @@ Tensor gram_norm(Tensor a, Tensor w, Tensor gain, Tensor bias, double eps);
 
 /// The norm as the product's epilogue.
 Tensor lower_gram_norm(Tensor norm);
-/// The norm folded into the weights, so that the product can share an accumulator with another.
-Tensor fold_gram_norm(Tensor norm);
+/// The sum of two, each folded into its weights, so that their products share an accumulator.
+Tensor add_gram_norms(Tensor first, Tensor second, DType dtype);
 /// One for each operand.
 std::vector<Tensor> gram_norm_gradients(Tensor norm, Tensor g);
 

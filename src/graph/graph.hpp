@@ -128,6 +128,9 @@ class Graph {
   /// Writes `value` over `input` in segment 0, as for a running statistic.
   void update(Tensor input, Tensor value);
 
+  /// The caller may overwrite this input or output after segment 0, so segment 1 gets its own copy of what it needs.
+  void mark_fleeting(const std::string& name) { fleeting_.insert(name); }
+
   /// Appends a node, or returns its equal. The ops in ops.hpp check their operands and then call this.
   Tensor add(Op op, const std::vector<Tensor>& args, const Shape& shape, DType dtype, Attribute attribute = {});
 
@@ -139,6 +142,7 @@ class Graph {
   [[nodiscard]] const std::vector<NodeId>& inputs() const { return inputs_; }
   [[nodiscard]] const std::vector<NodeId>& scalars() const { return scalars_; }
   [[nodiscard]] const std::vector<Output>& outputs() const { return outputs_; }
+  [[nodiscard]] const std::set<std::string>& fleeting() const { return fleeting_; }
 
  private:
   void claim(const std::string& name);
@@ -151,6 +155,7 @@ class Graph {
   std::vector<NodeId> scalars_;
   std::vector<Output> outputs_;
   std::set<std::string> names_;
+  std::set<std::string> fleeting_;
   std::set<NodeId> updated_;
   std::string label_;
 };

@@ -22,8 +22,8 @@ Tensor widened(Tensor vector, Tensor x, double otherwise = 0) {
   return vector ? retype(vector, dtype) : x.graph->constant(otherwise, dtype, {channels(x->shape)});
 }
 
-Tensor apply(Tensor x, const Affine& affine) {
-  return pointwise(Op::Fma, {x, affine.scale, affine.shift}, arithmetic(x->dtype));
+Tensor apply(Tensor x, const Affine& affine, std::optional<DType> dtype = {}) {
+  return pointwise(Op::Fma, {x, affine.scale, affine.shift}, dtype.value_or(arithmetic(x->dtype)));
 }
 
 }  // namespace
@@ -44,10 +44,10 @@ Normalized batch_norm(Tensor x, Tensor gain, Tensor bias, double eps) {
   return {x.graph->add(Op::BatchNorm, args, x->shape, x->dtype, to_number(eps)), batch};
 }
 
-Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, double eps) {
+Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, double eps, std::optional<DType> dtype) {
   check_operands("frozen_norm", x, {gain, bias, statistics.mean, statistics.variance});
   const Moments wide{widened(statistics.mean, x), widened(statistics.variance, x)};
-  return apply(x, affine(widened(gain, x, 1), widened(bias, x), wide, eps));
+  return apply(x, affine(widened(gain, x, 1), widened(bias, x), wide, eps), dtype);
 }
 
 Tensor lower_batch_norm(Tensor norm) { return apply(norm.arg(0), affine(norm)); }

@@ -103,6 +103,8 @@ Tensor broadcast_to(Tensor x, const Shape& shape) {
   return gather(x, shape, map);
 }
 
+Tensor stored(Tensor x) { return x.graph->add(Op::Gather, {x}, x->shape, x->dtype, identity_map(x.rank())); }
+
 Tensor gradient(Tensor x, const std::vector<Tensor>& outputs, const std::vector<Tensor>& seeds) {
   check(is_float(x->dtype), "gradient: expected a floating type, got {}", name(x->dtype));
   check(outputs.size() == seeds.size(), "gradient: got {} outputs but {} seeds", outputs.size(), seeds.size());

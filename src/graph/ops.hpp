@@ -45,6 +45,8 @@ Tensor transpose(Tensor x, const std::vector<int>& axes);
 /// Adds zeros, or cuts elements off where an amount is negative.
 Tensor pad(Tensor x, const Shape& before, const Shape& after);
 Tensor broadcast_to(Tensor x, const Shape& shape);
+/// The same value, read from memory. It is then rounded for all its users, and never computed twice.
+Tensor stored(Tensor x);
 
 // Reductions of floating types give fp32 (fp64 for fp64). The sum of integers is int64, and their extremes keep their
 // type; the absolute maximum of int8 is int32.
@@ -111,8 +113,8 @@ struct Synchronized {
 /// the order of these calls and backward in the reverse, whatever their shapes.
 Synchronized sync_norm(Tensor x, Tensor gain, Tensor bias, double eps, const Peers& peers);
 
-/// A norm whose statistics are given: eval mode, or frozen.
-Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, double eps);
+/// A norm whose statistics are given: eval mode, or frozen. By default the result has the type of `x`.
+Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, double eps, std::optional<DType> dtype = {});
 
 /// The gradient for `x`, given the gradient `seeds[i]` of each `outputs[i]`. It has the shape and the type of `x`
 /// (fp32 for FP8). The planner expands it, once its rewrites have seen the forward graph.

@@ -25,9 +25,6 @@ Tensor primitive(Op op, Tensor x, const Axes& axes, bool keep = false) {
   return x.graph->add(op, {x}, reduced_shape(x->shape, axes, keep), dtype, axes);
 }
 
-/// The same value, read from memory. It is then rounded for all its users, and never computed twice.
-Tensor pinned(Tensor x) { return x.graph->add(Op::Gather, {x}, x->shape, x->dtype, identity_map(x.rank())); }
-
 }  // namespace
 
 Tensor reduce(Reduce kind, Tensor x, Axes axes) {
@@ -70,7 +67,7 @@ Tensor reduction_gradient(Tensor y, Tensor g) {
   const Axes& axes = y->as<Axes>();
   const Shape kept = reduced_shape(x->shape, axes, true);
   if (y->op == Op::Sum) return broadcast_to(reshape(retype(g, arithmetic(x->dtype)), kept), x->shape);
-  const Tensor chosen = pointwise(Op::Equal, {pinned(x), reshape(y, kept)}, y->dtype);
+  const Tensor chosen = pointwise(Op::Equal, {stored(x), reshape(y, kept)}, y->dtype);
   return pointwise(Op::Mul, {reshape(g, kept) / primitive(Op::Sum, chosen, axes, true), chosen}, arithmetic(x->dtype));
 }
 

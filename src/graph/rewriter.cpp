@@ -22,8 +22,8 @@ Tensor Rewriter::copy(const Node& node) {
   return result_.add(node.op, args, node.shape, node.dtype, node.attribute);
 }
 
-Graph Rewriter::apply(const Graph& source, const Rule& rule) {
-  Rewriter rewriter(source);
+Graph Rewriter::apply(const Graph& source, const Rule& rule, int max_ops) {
+  Rewriter rewriter(source, max_ops);
   Graph& result = rewriter.result_;
   for (NodeId id = 0; id < source.size(); ++id) {
     const Node& node = source[id];
@@ -48,6 +48,7 @@ Graph Rewriter::apply(const Graph& source, const Rule& rule) {
       result.output(output.name, rewriter(output.value), output.segment, output.strides);
     }
   }
+  for (const std::string& name : source.fleeting()) result.mark_fleeting(name);
   return std::move(result);
 }
 

@@ -17,7 +17,7 @@ class Rewriter {
   /// Returns the node's replacement in the new graph, or a null tensor to keep it.
   using Rule = std::function<Tensor(Rewriter&, const Node&)>;
 
-  static Graph apply(const Graph& source, const Rule& rule);
+  static Graph apply(const Graph& source, const Rule& rule, int max_ops = std::numeric_limits<int>::max());
 
   /// The source's nodes, for matching.
   const Node& operator[](NodeId id) const { return source_[id]; }
@@ -28,12 +28,13 @@ class Rewriter {
   Tensor copy(const Node& node);
 
  private:
-  explicit Rewriter(const Graph& source) : source_(source), uses_(count_uses(source)), copies_(source.size()) {}
+  Rewriter(const Graph& source, int max_ops)
+      : source_(source), uses_(count_uses(source)), copies_(source.size()), result_(max_ops) {}
 
   const Graph& source_;
   std::vector<int> uses_;
   std::vector<Tensor> copies_;
-  Graph result_{std::numeric_limits<int>::max()};
+  Graph result_;
 };
 
 }  // namespace spotweld

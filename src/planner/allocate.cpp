@@ -87,7 +87,8 @@ void allocate(Plan& plan) {
   std::array<std::vector<std::vector<BufferId>>, 2> timelines;
   for (int segment = 0; segment < length(plan.segments); ++segment) {
     for (const Step& step : plan.segments[segment].steps) {
-      std::erase_if(timelines[segment].emplace_back(touches(step)), [&](BufferId id) { return id < plan.externals; });
+      std::erase_if(timelines[segment].emplace_back(touches(step)),
+                    [&](BufferId id) { return id < plan.externals || plan.buffers[id].is_borrowed; });
     }
   }
 
@@ -97,7 +98,6 @@ void allocate(Plan& plan) {
   }
   // In the order of their making, so that the space not yet written and the space done with are each in one piece.
   std::vector<bool> is_saved(plan.buffers.size());
-  plan.saved_bytes = 0;
   for (const auto& buffers : timelines[0]) {
     for (const BufferId id : buffers) {
       if (!in_backward[id] || is_saved[id]) continue;

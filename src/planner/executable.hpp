@@ -3,11 +3,13 @@
 #include <cstddef>
 #include <functional>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "planner/plan.hpp"
+#include "planner/prune.hpp"
 
 namespace spotweld {
 
@@ -42,6 +44,9 @@ class Executable {
   [[nodiscard]] virtual std::string step_name(int segment, int step) const = 0;
   /// For each GPU kernel, a thread's bytes of stack and spills.
   [[nodiscard]] virtual std::map<std::string, int> local_bytes() const { return {}; }
+
+  /// Part of the backward segment, for the saved block that this one's forward leaves.
+  [[nodiscard]] virtual std::unique_ptr<Executable> pruned(const Pruning& pruning) const = 0;
 
   /// Checks the pointers and the scalars, then runs a segment. On a GPU it only queues the work on `stream`.
   void run(int segment, const Memory& memory, void* stream) const;

@@ -84,12 +84,15 @@ class Partitioner {
     int home = -1;               ///< The first group that computes the node.
     int last_reader = -1;        ///< The last group that has it, element for element.
     std::optional<Access> view;  ///< Where it is in memory.
+    std::optional<Access> lost;  ///< Where it was in forward, if backward may not read it there.
+    int forward_reader = -1;     ///< The last group of forward that has such a value.
     std::vector<Destination> outputs;
   };
 
   void place_segment() {
     std::vector<std::pair<NodeId, Destination>> waiting;
     const std::vector<NodeId> ids = needed();
+    if (segment_ > 0) forget_fleeting_memory();
     forget_cheap_values(ids);
     for (const NodeId id : ids) {
       if (!std::exchange(states_[id].visited, true)) visit(id);
@@ -103,6 +106,26 @@ class Partitioner {
       }
     }
     for (const auto& [id, output] : waiting) write(id, output);
+  }
+
+  void forget_fleeting_memory() {
+    for (State& state : states_) {
+      if (!state.view || !graph_.fleeting().contains(plan_.buffers[state.view->buffer].name)) continue;
+      state.lost = std::exchange(state.view, std::nullopt);
+      state.forward_reader = state.last_reader;
+    }
+  }
+
+  /// The group that has a value for backward to save, or -1. Forward gets a kernel for a lost one if it has none.
+  int keeper(NodeId id) {
+    State& state = states_[id];
+    if (state.home >= 0 || !state.lost) return state.home;
+    if (state.forward_reader < 0 || is_full(groups_[state.forward_reader])) {
+      state.forward_reader = add_group(graph_[id]);
+      groups_.back().segment = 0;
+      groups_.back().body.loads[id] = *state.lost;
+    }
+    return state.forward_reader;
   }
 
   /// An earlier segment's value that is one op away from a tensor which this one reads anyway, such as a norm's result,
@@ -298,8 +321,9 @@ class Partitioner {
   /// Writes a node to a new dense buffer.
   Access store(NodeId id) {
     const Node& node = graph_[id];
-    const int group = states_[id].home >= 0 ? states_[id].home : place(id);
-    const Access access{.buffer = add_buffer(node.shape, node.dtype, group), .strides = dense_strides(node.shape)};
+    const int group = keeper(id) >= 0 ? keeper(id) : place(id);
+    const int writer = states_[id].lost ? -1 : group;  // That group may be newer than those of backward.
+    const Access access{.buffer = add_buffer(node.shape, node.dtype, writer), .strides = dense_strides(node.shape)};
     groups_[group].stores.push_back({id, access.buffer});
     precision_.mark_stored(id);
     states_[id].view = access;
@@ -385,7 +409,9 @@ class Partitioner {
     const Cone behind = walk(id, [&](NodeId node) { return states_[node].home >= 0 || !is_test(node); });
     std::set<int> homes;
     for (const NodeId edge : behind.edge) {
-      if (!states_[edge].is_free) homes.insert(graph_[edge].shape == graph_[id].shape ? states_[edge].home : -1);
+      const State& state = states_[edge];
+      const int holder = state.home < 0 && !state.view ? state.forward_reader : state.home;
+      if (!state.is_free) homes.insert(graph_[edge].shape == graph_[id].shape ? holder : -1);
     }
     const int home = homes.size() == 1 ? *homes.begin() : -1;
     if (home < 0 || groups_[home].segment == segment_ || !behind.cores.empty()) return false;
@@ -422,6 +448,16 @@ class Partitioner {
     return std::ranges::all_of(cone.edge, is_ready) ? last : -1;
   }
 
+  /// A core's sums, or their product with a vector if that has the narrower type, as for a balanced filter.
+  [[nodiscard]] NodeId scaled_down(NodeId core, const Cone& cone) const {
+    const auto user = std::ranges::find_if(cone.inner, [&](NodeId id) {
+      const Node& node = graph_[id];
+      return (node.op == Op::Mul || node.op == Op::Fma) && node.args[0] == core && graph_[core].op == Op::Conv &&
+             is_half(node.dtype) && graph_[core].dtype == DType::Float32 && graph_[node.args.back()].shape.size() == 1;
+    });
+    return user == cone.inner.end() ? core : *user;
+  }
+
   static bool by_channel(AxisRange reduced, const Shape& shape) { return reduced == AxisRange{0, length(shape) - 1}; }
 
   /// Returns a group that has the root's value, and that can reduce it over `reduced`.
@@ -433,7 +469,7 @@ class Partitioner {
       behind = cone(root);
     }
     while (behind.cores.size() > 1) {
-      view(std::ranges::min(behind.cores));
+      view(scaled_down(std::ranges::min(behind.cores), behind));
       behind = cone(root);
     }
     int group = host(behind, node.shape, reduced);

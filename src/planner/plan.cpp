@@ -2,6 +2,16 @@
 
 namespace spotweld {
 
+std::vector<bool> Program::needed_for(const std::vector<Register>& results) const {
+  std::vector<bool> needed(registers());
+  for (const Register result : results) needed[result] = true;
+  for (int i = length(code) - 1; i >= 0; --i) {
+    for (int arg = 0; needed[first_instruction() + i] && arg < arity(code[i].op); ++arg)
+      needed[code[i].args[arg]] = true;
+  }
+  return needed;
+}
+
 std::vector<BufferId> reads(const Kernel& kernel) {
   std::vector<BufferId> buffers;
   for_each_access(kernel, [&](const Access& access) {

@@ -31,7 +31,9 @@ struct Buffer {
   bool partial = false;
   /// Dense by default. An engine that lays an internal buffer out in its own way sets this before `allocate`.
   int64_t bytes = 0;
-  int64_t offset = 0;  ///< Into its block, set by `allocate`.
+  int64_t offset = 0;        ///< Into its block, set by `allocate`.
+  bool is_bits = false;      ///< An engine has packed this condition.
+  bool is_borrowed = false;  ///< It is in another plan's saved block, as that plan has laid it out, and is only read.
 };
 
 /// A coordinate that can miss its source. Where it does not, it adds `stride` times its value to the address.
@@ -84,6 +86,9 @@ struct Program {
   [[nodiscard]] Register first_constant() const { return first_scalar() + length(scalars); }
   [[nodiscard]] Register first_instruction() const { return first_constant() + length(constants); }
   [[nodiscard]] int registers() const { return first_instruction() + length(code); }
+
+  /// For each register, whether one of `results` depends on it.
+  [[nodiscard]] std::vector<bool> needed_for(const std::vector<Register>& results) const;
 };
 
 /// One convolution. With the filter `w` as K,R,S,C, it maps C channels to K, or K to C if it is transposed.
@@ -238,7 +243,7 @@ bool is_dense(const Access& access, const Shape& shape);
 constexpr int kBlockAlignment = 256;
 
 /// Gives each internal buffer its place and offset. Buffers that are never alive together share memory, so a later
-/// segment overwrites the saved block: to run it twice, give the first run a copy.
+/// segment overwrites the saved block: to run it twice, `prune` it.
 void allocate(Plan& plan);
 
 }  // namespace spotweld

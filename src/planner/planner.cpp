@@ -18,14 +18,15 @@ struct Rewrite {
 
 // These change the backward pass too, so they run before differentiation.
 constexpr std::array kEarly{
+    Rewrite{"pool_first", rewrites::pool_first},
+    Rewrite{"narrow_norms", rewrites::narrow_norms},
     Rewrite{"fold_scale", rewrites::fold_scale},
     Rewrite{"gram", rewrites::gram},
-    Rewrite{"pool_first", rewrites::pool_first},
 };
 constexpr std::array kLate{
-    Rewrite{"compact_dgrad", rewrites::compact_dgrad}, Rewrite{"space_to_depth", rewrites::space_to_depth},
-    Rewrite{"swap_filters", rewrites::swap_filters},   Rewrite{"pad_channels", rewrites::pad_channels},
-    Rewrite{"join_products", rewrites::join_products},
+    Rewrite{"compact_dgrad", rewrites::compact_dgrad},   Rewrite{"balance_scale", rewrites::balance_scale},
+    Rewrite{"space_to_depth", rewrites::space_to_depth}, Rewrite{"swap_filters", rewrites::swap_filters},
+    Rewrite{"pad_channels", rewrites::pad_channels},     Rewrite{"join_products", rewrites::join_products},
 };
 
 Graph apply(Graph graph, std::span<const Rewrite> list, const PlannerOptions& options) {

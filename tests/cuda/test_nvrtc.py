@@ -32,7 +32,7 @@ for model in copy.deepcopy(models):
 
 if device == "cpu":  # Kernels can be asked for without a GPU.
     executable = _core.Executable
-    _core.Executable = lambda graph, _, rewrites: executable(graph, "sm_90", rewrites)
+    _core.Executable = lambda graph, _, *more, **options: executable(graph, "sm_90", *more, **options)
 for model in models:
     try:
         model.to(device)(x.to(device))

@@ -7,7 +7,7 @@ import torch
 
 from spotweld import _core
 from support import Case, Value, Window
-from support.layers import bottleneck, conv, norm
+from support.layers import bottleneck, conv, frozen_norm, norm
 
 square = Window.square
 Build = Callable[[Case], Value]
@@ -98,7 +98,43 @@ def rows(table: dict[str, dict[str, Build]], applies: bool) -> list:
 
 
 def test_every_rewrite_has_a_test() -> None:
-    assert set(_core.rewrite_names()) == {*APPLIES, "swap_filters"}  # That one needs 8 bits: see test_products.py.
+    assert set(_core.rewrite_names()) == {*APPLIES, *IN_FP16, "swap_filters"}  # For that one, see test_products.py.
+
+
+def promoted(x: Value, name: str) -> Value:
+    scale, shift = (x.case.buffer(f"{name}.{key}", x.case.randint(x.shape[-1:])) for key in ("scale", "shift"))
+    return x.case.pointwise("fma", x, scale, shift, dtype=torch.float32)
+
+
+def block(case: Case, **options: int) -> Value:
+    return bottleneck("b", case.integers("x", (2, 9, 10, 16)), 8, frozen=True, **options)
+
+
+def first_layer(case: Case) -> Value:
+    return promoted(conv("w", case.integers("x", (2, 9, 10, 8)), 8), "n").relu()
+
+
+# For each rewrite, a graph and whether it applies.
+IN_FP16: dict[str, list[tuple[Build, bool]]] = {
+    "balance_scale": [
+        (lambda c: block(c, filters=16), True),
+        (lambda c: block(c, filters=24, stride=2), True),
+        (lambda c: frozen_norm("n", conv("w", c.integers("x", (2, 9, 10, 8)), 8)).relu(), False),
+    ],
+    "narrow_norms": [
+        (lambda c: conv("v", (h := first_layer(c)).cast(c.dtype), 8, square(3)).cast(torch.float32) + h, True),
+        (lambda c: first_layer(c).max_pool(square(3, 2)), True),
+        (first_layer, False),
+    ],
+}
+
+
+@pytest.mark.parametrize(("rewrite", "build", "applies"), [(r, *row) for r, rows in IN_FP16.items() for row in rows])
+def test_rewrite_in_fp16(rewrite: str, build: Build, applies: bool) -> None:
+    case = Case("cpu", torch.float16)
+    case.train(build(case))
+    before, after = (case.check({rewrite: switch}).steps() for switch in (False, True))
+    assert (before != after) == applies
 
 
 @pytest.mark.parametrize(("rewrite", "build", "applies"), rows(APPLIES, True) + rows(DOES_NOT_APPLY, False))

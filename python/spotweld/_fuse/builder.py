@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from spotweld import _core
+from spotweld import _core, _ranks
 from spotweld._fuse import layout
 from spotweld._fuse.layout import Order, Sizes
 from spotweld._fuse.outline import Outline, outline
@@ -28,7 +28,7 @@ def core_type(dtype: torch.dtype) -> str:
 
 @dataclass(eq=False)
 class Value:
-    """A tensor as PyTorch would have it. The core's tensor has its axes in `order`, and may have a narrower type."""
+    """A tensor as PyTorch would have it. The core's tensor has its axes in `order`."""
 
     shape: Sizes
     strides: Sizes
@@ -37,6 +37,7 @@ class Value:
     register: int | None = None  # Set for an input.
     tensor: _core.Tensor | None = None  # An input has none until an op says in which order it wants the axes.
     order: Order = ()
+    base: Value | None = None  # The one whose memory it shows, if it is a view.
 
     @property
     def is_input(self) -> bool:
@@ -61,8 +62,9 @@ class Builder:
         self.collectives: list[Collective] = []  # Indexed by a norm's tag.
         self._tensors = tensors
         self._outlines: dict[int, Outline] = {}
-        self._given: list[Value] = []  # All that come from outside, whether an op has read them yet or not.
+        self._given: dict[int, Value] = {}  # All that come from outside, whether an op has read them yet or not.
         self._updates: dict[Value, _core.Tensor] = {}
+        self._saved: set[Value] = set()
         self._addresses: Counter[int] = Counter()
         self._updated_addresses: set[int] = set()
         enabled = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
@@ -75,7 +77,7 @@ class Builder:
             leaves = 1 << register if tensor.requires_grad and torch.is_grad_enabled() else 0
             value = Value(tensor.shape or (1,), tensor.strides or (1,), tensor.dtype, leaves, register)
             self.values[register] = value
-            self._given.append(value)
+            self._given[register] = value
             self._addresses[tensor.address] += 1
         return self.values[register]
 
@@ -115,6 +117,14 @@ class Builder:
             leaves |= operand.leaves
         return Value(shape, layout.dense_strides(shape, memory), dtype, leaves, None, tensor, order)
 
+    def save(self, result: Value, *values: Value | None) -> Value:
+        """Notes what PyTorch saves for the gradient of `result`. The user may overwrite any other before backward."""
+        for value in values if result.leaves else ():
+            while value:
+                self._saved.add(value)
+                value = value.base
+        return result
+
     def latest(self, state: Value) -> _core.Tensor:
         """A running statistic, with the updates so far."""
         return _core.cast(self._updates[state], core_type(state.dtype)) if state in self._updates else self.read(state)
@@ -141,12 +151,19 @@ class Builder:
         seeded = [position for position, value in enumerate(values) if value.leaves]
         ends = [tensors[position] for position in seeded]
         seeds = [self.graph.input(f"seed{i}", end.shape, end.dtype) for i, end in zip(seeded, ends, strict=True)]
-        leaves = [value for value in self._given if any(value.leaves & output.leaves for output in values)]
+        leaves = [value for value in self._given.values() if any(value.leaves & output.leaves for output in values)]
         for leaf in leaves:
             assert leaf.tensor is not None
             self._emit(f"gradient{leaf.register}", leaf, _core.gradient(leaf.tensor, ends, seeds), 1)
 
-        executable = _core.Executable(self.graph, str(self.device), rewrites)
+        externals = {f"input{register}": self._given[register] for register in self.inputs}
+        externals |= {f"output{register}": self.values[register] for register in outputs}
+        for name, value in externals.items():
+            if value not in self._saved:
+                self.graph.mark_fleeting(name)
+
+        # Collectives hold some multiprocessors while they wait for other ranks.
+        executable = _core.Executable(self.graph, str(self.device), rewrites, shares_gpu=_ranks.world() is not None)
         position = {register: index for index, register in enumerate(self.inputs)}
         backward = Backward(
             leaves=[position[leaf.register] for leaf in leaves if leaf.register is not None],
@@ -154,8 +171,7 @@ class Builder:
             seeded=seeded,
             reaches=[[bool(leaf.leaves & values[i].leaves) for i in seeded] for leaf in leaves],
         )
-        names = [f"input{register}" for register in self.inputs] + [f"output{register}" for register in outputs]
-        names += [f"seed{i}" for i in seeded] + [f"gradient{leaf.register}" for leaf in leaves]
+        names = [*externals, *(f"seed{i}" for i in seeded), *(f"gradient{leaf.register}" for leaf in leaves)]
         inputs = [self._outlines[register] for register in self.inputs]
         states = sorted(position[state.register] for state in self._updates if state.register is not None)
         specs = [self._spec(value) for value in values]

@@ -49,10 +49,10 @@ def dense_strides(shape: Sizes, order: Order) -> Sizes:
 @remembered
 def is_channels_last(shape: Sizes, strides: Sizes) -> bool:
     """Whether PyTorch takes an image for channels-last, and so makes the next result channels-last too."""
-    if len(shape) != 4 or strides[1] == 0:
+    if len(shape) not in (4, 5) or strides[1] == 0:
         return False
     least = strides[1]
-    for axis in (1, 3, 2, 0):
+    for axis in reversed(channels_last(len(shape))):
         if strides[axis] < least or (axis == 0 and least == strides[1]):
             return False
         least = strides[axis] * shape[axis]

@@ -42,16 +42,15 @@ def lower(
     """Raises a `Refusal` if the op at `start` stays in PyTorch. `worth_fusing` says how many of some ops to take."""
     device = _device(tensors[program.ops[start].reads[0]])
     end = min(_end(program, start), overlap.next_cut(program, start, tensors))
-    while True:  # Each round shortens the stretch, which changes its outputs, and so which poles matter.
+    builder, stop = _build(program, start, end, tensors, device)
+    while (end := start + worth_fusing(program.ops[start:stop], builder)) < stop:
         builder, stop = _build(program, start, end, tensors, device)
-        outputs = [i for i, value in builder.values.items() if not value.is_input and program.last_use[i] >= stop]
-        pole = ops.first_avoidable_pole(program, start, stop, builder, outputs)
-        end = start + worth_fusing(program.ops[start:stop], builder) if pole is None else max(pole, start + 1)
-        if pole is None and end == stop:
-            break
 
+    outputs = [i for i, value in builder.values.items() if not value.is_input and program.last_use[i] >= stop]
     if not outputs:
         raise Refusal("its result is not used")
+    if not _core.nvrtc_knows(str(device)):
+        raise Refusal("this GPU is newer than NVRTC")
     plan = builder.finish(outputs, rewrites)
     return Stretch(stop, builder.inputs, outputs, plan)
 

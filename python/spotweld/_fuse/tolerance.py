@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 SLACK = 4  # How many times PyTorch's own rounding error a plan's may be.
+_FEW_VALUES = 8  # Of a channel, to tell its spread.
 
 
 class Trial(NamedTuple):
@@ -44,15 +45,30 @@ def agree(got: object, want: object) -> bool:
 
 def wrong_value(values: Iterable[Trial], eps: float) -> str | None:
     """Describes the first of which any element is too far off."""
-    return next(filter(None, (_fault(value, _largest, eps**0.5 * _size(value.exact)) for value in values)), None)
+    return next(filter(None, (_fault(value, _largest, _value_floor(value, eps)) for value in values)), None)
+
+
+def _value_floor(trial: Trial, eps: float) -> float:
+    """A result of a wider type may have a mean whose digits the narrowest one lacks. Only its spread came that way."""
+    size = _size(trial.exact)
+    if not size or trial.exact.dim() < 2 or torch.finfo(trial.theirs.dtype).eps >= eps:
+        return float(eps**0.5 * size)
+    channels = trial.exact.nan_to_num(0, 0, 0).movedim(1 if trial.exact.dim() > 3 else -1, 0).flatten(1)
+    spread = _rms(channels - channels.mean(1, keepdim=True)) if channels.shape[1] >= _FEW_VALUES else size
+    return float(eps**0.5 * spread + torch.finfo(trial.theirs.dtype).eps ** 0.5 * size)
 
 
 def wrong_gradient(of_weights: Collection[Trial], of_inputs: Collection[Trial], eps: float) -> str | None:
     """Likewise, but as a whole and more loosely: one ReLU that rounds the other way moves some elements very far."""
     # Some weights, such as a bias before a norm, have no gradient but for rounding, whose size only the others tell.
     noise = eps**0.5 * statistics.median([_size(trial.exact) for trial in of_weights] or [0])
-    floors = [(trial, noise) for trial in of_weights] + [(trial, 0) for trial in of_inputs]
+    floors = [(trial, noise * _is_noise(trial)) for trial in of_weights] + [(trial, 0) for trial in of_inputs]
     return next(filter(None, (_fault(t, _rms, eps**0.25 * _size(t.exact) + floor) for t, floor in floors)), None)
+
+
+def _is_noise(trial: Trial) -> bool:
+    """Otherwise PyTorch has some digits of it, however small it is. In fp64 there is nothing to tell by."""
+    return trial.theirs.dtype == torch.float64 or 8 * _rms(_error(trial.theirs, trial.exact)) >= _size(trial.exact)
 
 
 def _fault(trial: Trial, measure: Callable[[Tensor], float], floor: float) -> str | None:

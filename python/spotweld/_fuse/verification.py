@@ -7,10 +7,10 @@ say where. Instead each program is compared with its forward, and each plan with
 from __future__ import annotations
 
 import copy
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +29,8 @@ from spotweld._fuse.report import module_name
 from spotweld._fuse.tolerance import Trial
 
 _ATTEMPTS = 3  # A gradient must be wrong on the data and on each nudged copy of it.
+_LOSS_SCALES = (2**16, 2**12, 2**8)
+_HEADROOM = 16
 
 
 def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> None:
@@ -86,18 +88,18 @@ class _Verifier(Observer):
         leaves = {register: x.detach().requires_grad_(x.requires_grad) for register, x in inputs.items()}
         given, eps = list(map(leaves.get, range(len(values)))), tolerance.narrowest_eps(inputs.values())
 
+        scale = _loss_scale(ops, given, stretch.outputs) if eps == torch.finfo(torch.float16).eps else 1
+
         # In a small tensor, one ReLU that rounds the other way looks like a wrong gradient. But it does not recur.
         first, passed = None, False
         # The runs may make collectives, so every rank must make as many, whatever it finds.
-        world = _ranks.world()
-        is_alone = world is None or world.size() == 1
         for attempt in range(_ATTEMPTS):
             given = _nudged(given, eps**0.5, attempt) if attempt else given
             runs = (
-                _run_both_ways(functools.partial(_in_plan, stretch), copy_tensors(given), stretch.outputs),
-                _run_both_ways(functools.partial(_in_pytorch, ops), copy_tensors(given), stretch.outputs),
+                _run_both_ways(partial(_in_plan, stretch), copy_tensors(given), stretch.outputs, scale),
+                _run_both_ways(partial(_in_pytorch, ops), copy_tensors(given), stretch.outputs, scale),
                 _run_both_ways(
-                    functools.partial(_in_pytorch, ops), list(map(_widen, copy_tensors(given))), stretch.outputs
+                    partial(_in_pytorch, ops), list(map(_widen, copy_tensors(given))), stretch.outputs, scale
                 ),
             )
             if passed:
@@ -113,9 +115,26 @@ class _Verifier(Observer):
             of_weights = [gradients.pop(i) for i in list(gradients) if i in weights]
             fault = tolerance.wrong_gradient(of_weights, gradients.values(), eps)
             first, passed = first or fault, not fault
-            if passed and is_alone:
+            if passed and _is_alone():
                 break
         return None if passed else first
+
+
+def _is_alone() -> bool:
+    world = _ranks.world()
+    return world is None or world.size() == 1
+
+
+def _loss_scale(ops: list[Op], registers: list[Any], outputs: list[int]) -> float:
+    """Well below the largest that PyTorch bears. Without one, its small gradients are as wrong in fp16 as any."""
+    chosen = None
+    for scale in _LOSS_SCALES:
+        found = _run_both_ways(partial(_in_pytorch, ops), copy_tensors(registers), outputs, scale).gradients
+        if chosen is None and all(gradient.isfinite().all() for gradient in found.values()):
+            chosen = scale
+        if chosen and _is_alone():
+            break
+    return (chosen or _HEADROOM) / _HEADROOM
 
 
 def _plain_copy(model: nn.Module) -> nn.Module:
@@ -123,7 +142,7 @@ def _plain_copy(model: nn.Module) -> nn.Module:
     twin = unfuse(copy_module(model))
     for module in twin.modules():
         if calls.norm_layer(module) is calls.sync_norm_layer and "forward" not in vars(module):
-            vars(module)["forward"] = functools.partial(calls.sync_norm_layer, module)
+            vars(module)["forward"] = partial(calls.sync_norm_layer, module)
     return twin
 
 
@@ -158,7 +177,9 @@ def _widen(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def _run_both_ways(run: Callable[[list[Any]], None], registers: list[Any], outputs: list[int]) -> _Results:
+def _run_both_ways(
+    run: Callable[[list[Any]], None], registers: list[Any], outputs: list[int], scale: float
+) -> _Results:
     """Runs forward, and backward from gradients that depend only on the outputs' shapes."""
     inputs = [i for i, value in enumerate(registers) if value is not None]
     leaves = {i: registers[i] for i in inputs if registers[i].requires_grad}
@@ -166,7 +187,7 @@ def _run_both_ways(run: Callable[[list[Any]], None], registers: list[Any], outpu
     ends = [registers[i] for i in outputs if registers[i].requires_grad]
     generator = torch.Generator().manual_seed(0)
     # Sixteenths are exact in every type, and small enough for fp16's sums.
-    seeds = [(torch.randint(-8, 9, y.shape, generator=generator, device="cpu") / 16).to(y) for y in ends]
+    seeds = [(torch.randint(-8, 9, y.shape, generator=generator, device="cpu") / 16 * scale).to(y) for y in ends]
     found = torch.autograd.grad(ends, list(leaves.values()), seeds, materialize_grads=True) if ends else ()
     values = {i: registers[i].detach() for i in (*outputs, *inputs)}
     return _Results(values, dict(zip(leaves, found, strict=False)))

@@ -113,6 +113,9 @@ struct Sweep {
   int reversed;
 };
 
+/// The first argument of a kernel with a grid barrier. Where its blocks cannot all run at once, it is launched twice.
+enum class Halves : int { kBoth, kBeforeBarrier, kAfterBarrier };
+
 /// How the resident skeleton's blocks cover rows x columns. A block takes every `row_blocks`-th chunk, in *turns*.
 struct Residence {
   Divisor column_blocks;

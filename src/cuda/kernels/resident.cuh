@@ -72,6 +72,7 @@ class Resident {
 
  public:
   struct Arguments {
+    Halves halves;
     Residence residence;
     Sweep merging;
     Reduce reduce;
@@ -97,12 +98,15 @@ class Resident {
   __forceinline__ void run(const Singles&... singles) const {
     await_previous_kernel();
     Results<typename Reduce::Reductions, kWidth> results;
-    reduce(results);
+    if (args_.halves != Halves::kAfterBarrier) reduce(results);
     // These load now: the merging hides that, and after the barrier another block may overwrite a running statistic.
     const Reader<Finish, 1> finish_reader(args_.finish, args_.merging, min(merged_column(), args_.apply.columns - 1));
     Reader<Apply, kWidth> apply_reader(args_.apply, args_.merging, column_);
-    unrolled<Reduce::Reductions::kSize>([&]<int I>() { write_part<I>(get<I>(results)); });
-    sync_grid();
+    if (args_.halves != Halves::kAfterBarrier) {
+      unrolled<Reduce::Reductions::kSize>([&]<int I>() { write_part<I>(get<I>(results)); });
+      if (args_.halves == Halves::kBeforeBarrier) return;
+      sync_grid();
+    }
 
     finish(finish_reader);
     __syncthreads();
@@ -111,9 +115,10 @@ class Resident {
         load_vector(shared_.handed[source(I)] + strip_column(), apply_reader.template column_values<I>());
       }
     });
+    const int kept_turns = args_.halves == Halves::kBoth ? args_.residence.kept_turns : 0;
     int turn = turns_ - 1;
 #pragma unroll 1
-    for (; turn >= args_.residence.kept_turns; --turn) apply<false>(apply_reader, turn);
+    for (; turn >= kept_turns; --turn) apply<false>(apply_reader, turn);
 #pragma unroll 1
     for (; turn >= 0; --turn) apply<true>(apply_reader, turn);
     if (blockIdx.x == gridDim.x - 1 && threadIdx.x == kResidentThreads - 1) (run_single(singles), ...);

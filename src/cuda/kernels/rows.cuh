@@ -73,7 +73,7 @@ class Reader {
     if constexpr (Load::kIsBit) {
       const u32 bits = load_pointer<I>(program_)[Bit::byte_offset(row, column_, program_.rows)].eight;
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] = bits >> i & 1 ? 1 : 0;
+      for (int i = 0; i < kWidth; ++i) values[i] = bits >> (kWidth == 8 ? i : column_ % 8 + i) & 1 ? 1 : 0;
     } else if constexpr (Load::kRoute == Route::kSplitSum) {
       add_splits(load_pointer<I>(program_) + element, values);
     } else if constexpr (Load::kRoute == Route::kSum) {

@@ -13,11 +13,8 @@ Graph fold_scale(const Graph& source, Scope /*scope*/) {
 
     const Tensor x = graph(match->conv).arg(0);
     const Tensor w = graph(match->conv).arg(1);
-    Shape per_filter(w.rank(), 1);
-    per_filter[0] = w->shape[0];
-    // Scale the master weights, so that they are still rounded only once.
-    const bool narrows = w->op == Op::Cast && size_of(w.arg(0)->dtype) > size_of(w->dtype);
-    const Tensor folded = cast((narrows ? w.arg(0) : w) * reshape(scale, per_filter), w->dtype);
+    if (w->dtype == DType::Float16) return {};  // Its range is too small: see balance_scale.
+    const Tensor folded = cast(scale_filter(w, scale), w->dtype);
     Tensor shift = graph(node.args[2]);
     if (match->bias >= 0) shift = graph(match->bias) * scale + shift;
     return pointwise(Op::Add, {conv(x, folded, term->window), shift}, node.dtype);

@@ -22,7 +22,10 @@ constexpr int64_t channel_multiple(DType operand) { return is_quantized(operand)
 
 // Before differentiation.
 
-/// Moves a frozen norm's scale into the convolution's weights, which also takes it out of the backward pass.
+/// Keeps a frozen norm's fp32 activations in 16 bits where they feed only 16-bit contractions and residual adds.
+Graph narrow_norms(const Graph& graph, Scope scope);
+/// Moves a frozen norm's scale into the convolution's weights, which also takes it out of the backward pass. Not in
+/// fp16.
 Graph fold_scale(const Graph& graph, Scope scope);
 /// Turns a 1x1 convolution and the training norm behind it into the composite of graph/gram.hpp.
 Graph gram(const Graph& graph, Scope scope);
@@ -37,6 +40,8 @@ Graph lower(const Graph& graph);
 Graph split_reductions(const Graph& graph);
 /// Computes a strided 1x1 dgrad only at the pixels that receive something; its readers see the zeros between them.
 Graph compact_dgrad(const Graph& graph, Scope scope);
+/// In fp16, folds a frozen norm's scale where that spares a tensor, with the weights brought into range: see `Balance`.
+Graph balance_scale(const Graph& graph, Scope scope);
 /// Packs blocks of pixels into channels, for a convolution that has few of them.
 Graph space_to_depth(const Graph& graph, Scope scope);
 /// Has an 8-bit transposed term read a transposed filter: wgmma wants the channels that it sums to be contiguous.

@@ -42,7 +42,8 @@ class _Compiled(torch.autograd.Function):
             for grad, spec in zip(grads, plan.outputs, strict=True)
         ]
         gradients = _apply("backward", len(plan.backward.leaves), _name(plan), list(ctx.saved_tensors), seeds)
-        return None, None, *plan.backward.reached(grads, gradients)
+        reached = plan.backward.reached([grads[output] is not None for output in plan.backward.seeded])
+        return None, None, *[gradient if keep else None for gradient, keep in zip(gradients, reached, strict=True)]
 
 
 def _forward(plan: Plan, inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -73,7 +74,10 @@ def _trace_forward(name: str, operands: list[Tensor], _states: list[Tensor]) -> 
 
 def _run_backward(name: str, kept: list[Tensor], grads: list[Tensor | None]) -> list[Tensor]:
     saved, *tensors = kept
-    return _plans[name].differentiate([saved if saved.numel() else None, *tensors], grads)
+    plan = _plans[name]
+    found = plan.differentiate([saved if saved.numel() else None, *tensors], grads)
+    # An operator returns tensors only. Nobody reads those of the leaves that no seed reaches.
+    return [_empty(spec, saved) if x is None else x for x, spec in zip(found, plan.backward.gradients, strict=True)]
 
 
 def _trace_backward(name: str, kept: list[Tensor], _grads: list[Tensor | None]) -> list[Tensor]:

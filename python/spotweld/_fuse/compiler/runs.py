@@ -56,7 +56,7 @@ def replace(module: fx.GraphModule, may_fix_sizes: bool) -> None:
     for node in filter(_is_identity, list(module.graph.nodes)):
         node.replace_all_uses_with(node.all_input_nodes[0])
         module.graph.erase_node(node)
-    known = read(module.graph.nodes).keys() - _cut_off(module.graph)
+    known = read(module.graph.nodes)
     # FX's own iterator starts over when it is exhausted, so `groupby` needs a list.
     for rewrites, nodes in groupby(list(module.graph.nodes), lambda n: n.meta[REWRITES] if n in known else None):
         if rewrites is None:
@@ -81,19 +81,6 @@ def _is_identity(node: fx.Node) -> bool:
     call = inspect.signature(function).bind(*node.args, **node.kwargs)
     call.apply_defaults()
     return calls.is_identity(function, call.arguments)
-
-
-def _cut_off(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes that require a gradient but get none. A plan would give them zeros, and zero times infinity is NaN."""
-
-    def requires_grad(node: fx.Node) -> bool:
-        return getattr(node.meta.get(EXAMPLE), "requires_grad", True)
-
-    found: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        if node.users and requires_grad(node) and all(user in found or not requires_grad(user) for user in node.users):
-            found.add(node)
-    return found
 
 
 def _parts(run: _Run) -> Iterator[list[fx.Node]]:

@@ -8,6 +8,5 @@ from spotweld._fuse.ops import activations, arithmetic, contractions, norms, ope
 from spotweld._fuse.ops.aliases import end_without_aliases
 from spotweld._fuse.ops.common import HEAVY, LOWERINGS, work
 from spotweld._fuse.ops.contractions import capability, is_contraction
-from spotweld._fuse.ops.poles import first_avoidable_pole
 
-__all__ = ["HEAVY", "LOWERINGS", "capability", "end_without_aliases", "first_avoidable_pole", "is_contraction", "work"]
+__all__ = ["HEAVY", "LOWERINGS", "capability", "end_without_aliases", "is_contraction", "work"]

@@ -18,21 +18,24 @@ from spotweld._fuse.ops.formats import elementwise_result, working_order
 Formula = Callable[..., _core.Tensor]
 
 
-def _activation(*functions: Callable[..., Any]) -> Callable[[Formula], Formula]:
+def _activation(*functions: Callable[..., Any], saves_result: bool = False) -> Callable[[Formula], Formula]:
+    """For backward, PyTorch saves either the result or the operand."""
+
     def register(formula: Formula) -> Formula:
         for function in functions:
-            lowers(function)(_lowering(formula, function.__name__.endswith("_")))
+            lowers(function)(_lowering(formula, function.__name__.endswith("_"), saves_result))
         return formula
 
     return register
 
 
-def _lowering(formula: Formula, overwrites: bool) -> Callable[..., Value]:
+def _lowering(formula: Formula, overwrites: bool, saves_result: bool) -> Callable[..., Value]:
     def lowering(b: Builder, input: Value, *args: Any, inplace: bool = False, **kwargs: Any) -> Value:
         require_float(input)
-        order = working_order(input)
+        order, in_place = working_order(input), overwrites or inplace
         y = formula(b.graph, b.read(input, order), *args, **kwargs)
-        return elementwise_result(b, y, order, input.dtype, [input], in_place=overwrites or inplace)
+        result = elementwise_result(b, y, order, input.dtype, [input], in_place)
+        return b.save(result, result if saves_result else None if in_place else input)
 
     return lowering
 
@@ -41,9 +44,9 @@ def _table_op(name: str) -> Formula:
     return lambda _, x: _core.pointwise(name, [x])
 
 
-_activation(functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)(_table_op("relu"))
-_activation(torch.sigmoid, torch.sigmoid_, Tensor.sigmoid, Tensor.sigmoid_)(_table_op("sigmoid"))
-_activation(torch.tanh, torch.tanh_, Tensor.tanh, Tensor.tanh_)(_table_op("tanh"))
+_activation(functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_, saves_result=True)(_table_op("relu"))
+_activation(torch.sigmoid, torch.sigmoid_, Tensor.sigmoid, Tensor.sigmoid_, saves_result=True)(_table_op("sigmoid"))
+_activation(torch.tanh, torch.tanh_, Tensor.tanh, Tensor.tanh_, saves_result=True)(_table_op("tanh"))
 _activation(functional.silu)(_table_op("silu"))
 _activation(functional.hardswish)(_table_op("hardswish"))
 
@@ -84,5 +87,9 @@ def relu6(graph: _core.Graph, x: _core.Tensor) -> _core.Tensor:
 
 @_activation(functional.hardsigmoid)
 def hardsigmoid(graph: _core.Graph, x: _core.Tensor) -> _core.Tensor:
-    ramp = _core.pointwise("fma", [x, graph.constant(1 / 6), graph.constant(0.5)])
-    return _flat_beyond(graph, x, ramp, {"less_equal": (-3, 0), "greater_equal": (3, 1)})
+    def apply(op: str, *args: _core.Tensor | float) -> _core.Tensor:
+        return _core.pointwise(op, [arg if isinstance(arg, _core.Tensor) else graph.constant(arg) for arg in args])
+
+    # A NaN passes, but gets no gradient. Neither does anything else through `ceil`.
+    flat = apply("select", apply("less_equal", x, -3), 0, apply("minimum", apply("ceil", x), 1))
+    return apply("select", apply("less", apply("abs", x), 3), apply("fma", x, 1 / 6, 0.5), flat)

@@ -41,16 +41,6 @@ def _read(b: Builder, operand: Operand, shape: Sizes, order: Order) -> _core.Ten
     return _core.reshape(tensor, list(dropwhile(lambda size: size == 1, sizes)) or [1])
 
 
-def _stored_type(b: Builder, dtype: torch.dtype, shape: Sizes, operands: dict[Value, _core.Tensor]) -> str:
-    """Under autocast, fp32 vectors widen an activation. Only the plan's outputs need the wide type."""
-    if b.autocast and dtype == torch.float32:
-        large = {v: t for v, t in operands.items() if v.dtype in FLOATS and (v.shape == shape or len(t.shape) > 1)}
-        narrow = [v for v, t in large.items() if t.dtype == core_type(b.autocast)]
-        if narrow and (len(narrow) == len(large) or any(v.dtype == dtype for v in narrow)):
-            return core_type(b.autocast)
-    return core_type(dtype)
-
-
 def _binary(b: Builder, op: str, x: Operand, y: Operand, in_place: bool = False) -> Value:
     values = [operand for operand in (x, y) if isinstance(operand, Value)]
     require_number(*(operand for operand in (x, y) if not isinstance(operand, Value)))
@@ -65,12 +55,15 @@ def _binary(b: Builder, op: str, x: Operand, y: Operand, in_place: bool = False)
 
     order = working_order(*values)
     tensors = [_read(b, operand, shape, order) for operand in (x, y)]
-    stored = _stored_type(b, dtype, shape, {v: t for v, t in zip((x, y), tensors, strict=True) if isinstance(v, Value)})
     for operand, other in zip((x, y), tensors[::-1], strict=True):
         if op == "add" and isinstance(operand, _Scaled) and (operand.shape, operand.order) == (shape, order):
             op, tensors = "fma", [*operand.factors, other]
-    total = _core.reshape(_core.pointwise(op, tensors, stored), layout.permute(shape, order))
+    total = _core.reshape(_core.pointwise(op, tensors, core_type(dtype)), layout.permute(shape, order))
     result = elementwise_result(b, total, order, dtype, (x, y), in_place)
+    for operand, other in ((x, y), (y, x)) if op in ("mul", "div") else ():
+        is_divisor = op == "div" and operand is y
+        if isinstance(operand, Value) and (is_divisor or (isinstance(other, Value) and other.leaves)):
+            b.save(result, None if in_place and operand is x else operand)
     if op == "mul" and len(shape) > 1:
         for scaled, scale in (tensors, tensors[::-1]):
             if scaled.shape == total.shape and scale.shape == total.shape[-1:]:
@@ -118,7 +111,8 @@ def _unary(b: Builder, op: str, x: Value, in_place: bool = False) -> Value:
     dtype = torch.promote_types(x.dtype, torch.float32) if widened else x.dtype
     order = working_order(x)
     y = _core.pointwise(op, [b.read(x, order)], core_type(dtype))
-    return elementwise_result(b, y, order, dtype, [x], in_place)
+    result = elementwise_result(b, y, order, dtype, [x], in_place)
+    return result if op == "neg" else b.save(result, result)
 
 
 def _function(op: str, *, in_place: bool = False) -> Lowering:

@@ -42,7 +42,9 @@ def _contract(
     if bias is not None:
         require(bias.shape == w.shape[:1], "its bias is not a vector of the output's width")
         y = _core.pointwise("add", [y, b.read(bias)], y.dtype)
-    return b.result(y, orders[0], orders[2], dtype, *operands)
+    result = b.result(y, orders[0], orders[2], dtype, *operands)
+    # Under autocast it is the cast that PyTorch saves.
+    return b.save(result, *[value for value, other in ((x, w), (w, x)) if value.dtype == dtype and other.leaves])
 
 
 @lowers(torch.conv2d, kind=HEAVY)

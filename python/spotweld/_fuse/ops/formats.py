@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from spotweld import _core
-from spotweld._fuse import layout
+from spotweld._fuse import layout, norm
 from spotweld._fuse.builder import Builder, Value
 from spotweld._fuse.layout import Order, Sizes
 from spotweld._fuse.ops.common import require
@@ -26,6 +26,26 @@ def image_format(*images: Value) -> Order:
     """The memory order of a result that follows its operands' format."""
     last = any(layout.is_channels_last(image.shape, image.strides) for image in images)
     return IMAGE if last else layout.row_major(images[0].rank)
+
+
+def norm_strides(device: torch.device, x: Value, vectors: Sequence[Value | None], options: norm.Options) -> Sizes:
+    """Those of a batch norm's result. The backends agree on the usual layouts only."""
+    rows, last = layout.row_major(x.rank), layout.channels_last(x.rank)
+    suggested = last if layout.is_channels_last(x.shape, x.strides) else rows
+    if x.strides == layout.dense_strides(x.shape, rows):
+        return x.strides
+    if device.type == "cpu":
+        dense = (order for order in (rows, last)[: 1 + (x.rank > 3)] if is_dense(x, order))
+        return layout.dense_strides(x.shape, next(dense, suggested))
+    if x.strides == layout.dense_strides(x.shape, suggested) or _norm_in_cudnn(device, x, vectors, options):
+        return layout.dense_strides(x.shape, suggested)
+    return x.strides if is_dense(x, x.memory_order) else layout.dense_strides(x.shape, elementwise_order(x))
+
+
+def _norm_in_cudnn(device: torch.device, x: Value, vectors: Sequence[Value | None], options: norm.Options) -> bool:
+    like = [v and torch.empty((), dtype=v.dtype, device=device).expand(v.shape) for v in (x, *vectors)]
+    backend = torch._C._select_batch_norm_backend(*like, options.training, options.eps)  # type: ignore[attr-defined]
+    return options.group is None and backend.name == "Cudnn"
 
 
 def elementwise_order(*operands: Value | float) -> Order:

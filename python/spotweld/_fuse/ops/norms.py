@@ -15,7 +15,7 @@ from spotweld import _core
 from spotweld._fuse import calls, layout, norm
 from spotweld._fuse.builder import HALVES, Builder, Value, core_type
 from spotweld._fuse.ops.common import HEAVY, lowers, require, require_float
-from spotweld._fuse.ops.formats import IMAGE, elementwise_order, image_format
+from spotweld._fuse.ops.formats import IMAGE, elementwise_order, norm_strides
 from spotweld._fuse.plan import Collective
 from spotweld._fuse.program import is_constant
 
@@ -104,12 +104,11 @@ def normalize(
             _track(b, running_var, variance, correction, momentum)
     else:
         assert running_mean and running_var
-        mean = b.read(running_mean)
-        if weight and weight.leaves:  # Its gradient needs the mean, which a training call may move before backward.
-            mean = _core.pointwise("copy", [mean])
-        y = _core.frozen_norm(x, gain, shift, mean, b.read(running_var), options.eps)
-    memory = order if input.rank == 5 and input.memory_order == order else image_format(input)
-    return b.result(y, order, memory, input.dtype, input, weight, bias)
+        y = _core.frozen_norm(x, gain, shift, b.read(running_mean), b.read(running_var), options.eps)
+    result = b.result(y, order, order, input.dtype, input, weight, bias)
+    result.strides = norm_strides(b.device, input, (weight, bias, running_mean, running_var), options)
+    # The running statistics do not count: a training call may move them before backward.
+    return b.save(result, input, weight)
 
 
 @lowers(functional.batch_norm, kind=HEAVY)
@@ -167,10 +166,10 @@ def frozen_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Valu
     require(all(vector and not vector.leaves for vector in vectors), "its buffers require gradients")
     _per_channel(x, *vectors)
     gain, shift, mean, variance = map(b.read, vectors)
-    # It is written with plain arithmetic, which promotes. Under autocast only the plan's outputs need the wide type.
+    # It is written with plain arithmetic, which promotes.
     dtype = functools.reduce(torch.promote_types, (vector.dtype for vector in vectors), x.dtype)
     tensor = b.read(x, IMAGE)
-    if dtype != x.dtype and not (b.autocast and dtype == torch.float32):
+    if dtype == torch.float64:  # The scale is worked out in the precision of the operand's statistics.
         tensor = _core.cast(tensor, core_type(dtype))
-    y = _core.frozen_norm(tensor, gain, shift, mean, variance, module.eps)
+    y = _core.frozen_norm(tensor, gain, shift, mean, variance, module.eps, core_type(dtype))
     return b.result(y, IMAGE, elementwise_order(x), dtype, x)

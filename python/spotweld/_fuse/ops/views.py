@@ -29,31 +29,34 @@ def pad(b: Builder, input: Value, pad: Sequence[int], mode: str = "constant", va
     return b.result(y, IMAGE, image_format(input), input.dtype, input)
 
 
-def _preview(function: Callable[..., Tensor], x: Value, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """The view of a tensor without memory, for which PyTorch itself checks the arguments and works out the strides."""
+def _preview(
+    function: Callable[..., Tensor], x: Value, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Tensor, Value | None]:
+    """Lets PyTorch check the arguments and find the strides, without memory. Also gives `x`, unless it is copied."""
     require(x.dtype in (*FLOATS, *MASKS), "an operand is neither a floating-point tensor nor a mask")
     options = [*args, *kwargs.values()]
     map_leaves(lambda leaf: require(not isinstance(leaf, (Value, torch.dtype)), "it is not given sizes"), options)
     try:
-        view = function(torch.empty_strided(x.shape, x.strides, device="meta"), *args, **kwargs)
+        source = torch.empty_strided(x.shape, x.strides, device="meta")
+        view = function(source, *args, **kwargs)
     except (IndexError, RuntimeError):
         raise Refusal("PyTorch rejects its operands") from None
     require(view.dim(), "its result has no axes")
-    return view
+    return view, x if view.untyped_storage() is source.untyped_storage() else None
 
 
 def _reshaping(function: Callable[..., Tensor]) -> Lowering:
     """For a function that keeps all elements, in their row-major order."""
 
     def lowering(b: Builder, input: Value, *args: Any, **kwargs: Any) -> Value:
-        view = _preview(function, input, args, kwargs)
+        view, base = _preview(function, input, args, kwargs)
         require(view.numel() == math.prod(input.shape), "it is a slice")
         shape, strides = tuple(view.shape), view.stride()
         old, new = layout.row_major(input.rank), layout.row_major(len(shape))
         if not layout.same_memory(shape, layout.order_of(shape, strides), new) and is_dense(input, input.memory_order):
             old, new = input.memory_order, layout.order_of(shape, strides)  # Both walk the same memory.
         y = _core.reshape(b.read(input, old), layout.permute(shape, new))
-        return Value(shape, strides, input.dtype, input.leaves, None, y, new)
+        return Value(shape, strides, input.dtype, input.leaves, None, y, new, base)
 
     return lowering
 
@@ -75,12 +78,14 @@ def add_axes(b: Builder, input: Value, index: Any) -> Value:
 @lowers(torch.permute, Tensor.permute, kind=VIEWS)
 def permute(b: Builder, input: Value, *axes: Any, dims: Sequence[int] | None = None) -> Value:
     given = dims or (axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes)
-    view = _preview(torch.permute, input, [given], {})
+    view, _ = _preview(torch.permute, input, [given], {})
     sources = [axis % input.rank for axis in given]
     # Only the axes' names change, so the core has nothing to do.
     order = working_order(input)
     renamed = tuple(map(sources.index, order))
-    return Value(tuple(view.shape), view.stride(), input.dtype, input.leaves, None, b.read(input, order), renamed)
+    return Value(
+        tuple(view.shape), view.stride(), input.dtype, input.leaves, None, b.read(input, order), renamed, input
+    )
 
 
 # These give their operand itself, or a tensor with its memory, if there is nothing to change.
@@ -96,12 +101,15 @@ def alias(b: Builder, x: Value, dtype: torch.dtype | None = None, strides: Sizes
         y = _core.cast(y, core_type(dtype))
         if not is_dense(x, x.memory_order):
             strides = layout.dense_strides(x.shape, elementwise_order(x))
-    return Value(x.shape, strides or x.strides, dtype, x.leaves, None, y, order)
+    strides = strides or x.strides
+    return Value(
+        x.shape, strides, dtype, x.leaves, None, y, order, x if (dtype, strides) == (x.dtype, x.strides) else None
+    )
 
 
 @lowers(Tensor.contiguous, kind=VIEWS)
 def contiguous(b: Builder, input: Value, *, memory_format: torch.memory_format = torch.contiguous_format) -> Value:
-    copy = _preview(Tensor.contiguous, input, (), {"memory_format": memory_format})
+    copy, _ = _preview(Tensor.contiguous, input, (), {"memory_format": memory_format})
     return alias(b, input, strides=copy.stride())
 
 
