@@ -15,6 +15,7 @@ from support import oracle
 from support.ball import Ball, accumulator
 from support.compare import mismatches
 from support.direct import type_name
+from support.machine_code import check_machine_code
 from support.memory import POISON, Block, allocate
 from support.oracle import Window
 
@@ -75,9 +76,9 @@ class Value:
         node = oracle.average(self.node, lambda t: t.mean(list(range(begin, end)), keepdim=True), terms)
         return Value(self.case, _core.mean(self.core, begin, end), node)
 
-    def conv(self, w: Value, window: Window = MATRIX) -> Value:
-        core = _core.conv(self.core, w.core, _core.Window(**asdict(window)))
-        return Value(self.case, core, oracle.conv(self.node, w.node, window))
+    def conv(self, w: Value, window: Window = MATRIX, groups: int = 1) -> Value:
+        core = _core.conv(self.core, w.core, _core.Window(**asdict(window)), groups)
+        return Value(self.case, core, oracle.conv(self.node, oracle.ungrouped(w.node, groups), window))
 
     def max_pool(self, window: Window, ceil_mode: bool = False) -> Value:
         core = _core.max_pool(self.core, _core.Window(**asdict(window)), ceil_mode)
@@ -203,13 +204,18 @@ class Case:
             assert torch.equal(blocks[name].bytes, self.initial[name]), f"a kernel wrote to the input {name}"
         return {name: blocks[name].bytes.clone() for name in self.expected}
 
-    def check(self, rewrites: Mapping[str, bool] | None = None, tolerance: float | None = None) -> _core.Executable:
+    def check(
+        self,
+        rewrites: Mapping[str, bool] | None = None,
+        tolerance: float | None = None,
+        may_spill: bool = False,
+    ) -> _core.Executable:
         """Each element must be within the oracle's bound, or else within `tolerance` times (1 + its size)."""
         assert self.expected
         executable = self.compile(rewrites)
         if self.device == "meta":
-            local = executable.local_bytes()
-            assert local and not any(local.values()), f"a kernel spills or has a stack: {local}"
+            assert executable.kernels()
+            check_machine_code(executable, may_spill)
             return executable
 
         first = self.run(executable)
@@ -225,4 +231,5 @@ class Case:
             raise AssertionError("\n".join([*filter(None, reports), f"plan, with rewrites {rewrites}:", plan]))
         for name, again in self.run(executable, filler=0).items():
             assert torch.equal(first[name], again), f"{name} changed in a second run\nplan:\n{plan}"
+        check_machine_code(executable, may_spill=True)
         return executable

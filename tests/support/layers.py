@@ -8,12 +8,12 @@ from support.case import MATRIX, Value
 from support.oracle import Window
 
 
-def conv(name: str, x: Value, filters: int, window: Window = MATRIX) -> Value:
+def conv(name: str, x: Value, filters: int, window: Window = MATRIX, dtype: torch.dtype | None = None) -> Value:
     """The weights are -1, 0 and 1, and so sparse that a sum of small integers stays below 256: exact in 16 bits."""
     case, shape = x.case, (filters, *window.size, x.shape[-1])
     density = min(1, 256 / (max(filters, x.shape[-1]) * math.prod(window.size)))
     kept = torch.special.ndtr(case.randn(shape)) < density
-    return x.conv(case.input(name, case.randint(shape, 1) * kept), window)
+    return x.conv(case.input(name, case.randint(shape, 1) * kept, dtype), window)
 
 
 def channel_vector(name: str, x: Value) -> Value:

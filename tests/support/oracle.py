@@ -125,6 +125,16 @@ def convolve(x: Tensor, w: Tensor, window: Window) -> Tensor:
     return sum(x[:, reach(0, r), reach(1, s)] @ w[:, r, s].T for r, s in taps)
 
 
+def ungrouped(w: Node, groups: int) -> Node:
+    """The filter that does without groups, by zeros between them."""
+
+    def spread(t: Tensor) -> Tensor:
+        width = t.shape[-1]
+        return torch.cat([F.pad(part, (i * width, (groups - 1 - i) * width)) for i, part in enumerate(t.chunk(groups))])
+
+    return w if groups == 1 else view(w, spread)
+
+
 def conv(x: Node, w: Node, window: Window) -> Node:
     def dgrad(g: Tensor, filters: Tensor) -> Tensor:
         return transposed(lambda t: convolve(t, filters, window), x.shape)(g)
@@ -135,7 +145,7 @@ def conv(x: Node, w: Node, window: Window) -> Node:
     y = x.seen.contract(w.seen, lambda a, b: convolve(a, b, window), w.shape[1:].numel())
     return Node(
         y,
-        x.dtype,
+        x.dtype if x.dtype.itemsize > 1 else torch.int32 if x.dtype == torch.int8 else torch.float32,
         [
             (x, lambda g: g.contract(w.seen, dgrad, w.shape[:-1].numel())),
             (w, lambda g: g.contract(x.seen, wgrad, y.value.shape[:-1].numel())),

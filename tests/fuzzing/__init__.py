@@ -1,0 +1,19 @@
+"""The fuzzer behind `tests/fuzz.py`. A seed stands for one case, a graph or a network, on any device."""
+
+from fuzzing.choices import SIZES, Choices, tile_rank
+from fuzzing.features import Feature, pairs_in
+from fuzzing.graphs import run_graph
+from fuzzing.networks import run_network
+
+
+def run(seed: int, device: str) -> set[tuple[Feature, Feature]]:
+    """Raises if the case fails. Returns the pairs of features that met in one of its kernels."""
+    choices = Choices(seed)
+    # PyTorch's tensors cannot be on an architecture.
+    runner = run_network if choices.chance(0.25) and not device.startswith("sm_") else run_graph
+    with tile_rank(choices.pick(0, 0, 0, 1, 2, 3, 4, 5, 6, 7)):
+        executables = runner(choices, device)
+    return {pair for executable in executables for pair in pairs_in(executable, choices.features)}
+
+
+__all__ = ["SIZES", "run"]

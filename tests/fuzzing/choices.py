@@ -1,0 +1,68 @@
+"""What a case draws from its seed."""
+
+import os
+import random
+from unittest import mock
+
+from spotweld import _core
+
+# So many consecutive seeds have one structure, at other sizes and on other data. They share most of their kernels,
+# and compiling is what takes the time.
+SIZES = 8
+
+
+class Choices:
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.features: set[tuple[str, str]] = set()  # Those of the whole case.
+        self._structure = random.Random(seed // SIZES)
+        self._sizes = random.Random(seed)
+
+    def pick(self, *options):
+        return self._structure.choice(options)
+
+    def chance(self, probability: float) -> bool:
+        return self._structure.random() < probability
+
+    def note(self, kind: str, value):
+        self.features.add((kind, str(value).removeprefix("torch.")))
+        return value
+
+    def width(self) -> int:
+        kind = self.note("channels", self.pick("few", "odd", "eighths", "eighths", "boxes", "boxes", "boxes"))
+        widths = {
+            "few": (1, 2, 3, 7, 12),
+            "odd": (19, 35, 67),
+            "eighths": (8, 16, 24, 40, 72, 136),
+            "boxes": (64, 64, 128, 192, 256),
+        }
+        return self.pick(*widths[kind])
+
+    def pixels(self, may_be_large: bool) -> list[int]:
+        """N, H and W. A large tensor gives every block several tiles."""
+        kind, size = self.pick("tiny", "ragged", "ragged", "ragged", "whole", "large", "large"), self._sizes.randint
+        kind = self.note("pixels", kind if may_be_large or kind != "large" else "ragged")
+        if kind == "whole":
+            return [size(1, 4), 8 * size(1, 2), 16 * size(1, 2)]
+        ranges = {
+            "tiny": ((2, 5), (3, 5), (3, 5)),
+            "ragged": ((2, 4), (7, 25), (9, 35)),
+            "large": ((9, 30), (40, 57), (40, 60)),
+        }
+        return [size(*ends) for ends in ranges[kind]]
+
+    def switches(self) -> dict[str, bool]:
+        """Each rewrite is mostly left to the planner."""
+        return {name: self.chance(0.5) for name in _core.rewrite_names() if self.chance(0.12)}
+
+    def note_rewrites(self, graph: _core.Graph, switches: dict[str, bool], has_tensor_cores: bool) -> None:
+        """Those without which the plan would be another. The CPU engine tells, since it compiles nothing."""
+        implied = dict.fromkeys(("space_to_depth", "swap_filters", "pad_channels"), has_tensor_cores) | switches
+        steps = _core.Executable(graph, "cpu", implied).steps()
+        for name in _core.rewrite_names():
+            if _core.Executable(graph, "cpu", implied | {name: False}).steps() != steps:
+                self.note("rewrite", name)
+
+
+def tile_rank(rank: int):
+    return mock.patch.dict(os.environ, SPOTWELD_TILE_RANK=str(rank))

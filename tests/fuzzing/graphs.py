@@ -1,0 +1,163 @@
+"""Small graphs in low precision, against the oracle. Their data are small integers, which keeps its bounds tight."""
+
+import math
+
+import torch
+from torch import bfloat16, float16, float32, float64
+
+from fuzzing.choices import Choices
+from spotweld import _core
+from support import Case, Window, layers
+from support.case import Value
+from support.gram import Branch
+
+QUANTIZED = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class _Drawing:
+    def __init__(self, choices: Choices, device: str) -> None:
+        self.choices, self.pick, self.chance = choices, choices.pick, choices.chance
+        self.case = Case(device, self.pick(*[bfloat16] * 5, *[float16] * 6, float32, float64), choices.seed)
+        self.pixels = choices.pixels(may_be_large=device != "cpu")
+        self.switches = choices.switches() | {"gram": False}  # Its rounding needs an allowance: see `gram`.
+        self.is_exact = True  # Nothing has rounded yet, so the oracle knows which element a maximum takes.
+
+    def name(self) -> str:
+        return f"t{len(self.case.memory)}"
+
+    def layout(self) -> str:
+        return self.choices.note("layout", self.pick(*["dense"] * 7, "planar", "sliced", "misaligned"))
+
+    def image(self, width: int | None = None, dtype: torch.dtype | None = None) -> Value:
+        return self.case.integers(self.name(), [*self.pixels, width or self.choices.width()], dtype, self.layout())
+
+    def window(self, x: Value) -> Window:
+        if self.chance(0.8):
+            size, stride, dilation = self.pick(
+                *[(1, 1, 1), (3, 1, 1)] * 4, (1, 2, 1), (3, 2, 1), (3, 2, 1), (3, 1, 2), (5, 1, 1), (7, 2, 1)
+            )
+            return Window.square(size, stride, dilation=dilation)
+        axes = []
+        for extent in x.shape[1:3]:
+            size, stride, dilation = self.pick(1, 2, 3, 4), self.pick(1, 1, 2, 3, 9), self.pick(1, 1, 2, 5)
+            before, after = self.pick(*range(size + 1)), self.pick(*range(size + 1))
+            axes.append((size, stride, dilation, before, max(after, (size - 1) * dilation + 1 - extent - before)))
+        return Window(*zip(*axes, strict=True))
+
+    def conv(self, x: Value) -> Value:
+        window = self.window(x)
+        if x.shape[-1] % 8 == 0 and self.chance(0.06):
+            w = self.case.input(
+                self.name(), self.case.randint((8 * self.pick(1, 3), *window.size, x.shape[-1] // 8), 1)
+            )
+            return x.conv(w, window, self.choices.note("groups", 8))
+        return layers.conv(self.name(), x, self.choices.width(), window)
+
+    def pool(self, x: Value) -> Value:
+        size, stride = self.pick((2, 2), (3, 2), (3, 1))
+        window = Window.square(size, stride, padding=1)
+        if self.chance(0.6) and self.is_exact:
+            return x.max_pool(window)
+        self.is_exact = False
+        return x.avg_pool(window, count_padding=self.chance(0.5))
+
+    def norm(self, x: Value) -> Value:
+        self.is_exact, running = False, self.chance(0.5)
+        # The statistics of a few integers may be degenerate.
+        return layers.norm(self.name(), x, running) if math.prod(x.shape[:-1]) >= 16 else x
+
+    def side_result(self, x: Value) -> Value:
+        kind = self.pick("value", "wide", "sum", "sum", "image sum", "total")
+        axes = {"sum": (0, 3), "image sum": (1, 3), "total": (0, 4)}.get(kind)
+        self.case.output(**{self.name(): x.sum(*axes) if axes else x.cast(float32) if kind == "wide" else x})
+        return x
+
+    def epilogue(self, x: Value) -> Value:
+        def operand(shape: list[int], dtype: torch.dtype | None = None) -> Value:
+            return self.case.integers(self.name(), shape, dtype, self.layout())
+
+        moves = [
+            lambda y: y + layers.channel_vector(self.name(), y),
+            lambda y: y + operand(y.shape),
+            lambda y: y + operand(y.shape, self.case.real),
+            lambda y: y + operand([y.shape[0], 1, 1, y.shape[3]]),
+            lambda y: layers.add_relu(self.name(), y),
+            lambda y: layers.frozen_norm(self.name(), y),
+            Value.relu,
+            Value.relu,
+            self.norm,
+            self.norm,
+            self.side_result,
+        ]
+        for _ in range(self.pick(0, 1, 1, 2, 2, 3)):
+            move = self.pick(*moves)
+            self.is_exact &= move is not moves[5]
+            x = move(x)
+        return x
+
+    def finish(self, y: Value) -> None:
+        share, layout = self.pick(0, 0, 0.5, 1, 1), self.pick(self.layout(), self.layout(), "expanded")
+        if inputs := [x for x in self.case.inputs if self.chance(share)]:
+            self.case.train(y, inputs, layout)
+        else:
+            self.case.output(y=y)
+
+    # The kinds of graph.
+
+    def sequence(self) -> None:
+        x = self.image()
+        for _ in range(self.pick(1, 1, 2)):
+            x = self.epilogue(self.pick(self.conv, self.conv, self.conv, self.conv, self.pool)(x))
+            if self.chance(0.2):
+                x = self.pool(x)
+            self.is_exact = False
+        self.finish(x)
+
+    def conv_norm(self) -> None:
+        self.finish(self.norm(self.conv(self.image())))
+
+    def lone_norm(self) -> None:
+        y = self.norm(self.image())
+        self.finish(self.pick(lambda: y, y.relu, lambda: layers.add_relu(self.name(), y))())
+
+    def branches(self) -> None:
+        """Two that meet, and a residual behind them."""
+        x, width, stride = self.image(), self.choices.width(), self.pick(1, 1, 2)
+        norm = self.pick(layers.frozen_norm, layers.frozen_norm, lambda _, y: y)
+        windows = Window.square(self.pick(1, 3), stride), Window.square(1, stride)
+        a, b = (norm(f"norm{i}", layers.conv(f"w{i}", x, width, window)) for i, window in enumerate(windows))
+        self.finish(self.epilogue(a + b))
+
+    def layers(self) -> None:
+        """Narrow products, for the chain and for a weight gradient as a second stage."""
+        x = self.image(self.pick(24, 64, 128, 256))
+        for _ in range(self.pick(2, 2, 3)):
+            x = layers.conv(self.name(), x, self.pick(16, 40, 64, 128, 128, 256))
+            x = x + layers.channel_vector(self.name(), x) if self.chance(0.6) else x
+            x = x.relu() if self.chance(0.7) else x
+        self.finish(x)
+
+    def gram(self) -> None:
+        self.switches["gram"] = True
+        shape = (*self.pixels, self.pick(24, 35, 64, 128))
+        branch = Branch(
+            self.case, "x", shape, self.pick(35, 72, 256), self.pick(1, 1, 2) if math.prod(self.pixels) > 200 else 1
+        )
+        y = layers.add_relu("residual", branch.y)
+        self.case.train(y)
+        branch.allow_backward(self.case.expected["dx"], self.case.inputs[-1].node.ball.value * (y.node.ball.value > 0))
+
+    def quantized(self) -> None:
+        dtype = self.pick(*QUANTIZED)
+        x = self.image(dtype=dtype)
+        y = layers.conv("w", x, self.choices.width(), self.window(x), dtype).cast(float32) * 0.125
+        y = self.side_result(y) if self.chance(0.3) else y.relu()
+        self.case.output(y=y.cast(self.pick(dtype, dtype, self.case.dtype)))
+
+
+def run_graph(choices: Choices, device: str) -> list[_core.Executable]:
+    drawing = _Drawing(choices, device)
+    kinds = {"sequence": 8, "conv_norm": 3, "lone_norm": 2, "branches": 3, "layers": 2, "gram": 1, "quantized": 2}
+    getattr(drawing, choices.pick(*[kind for kind, weight in kinds.items() for _ in range(weight)]))()
+    choices.note_rewrites(drawing.case.graph, drawing.switches, device != "cpu" and drawing.case.dtype.itemsize == 2)
+    return [drawing.case.check(drawing.switches, may_spill=True)]
