@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from spotweld import _core
-from spotweld._fuse.region import Region, is_disabled
+from spotweld._fuse.region import Region, is_disabled, is_patched, region_of, set_region
 from spotweld._fuse.strict import StrictRegion
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,7 +35,7 @@ def fuse(
             _remove_region(module)
         elif (module is model or module._modules or module._parameters or module._buffers) and _takes_region(module):
             below = module.named_modules(remove_duplicate=False) if excluded else ()
-            vars(module)["forward"] = kind(module, rewrites, tuple(path for path, child in below if child in excluded))
+            set_region(module, kind(module, rewrites, tuple(path for path, child in below if child in excluded)))
     return model
 
 
@@ -52,18 +52,14 @@ def require_module(caller: str, model: object) -> None:
         raise TypeError(f"{caller}: expected a torch.nn.Module, got {type(model).__name__}")
 
 
-def has_region(module: nn.Module) -> bool:
-    return isinstance(vars(module).get("forward"), Region)
-
-
 def _takes_region(module: nn.Module) -> bool:
-    patched = "forward" in vars(module) and not has_region(module)
+    patched = is_patched(module) and not region_of(module)
     return not (patched or isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward)
 
 
 def _remove_region(module: nn.Module) -> None:
-    if has_region(module):
-        del vars(module)["forward"]
+    if region_of(module):
+        set_region(module, None)
 
 
 def _align(modules: Iterable[nn.Module]) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 import weakref
 from collections.abc import Callable
@@ -24,6 +26,7 @@ from spotweld._fuse.trace import FusedForward, Tracer
 MAX_TRACES = 8
 _RETRY_PERIOD = 64  # Of the calls that find no trace, once a region has given up on tracing each.
 DISABLED = "SPOTWELD_DISABLE is set"
+_KEPT = "_spotweld_region"  # The attribute in which a module keeps its region while a wrapper is its forward.
 
 
 def is_disabled() -> bool:
@@ -46,6 +49,8 @@ class _Trace(NamedTuple):
 class Region(FusedForward):
     """Runs a module's forward as a traced program, or as it is written if that could make any difference."""
 
+    __slots__ = ("_misses", "_traces", "_untraced", "exclude", "module", "rewrites")  # `wraps` copies a `__dict__`.
+
     def __new__(cls, module: nn.Module, *_: Any) -> Any:
         return super().__new__(_subclass(cls, type(module)))
 
@@ -62,11 +67,33 @@ class Region(FusedForward):
         if isinstance(self.module, torch.fx.GraphModule):  # It is built anew from its code, and takes no forward.
             return type(None), ()
         # A copy belongs to the module's copy, and traces anew. Saved models name this class, so it must not move.
-        return type(self).__base__, (self.module, self.rewrites, self.exclude)
+        is_kept = vars(self.module).get(_KEPT) is self
+        return type(self).__base__, (self.module, self.rewrites, self.exclude), is_kept or None
+
+    def __setstate__(self, _is_kept: bool) -> None:
+        """A wrapper that is a method is pickled as its name, and loads as what the half-built module has under it."""
+        for name in (_KEPT, "forward"):
+            vars(self.module).setdefault(name, self)
 
     def for_copy(self, module: nn.Module) -> Region:
         kind: Any = type(self).__base__
         return kind(module, self.rewrites, self.exclude)  # type: ignore[no-any-return]
+
+    @property
+    def __self__(self) -> nn.Module:
+        return self.module
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Libraries wrap this and bind it again, so that a copy's forward is bound to the copy.
+
+        Only then does the module get a second attribute, since guards compare each one at every call.
+        """
+        state = vars(self.module)
+        if state.get("forward") is self and state.get(_KEPT) is not self:
+            state[_KEPT] = self
+            state["forward"] = state.pop("forward")  # It must be loaded last, for `__setstate__`.
+        return _unbound(type(self.module).forward)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -150,6 +177,52 @@ class Region(FusedForward):
 
 class LayerRegion(Region):
     """The one that a layer gives itself. It does not mean that `fuse` was called. Saved models name this class."""
+
+
+def region_of(module: nn.Module) -> Region | None:
+    """Its forward, or the region behind the wrapper that is."""
+    state = vars(module)
+    if "forward" not in state:
+        return None
+    return state["forward"] if isinstance(state["forward"], Region) else state.get(_KEPT)
+
+
+def is_patched(module: nn.Module) -> bool:
+    """Whether its forward is someone else's. Taking a wrapper off may leave a method that is not."""
+    forward = vars(module).get("forward")
+    if isinstance(forward, MethodType) and forward.__self__ is module:
+        return forward.__func__ not in (type(module).forward, _unbound(type(module).forward))
+    return "forward" in vars(module) and not isinstance(forward, Region)
+
+
+def set_region(module: nn.Module, region: Region | None) -> None:
+    """Gives the module this region, or none. A wrapper stays, and calls the new one."""
+    state = vars(module)
+    old = region_of(module)
+    if not is_patched(module):
+        state.pop("forward", None)
+        if region:
+            state["forward"] = region
+    if region is None:
+        state.pop(_KEPT, None)
+    # A wrapper also notes the forward that it will put back.
+    for name in [name for name, value in state.items() if old and value is old]:
+        state[name] = region or MethodType(type(module).forward, module)
+
+
+@functools.cache
+def _unbound(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """It holds no module, since all copies of a model share the function that wraps it."""
+
+    @functools.wraps(plain)
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        region = getattr(module, _KEPT, None)
+        return plain(module, *args, **kwargs) if region is None else region(*args, **kwargs)
+
+    # Whoever takes wrappers off follows `__wrapped__` to its end, which would take the region off too.
+    del forward.__wrapped__
+    vars(forward)["__signature__"] = inspect.signature(plain)
+    return forward
 
 
 _subclasses: weakref.WeakKeyDictionary[type, dict[type, type[Region]]] = weakref.WeakKeyDictionary()

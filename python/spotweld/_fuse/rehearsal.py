@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from spotweld._fuse.backup import Backup
-from spotweld._fuse.install import fuse, has_region, unfuse
+from spotweld._fuse.install import fuse, unfuse
 from spotweld._fuse.observer import Observer
 from spotweld._fuse.program import map_leaves
-from spotweld._fuse.region import DISABLED, LayerRegion, is_disabled
+from spotweld._fuse.region import DISABLED, LayerRegion, is_disabled, region_of, set_region
 
 AnyObserver = TypeVar("AnyObserver", bound=Observer)
 
@@ -26,7 +26,7 @@ def rehearse(
 ) -> AnyObserver:
     """Returns the observer that has followed the call. The copy is fused if `fuse` has seen no part of it."""
     twin = copy_module(model)
-    if not any(has_region(module) and not isinstance(module.forward, LayerRegion) for module in twin.modules()):
+    if not any(region and not isinstance(region, LayerRegion) for region in map(region_of, twin.modules())):
         fuse(twin)
     observer = kind(twin)
     backup = Backup(_behind_closures(model))
@@ -51,8 +51,8 @@ def copy_module(model: nn.Module) -> nn.Module:
     for path, module in twin.named_modules():
         if _is_compiled(module):
             vars(module)["forward"] = module._orig_mod.__call__
-        elif path in originals and has_region(originals[path]) and not has_region(module):  # As with a GraphModule.
-            vars(module)["forward"] = originals[path].forward.for_copy(module)
+        elif path in originals and (region := region_of(originals[path])) and not region_of(module):
+            set_region(module, region.for_copy(module))  # A GraphModule's copy has lost it.
     return twin
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from spotweld._fuse.recorder import is_recording
-from spotweld._fuse.region import LayerRegion, Region
+from spotweld._fuse.region import LayerRegion, region_of, set_region
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -30,8 +30,8 @@ class Layer(nn.Module):
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        if isinstance(region := vars(self).get("forward"), Region):
-            vars(twin)["forward"] = region.for_copy(twin)
+        if region := region_of(self):
+            set_region(twin, region.for_copy(twin))
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
