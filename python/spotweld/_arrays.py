@@ -6,7 +6,6 @@ carries every other array, and those of a second library on a GPU, where it also
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import importlib
 import importlib.util
@@ -15,10 +14,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from spotweld import _dlpack
 from spotweld._core import Error
 
 CPU = -1  # A device is this, or a GPU's number.
 UNKNOWN = -2
+MANAGED = -3  # Any GPU can read it. The CPU could too, but it has no stream on which to wait for their writes.
 EXTRA_TYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2"}  # NumPy lacks these.
 
 
@@ -65,41 +66,6 @@ class Library(ABC):
         return 0
 
 
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device", ctypes.c_int32 * 2),
-        ("ndim", ctypes.c_int32),
-        ("dtype", ctypes.c_uint32),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-    )
-
-
-class _ForwardStrides:
-    """Exports an array unless it has a negative stride, at which PyTorch would abort the process."""
-
-    _name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-
-    def __init__(self, x: Any) -> None:
-        self._x = x
-
-    def __dlpack_device__(self) -> Any:
-        return self._x.__dlpack_device__()
-
-    def __dlpack__(self, **options: Any) -> Any:
-        capsule = self._x.__dlpack__(**options)
-        name = self._name(capsule)
-        header = 32 if name == b"dltensor_versioned" else 0  # A version, a context, a deleter and flags.
-        tensor = _DLTensor.from_address(self._pointer(capsule, name) + header)
-        if tensor.strides and any(stride < 0 for stride in tensor.strides[: tensor.ndim]):
-            raise BufferError("PyTorch takes no negative strides; copy it")
-        return capsule
-
-
 class Torch(Library):
     def _dtype(self, name: str) -> Any:
         return getattr(self.module, name)
@@ -134,7 +100,7 @@ class Torch(Library):
         return x, x.data_ptr()
 
     def from_dlpack(self, x: Any) -> Any:
-        return self.module.from_dlpack(_ForwardStrides(x))
+        return self.module.from_dlpack(_dlpack.ForwardStrides(x))
 
     def stream(self, device: int) -> int:
         return 0 if device == CPU else int(self.module._C._cuda_getCurrentRawStream(device))
@@ -220,11 +186,17 @@ def fallback_library(device: int, dtypes: set[str]) -> Library:
 
 def dlpack_device(x: Any) -> int:
     kind, number = x.__dlpack_device__()
-    return {1: CPU, 2: int(number)}.get(int(kind), UNKNOWN)
+    devices = {_dlpack.HOST: CPU, _dlpack.PINNED: CPU, _dlpack.CUDA: int(number), _dlpack.MANAGED: MANAGED}
+    return devices.get(int(kind), UNKNOWN)
+
+
+def on_device(x: Any, device: int) -> _dlpack.OnDevice:
+    return _dlpack.OnDevice(x, _dlpack.HOST, 0) if device == CPU else _dlpack.OnDevice(x, _dlpack.CUDA, device)
 
 
 def device_name(device: int) -> str:
-    return {CPU: "cpu", UNKNOWN: "another kind of device"}.get(device, f"cuda:{device}")
+    names = {CPU: "cpu", MANAGED: "CUDA's managed memory", UNKNOWN: "another kind of device"}
+    return names.get(device, f"cuda:{device}")
 
 
 def kind_of(x: object) -> str:

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from spotweld import _arrays, _core
-from spotweld._arrays import CPU, Library, TensorInfo, kind_of, library_of, to_float
+from spotweld._arrays import CPU, MANAGED, Library, TensorInfo, kind_of, library_of, to_float
 from spotweld._core import Error
 
 __all__ = ["Plan", "TensorInfo", "load"]
@@ -95,7 +95,7 @@ class Plan:
         if library is None and not hasattr(x, "__dlpack_device__"):
             raise Error(f"run: {info.name} must be an array with DLPack, got {kind_of(x)}")
         device = library.device(x) if library else _arrays.dlpack_device(x)
-        if device != self._device:
+        if device != self._device and (device != MANAGED or self._device == CPU):
             raise Error(f"run: {info.name} must be on {self.device}, got {_arrays.device_name(device)}")
         if library is not None:
             library.check(info.name, x)
@@ -105,7 +105,7 @@ class Plan:
                 raise Error(f"run: {info.name} does not pass through DLPack as it lies; copy it")
             library = _arrays.fallback_library(CPU, {info.dtype}) if device == CPU else home
             try:
-                x = library.from_dlpack(x)
+                x = library.from_dlpack(_arrays.on_device(x, self._device))
             except (BufferError, RuntimeError, TypeError) as error:
                 raise Error(f"run: {info.name} does not pass through DLPack: {error}") from error
         if x.shape != info.shape:
