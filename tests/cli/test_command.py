@@ -88,11 +88,22 @@ def test_bench_on_a_gpu(command):
         ("resnet_50", "there is no model 'resnet_50'; did you mean resnet50"),
         ("keras/resnet50", "expected torchvision or timm before the slash, got 'keras'"),
         ("squeezenet1_1 --size 2 --device cpu", "torchvision/squeezenet1_1 fails in PyTorch: "),
+        ("timm/test_resnet.nothing", "cannot build timm/test_resnet.nothing: .*nothing"),
+        ("timm/test_resnet.a:b", "cannot build timm/test_resnet.a:b"),
+        ("test_resnet --batch 2000000000 --size 2000000000", "cannot make a batch of 2000000000 inputs of size"),
     ],
 )
 def test_bench_says_what_is_wrong(command, arguments, message):
     with pytest.raises(SystemExit, match=message):
         command(f"bench {arguments}")
+
+
+@pytest.mark.parametrize("option", ["--batch", "--size", "--steps"])
+@pytest.mark.parametrize("count", ["0", "1.5", "9" * 30])
+def test_bench_refuses_a_count(command, capsys, option, count):
+    with pytest.raises(SystemExit):
+        command(f"bench resnet18 {option} {count}")
+    assert f"argument {option}: expected" in capsys.readouterr().err
 
 
 def test_bench_says_which_library_is_missing(command, monkeypatch):

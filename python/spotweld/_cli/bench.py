@@ -6,7 +6,8 @@ import copy
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,9 +35,13 @@ def bench(
     if on_gpu and not torch.cuda.is_available():
         raise spotweld.Error("bench: PyTorch sees no GPU; `spotweld info` says what is missing")
     batch, dtype = batch or (64 if on_gpu else 8), dtype or ("bfloat16" if on_gpu else "float32")
-    found = find_model(name)
+    build = find_model(name)
+    with _failing_as(f"cannot build {name}"):
+        found = build()
+        model = found.model.to(device).train(training)
     size = size or found.size
-    model, inputs = found.model.to(device).train(training), found.inputs(batch, size, device)
+    with _failing_as(f"cannot make a batch of {batch} inputs of size {size}"):
+        inputs = found.inputs(batch, size, device)
     torch.backends.cudnn.benchmark = True
 
     def step(subject: Callable[..., Any]) -> None:
@@ -54,14 +59,21 @@ def bench(
     print(f"{'':14}{'first step, s':>14}{'step, ms':>12}{'speed':>8}" + (f"{'memory, MB':>13}" if on_gpu else ""))
     times: list[float] = []
     for contender, prepare in contenders.items():
-        twin = copy.deepcopy(model)
-        try:
+        with _failing_as(f"{found.name} fails in {contender}"):
+            twin = copy.deepcopy(model)
             first, later, peak = _measure(functools.partial(step, prepare(twin)), twin, steps, on_gpu)
-        except (RuntimeError, ValueError, AssertionError) as error:
-            raise spotweld.Error(f"bench: {found.name} fails in {contender}: {error}") from error
         times.append(later)
         memory = f"{peak / 1e6:13.0f}" if on_gpu else ""
         print(f"{contender:14}{first:14.2f}{later * 1e3:12.2f}{times[0] / later:7.2f}x{memory}", flush=True)
+
+
+@contextmanager
+def _failing_as(what: str) -> Iterator[None]:
+    """A model's own code may raise anything at a name or a size that it does not expect."""
+    try:
+        yield
+    except Exception as error:
+        raise spotweld.Error(f"bench: {what}: {str(error) or type(error).__name__}") from error
 
 
 def _measure(step: Callable[[], None], model: nn.Module, steps: int, on_gpu: bool) -> tuple[float, float, int]:

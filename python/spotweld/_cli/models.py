@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import importlib.util
 import inspect
 from collections.abc import Callable
@@ -21,8 +22,8 @@ class Found(NamedTuple):
     inputs: Callable[[int, int, str], tuple[Any, ...]]  # From the batch, the size and the device.
 
 
-def find_model(name: str) -> Found:
-    """`name` may start with its library and a slash."""
+def find_model(name: str) -> Callable[[], Found]:
+    """Returns what builds it. `name` may start with its library and a slash."""
     library, _, short = name.rpartition("/")
     if library and library not in _LIBRARIES:
         raise _core.Error(f"bench: expected torchvision or timm before the slash, got {library!r}")
@@ -32,7 +33,7 @@ def find_model(name: str) -> Found:
     for library in installed:
         names = importlib.import_module(f"{library}.models").list_models()
         if (short.partition(".")[0] if library == "timm" else short) in names:  # A dot starts the name of the weights.
-            return _LIBRARIES[library](short)
+            return functools.partial(_LIBRARIES[library], short)
         known += names
     hints = [f"{library} is not installed" for library in wanted if library not in installed]
     hints += [f"did you mean {close}?" for close in difflib.get_close_matches(short, known, 1)]
