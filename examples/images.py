@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import gzip
 import math
+import os
 import struct
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
-from torchvision.datasets.folder import IMG_EXTENSIONS
 from torchvision.transforms.functional import pil_to_tensor
 from tqdm import tqdm
 
+from folders import DataError, class_names, find_splits, labelled_files, unpacked
+
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
-TEST_FOLDERS = ("val", "valid", "validation", "test")
-
-
-class DataError(Exception):
-    """The message says which file is wrong, and how."""
 
 
 @dataclass(frozen=True)
@@ -53,18 +51,23 @@ def load(source: str, size: int) -> tuple[Images, Images]:
         if not DEBIAN_FASHION_MNIST.is_dir():
             raise DataError("install the package dataset-fashion-mnist, or name a folder with its four .gz files")
         source = str(DEBIAN_FASHION_MNIST)
-    folder = Path(source)
-    if not source or not folder.is_dir():
-        raise DataError(f"{source!r} is not a folder, nor 'digits' or 'fashion-mnist'")
+    try:
+        folder = Path(os.path.expanduser(source))
+        if not source or not folder.is_dir():
+            raise DataError(f"{source!r} is not a folder, nor 'digits' or 'fashion-mnist'")
+        return read_splits(folder, size)
+    except OSError as error:
+        raise DataError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def read_splits(folder: Path, size: int) -> tuple[Images, Images]:
     if any(folder.glob("*-ubyte.gz")):
         return read_mnist(folder, "train"), read_mnist(folder, "t10k")
-    train = folder / "train"
-    for test in (folder / name for name in TEST_FOLDERS):
-        if train.is_dir() and test.is_dir():
-            classes = class_names(train)
-            return read_folder(train, classes, size), read_folder(test, classes, size)
-    if train.is_dir() and subfolders(train):  # Without subfolders it may be the class of trains.
-        raise DataError(f"{folder} has train/, so it needs one of {', '.join(TEST_FOLDERS)} too")
+    folder = unpacked(folder)
+    if splits := find_splits(folder):
+        train, test = splits
+        classes = class_names(train)
+        return read_folder(train, classes, size), read_folder(test, classes, size)
     return hold_out(read_folder(folder, class_names(folder), size))
 
 
@@ -104,35 +107,39 @@ def read_idx(path: Path, rank: int) -> Tensor:
     return torch.frombuffer(data, dtype=torch.uint8, offset=start).view(shape)
 
 
-def subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
-
-
-def class_names(folder: Path) -> list[str]:
-    names = [path.name for path in subfolders(folder)]
-    if len(names) < 2:
-        raise DataError(f"{folder} needs a subfolder for each of at least two classes, but has {len(names)}")
-    return names
-
-
 def read_folder(folder: Path, classes: list[str], size: int) -> Images:
-    labels: dict[Path, int] = {}
-    for subfolder in subfolders(folder):
-        if subfolder.name not in classes:
-            raise DataError(f"{subfolder} is not a class of the training set")
-        files = [path for path in sorted(subfolder.rglob("[!.]*")) if path.suffix.lower() in IMG_EXTENSIONS]
-        if not files:
-            raise DataError(f"{subfolder} holds no images")
-        labels |= dict.fromkeys(files, classes.index(subfolder.name))
-    if not labels:
-        raise DataError(f"{folder} has no subfolders with images")
+    labels = labelled_files(folder, classes)
     pixels = [read_image(path, size) for path in tqdm(labels, f"reading {folder}", leave=False, delay=1)]
     return Images(torch.stack(pixels), torch.tensor(list(labels.values())))
 
 
 def read_image(path: Path, size: int) -> Tensor:
+    """As a viewer shows it: upright, and on white where it is transparent."""
     try:
         with Image.open(path) as image:
-            return pil_to_tensor(ImageOps.fit(image.convert("RGB"), (size, size)))
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+            image.verify()  # Decoding alone ignores a PNG's checksums.
+        with Image.open(path) as image:
+            upright = in_8_bits(ImageOps.exif_transpose(image), image.format)
+        if upright.has_transparency_data:
+            upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
+        rgb = upright.convert("RGB")
+    except Exception as error:  # Pillow's decoders raise all kinds.
         raise DataError(f"cannot read {path}: {error}") from error
+    return pil_to_tensor(ImageOps.fit(rgb, (size, size)))
+
+
+def in_8_bits(image: Image.Image, file_format: str | None) -> Image.Image:
+    """Pillow's own conversion clips deeper values at 255, and does not scale them."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image, np.float32)
+    low, high = values.min(), values.max()
+    if image.mode.startswith("I;16") or (image.mode == "I" and file_format in ("PNG", "PPM")):
+        white = 65535
+    elif image.mode == "F" and low >= 0 and high <= 1:
+        white = 1
+    elif low >= 0 and high <= 255 and (values % 1 == 0).all():
+        white = 255
+    else:
+        raise ValueError(f"its values run from {low:g} to {high:g}, so white is unknown; save it with 8 or 16 bits")
+    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))

@@ -100,10 +100,24 @@ def accuracy(model: nn.Module, data: Images, recipe: Recipe) -> float:
     return float((guesses == data.labels).float().mean())
 
 
-def at_least(lowest: int) -> Callable[[str], int]:
+def run(source: str, recipe: Recipe, fused: bool) -> None:
+    train, test = (images.to(DEVICE) for images in load(source, recipe.image_size))
+    if len(train) < 2:
+        raise DataError("batch norm needs at least two training images")
+    model = build(recipe, train)
+    if fused:
+        model = spotweld.fuse(model)
+    print(f"{'fused' if fused else 'unfused'} {recipe.model} on {DEVICE}, {len(train)} images", flush=True)
+    began = time.perf_counter()
+    loss = fit(model, train, recipe)
+    print(f"training loss {loss:.4f} after {time.perf_counter() - began:.1f} s")
+    print(f"test accuracy {accuracy(model, test, recipe):.2%} on {len(test)} images")
+
+
+def at_least(lowest: int, highest: int = 2**63 - 1) -> Callable[[str], int]:
     def integer(text: str) -> int:
-        if not lowest <= int(text) < 2**63:
-            raise argparse.ArgumentTypeError(f"must be at least {lowest}, and fit in 63 bits")
+        if not lowest <= int(text) <= highest:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}, and at most {highest}")
         return int(text)
 
     return integer
@@ -118,28 +132,18 @@ def main() -> None:
         "images for each class (optionally under train/ and val/)",
     )
     parser.add_argument("--model", default=Recipe.model, choices=MODELS, metavar="NAME", help=", ".join(MODELS))
-    parser.add_argument("--epochs", default=Recipe.epochs, type=at_least(1), help="passes over the training set")
+    parser.add_argument("--epochs", default=Recipe.epochs, type=at_least(1, 10**9), help="passes over the training set")
     parser.add_argument("--batch", default=Recipe.batch, type=at_least(2), help="images per step")
-    parser.add_argument("--image-size", default=Recipe.image_size, type=at_least(1), help="height and width")
+    parser.add_argument("--image-size", default=Recipe.image_size, type=at_least(1, 4096), help="height and width")
     parser.add_argument("--seed", default=Recipe.seed, type=at_least(0), help="for the weights and the shuffling")
     parser.add_argument("--unfused", action="store_true", help="train in plain PyTorch, for comparison")
     args = parser.parse_args()
-    recipe = Recipe(args.model, args.epochs, args.batch, args.image_size, args.seed)
     try:
-        train, test = (images.to(DEVICE) for images in load(args.data, recipe.image_size))
-        if len(train) < 2:
-            raise DataError("batch norm needs at least two training images")
-    except DataError as error:
+        run(args.data, Recipe(args.model, args.epochs, args.batch, args.image_size, args.seed), not args.unfused)
+    except (DataError, RuntimeError) as error:  # PyTorch runs out of memory with a RuntimeError.
         parser.exit(1, f"error: {error}\n")
-
-    model = build(recipe, train)
-    if not args.unfused:
-        model = spotweld.fuse(model)
-    print(f"{'unfused' if args.unfused else 'fused'} {recipe.model} on {DEVICE}, {len(train)} images", flush=True)
-    began = time.perf_counter()
-    loss = fit(model, train, recipe)
-    print(f"training loss {loss:.4f} after {time.perf_counter() - began:.1f} s")
-    print(f"test accuracy {accuracy(model, test, recipe):.2%} on {len(test)} images")
+    except MemoryError:
+        parser.exit(1, "error: out of memory; try a smaller --image-size or --batch\n")
 
 
 if __name__ == "__main__":

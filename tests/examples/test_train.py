@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import spotweld
@@ -134,5 +135,22 @@ def test_a_bad_folder(train, tmp_path, damage, message):
     assert re.search(message, train("--data", tmp_path / "data", status=1).err)
 
 
-def test_a_batch_too_small_for_batch_norm(train):
-    assert "--batch: must be at least 2" in train("--batch", 1, status=2).err
+@pytest.mark.parametrize(
+    ("option", "value", "status", "message"),
+    [
+        ("--batch", 1, 2, "--batch: must be at least 2"),
+        ("--image-size", 10**6, 2, "--image-size: must be at least 1, and at most 4096"),
+        ("--epochs", 2**62, 2, "--epochs: must be at least 1, and at most"),
+        ("--data", "x" * 5000, 1, "xxx"),
+        ("--data", "~nobody-at-all/photos", 1, "is not a folder"),
+    ],
+    ids=["batch", "size", "epochs", "long name", "no such user"],
+)
+def test_a_bad_argument(train, option, value, status, message):
+    assert message in train(option, value, status=status).err
+
+
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytearray(2**60)])
+def test_running_out_of_memory(train, monkeypatch, allocate):
+    monkeypatch.setattr(spotweld, "fuse", lambda model: allocate())
+    assert re.match("error: .*memory", train(status=1).err)
