@@ -16,6 +16,7 @@ import multiprocessing
 import os
 import random
 import statistics
+import traceback
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -106,8 +107,8 @@ def draw(count: int, seed: int) -> list[Layer]:
     return list(layers)[:count]
 
 
-def prepare(layer: Layer) -> tuple[Callable[[], None], Callable[[], None], list[str]]:
-    """A step in PyTorch and a fused one, both warm, and why anything stays in PyTorch."""
+def prepare(layer: Layer) -> tuple[Callable[[], None], Callable[[], None]]:
+    """A step in PyTorch and a fused one, both warm."""
     plain, x = layer.build()
     seeds: list[torch.Tensor] = []
 
@@ -122,10 +123,12 @@ def prepare(layer: Layer) -> tuple[Callable[[], None], Callable[[], None], list[
         step()
         return step
 
-    fused = spotweld.fuse(copy.deepcopy(plain))
+    return step_of(plain), step_of(spotweld.fuse(copy.deepcopy(plain)))
+
+
+def is_left_to_pytorch(layer: Layer) -> bool:
     with torch.autocast("cuda", torch.bfloat16, layer.autocast), torch.set_grad_enabled(layer.train):
-        left = [item.reason for item in spotweld.explain(fused, x).unfused if item.op in ("conv2d", "linear")]
-    return step_of(plain), step_of(fused), left
+        return any(item.op in ("conv2d", "linear") for item in spotweld.explain(*layer.build()).unfused)
 
 
 def microseconds(step: Callable[[], None]) -> float:
@@ -156,20 +159,31 @@ def is_too_slow(row: dict[str, Any]) -> bool:
 def work(layers: list[Layer], warm: Any, clock: Any, rows: Any, profile: bool) -> None:
     """All processes compile side by side, and then take turns on the GPU."""
     torch.cuda.set_stream(torch.cuda.Stream())
-    try:
-        for layer in layers:
-            prepare(layer)
-        torch.cuda.empty_cache()
-    finally:
-        warm.wait()
+    left = {layer: prepare(layer) and is_left_to_pytorch(layer) for layer in layers}
+    if profile:
+        kernels(prepare(layers[0])[1])
+    torch.cuda.empty_cache()
+    warm.wait()
     with clock:
         for layer in layers:
-            eager, fused, left = prepare(layer)
-            row = asdict(layer) | {"eager_us": microseconds(eager), "spotweld_us": microseconds(fused), "left": left}
-            rows.append(row | ({"kernels": kernels(fused)} if profile and is_too_slow(row) else {}))
+            eager, fused = prepare(layer)
+            row = asdict(layer) | {
+                "eager_us": microseconds(eager),
+                "spotweld_us": microseconds(fused),
+                "left": left[layer],
+            }
             if is_too_slow(row):
                 print(f"{row['spotweld_us']:9.1f} us for {row['eager_us']:8.1f}: {layer}", flush=True)
+                row |= {"eager_kernels": kernels(eager), "kernels": kernels(fused)} if profile else {}
+            rows.put(row)
         torch.cuda.empty_cache()
+
+
+def report_errors(*args: Any) -> None:
+    try:
+        work(*args)
+    except Exception:
+        args[3].put(traceback.format_exc())
 
 
 def main() -> int:
@@ -178,24 +192,23 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 12), help="processes that compile")
     parser.add_argument("--profile", action="store_true", help="record the kernels of each layer that is too slow")
-    parser.add_argument("--json", help="write one line per layer to this file")
+    parser.add_argument("--json", default=os.devnull, help="write one line per layer to this file")
     args = parser.parse_args()
     layers, forks = draw(args.count, args.seed), multiprocessing.get_context("fork")
-    with forks.Manager() as manager:
-        shared = forks.Barrier(args.jobs), forks.Lock(), (results := manager.list()), args.profile
-        workers = [forks.Process(target=work, args=(layers[i :: args.jobs], *shared)) for i in range(args.jobs)]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        rows = list(results)
-    if args.json:
-        with open(args.json, "w") as out:
-            out.writelines(f"{json.dumps(row)}\n" for row in rows)
+    shared = forks.Barrier(args.jobs), forks.Lock(), (results := forks.Queue()), args.profile
+    for job in range(args.jobs):
+        forks.Process(target=report_errors, args=(layers[job :: args.jobs], *shared), daemon=True).start()
+    rows = []
+    with open(args.json, "w") as out:
+        while len(rows) < len(layers):
+            if isinstance(row := results.get(), str):
+                raise SystemExit(row)
+            print(json.dumps(row), file=out, flush=True)
+            rows.append(row)
     slow, left = sum(map(is_too_slow, rows)), sum(bool(row["left"]) for row in rows)
     gain = statistics.geometric_mean(row["eager_us"] / row["spotweld_us"] for row in rows)
-    print(f"{len(rows)} of {len(layers)} layers: {slow} too slow, {left} left to PyTorch, geometric mean {gain:.2f}x")
-    return 1 if slow or len(rows) < len(layers) else 0
+    print(f"{len(rows)} layers: {slow} too slow, {left} left to PyTorch, geometric mean {gain:.2f}x")
+    return 1 if slow else 0
 
 
 if __name__ == "__main__":
