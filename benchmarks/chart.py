@@ -3,6 +3,7 @@
 
 The last line for a case and a contender wins. A case needs a line for Spotweld, and to be drawn also one for a peer.
 The families get a table of their own, and need the contenders eager, compile, spotweld and both.
+The rest of the field gets tables of its own too, and is not drawn.
 Equal input gives equal output, byte for byte, under one version of matplotlib.
 """
 
@@ -17,7 +18,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from cases import CASES, FAMILIES
+from cases import FAMILIES
+from field import ALL, FIELD
 from scorecard import CONTENDERS, OWN, beyond_limits
 
 Row = dict[str, float]
@@ -40,7 +42,7 @@ def read(path: Path) -> tuple[dict[str, Rows], str]:
     gpus = {line.pop("gpu") for line in latest.values()}
     if len(gpus) != 1:
         raise ValueError(f"expected the results of one GPU, got {sorted(gpus)}")
-    cases: dict[str, Rows] = {name: {} for name in CASES | FAMILIES}
+    cases: dict[str, Rows] = {name: {} for name in ALL}
     for (case, contender), row in latest.items():
         if case not in cases or contender not in CONTENDERS:
             raise ValueError(f"unknown case or contender: {case}, {contender}")
@@ -118,7 +120,7 @@ def tables(cases: dict[str, Rows]) -> str:
     for case, rows in cases.items():
         own = rows["spotweld"]
         each = [digits(rows[name]["graph_ms"]) if name in rows else "" for name in names]
-        times.append([f"`{case}`", "x".join(map(str, CASES[case].shape)), *each, speedup(rows), verdict(rows)])
+        times.append([f"`{case}`", "x".join(map(str, ALL[case].shape)), *each, speedup(rows), verdict(rows)])
         pairs = [digits(value) for key in ("loop_ms", "peak_gib") for value in (best_peer(rows, key), own[key])]
         details.append([f"`{case}`", *pairs, f"{own['own_share']:.1%}"])
     times_head = ["Case", "Input", *(f"{STYLES[name][0]}, ms" for name in names), "Speed-up", "Errors"]
@@ -166,9 +168,12 @@ def main() -> None:
     try:
         cases, gpu = read(args.results)
         families = {name: cases.pop(name) for name in FAMILIES if name in cases}
+        field = {name: cases.pop(name) for name in FIELD if name in cases}
         page = between_markers(args.page.read_text(), "scorecard", tables(cases))
         if families:
             page = between_markers(page, "families", family_tables(families))
+        if field:
+            page = between_markers(page, "field", tables(field))
         with matplotlib.rc_context({"svg.hashsalt": "spotweld"}):
             draw(cases, gpu).savefig(args.chart, metadata={"Date": None})
         args.page.write_text(page)

@@ -26,7 +26,8 @@ from typing import Any
 import torch
 
 import spotweld
-from cases import CASES, FAMILIES, Case, build
+from cases import Case, build
+from field import ALL
 from scorecard import Step, disturb, median_ms
 
 BYTES_PER_US = 3.02e6
@@ -90,8 +91,7 @@ def timings(events: list[dict[str, Any]]) -> list[Timing]:
 
 def planned(step: Step) -> list[Any]:
     """Spotweld's kernels in the order of their launch: forward through the plans, then backward."""
-    amp = torch.autocast("cuda", step.case.dtype, cache_enabled=False)
-    with amp, torch.set_grad_enabled(step.case.train):
+    with step.autocast(), torch.set_grad_enabled(step.case.train):
         plans = spotweld.explain(step.model, step.x).plans
     forward = [kernel for plan in plans for kernel in plan.kernels if not kernel.backward]
     return forward + [kernel for plan in reversed(plans) for kernel in plan.kernels if kernel.backward]
@@ -156,8 +156,7 @@ def switches(text: str) -> dict[str, bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    cases = CASES | FAMILIES
-    parser.add_argument("cases", nargs="+", choices=cases, metavar="CASE", help=", ".join(cases))
+    parser.add_argument("cases", nargs="+", choices=ALL, metavar="CASE", help=", ".join(ALL))
     parser.add_argument("--rewrites", type=switches, default={}, help="turn off (0) or force (1), as in gram=0")
     parser.add_argument("--top", type=int, metavar="N", help="only the N kernels with the largest gaps")
     parser.add_argument("--width", type=int, default=32, help="of the lists of modules and of ops")
@@ -166,7 +165,7 @@ def main() -> None:
         parser.exit(1, "error: this benchmark needs a GPU\n")
     torch.cuda.set_stream(torch.cuda.Stream())
     for name in args.cases:
-        rows, graph_ms = measure(cases[name], args.rewrites, args.width)
+        rows, graph_ms = measure(ALL[name], args.rewrites, args.width)
         report(rows, args.top)
         print(f"{name}: {graph_ms:.3f} ms as a CUDA graph on {torch.cuda.get_device_name()}\n", flush=True)
         gc.collect()

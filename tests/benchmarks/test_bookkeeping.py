@@ -1,11 +1,13 @@
 """The benchmarks' arithmetic, on made-up measurements."""
 
+import json
 import math
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
@@ -72,3 +74,34 @@ def test_the_scorecards_limits(script, key, within, beyond):
     assert beyond_limits(eager | {key: within}, eager) == []
     (complaint,) = beyond_limits(eager | {key: beyond}, eager)
     assert complaint.startswith(key)
+
+
+def test_a_name_means_one_case(script):
+    field = script("field")
+    for cases in (field.CASES, field.FAMILIES, field.FIELD):
+        assert all(field.ALL[name] is case for name, case in cases.items())
+
+
+def test_volumes_are_built_channels_last(script):
+    cases = script("cases")
+    model = cases.build(cases.Case(lambda: torch.nn.Conv3d(2, 4, 3), (1, 2, 3, 3, 3)), "cpu")
+    assert model.weight.stride() == (54, 1, 18, 6, 2)
+
+
+def test_the_chart_tables_the_field_apart(script, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    figures = ("graph_ms", "loop_ms", "peak_gib", "own_share")
+    errors = dict.fromkeys(("output_error", "gradient_error", "norm_error", "buffer_error"), 0)
+    lines = [
+        {"case": case, "contender": contender, "gpu": "A GPU", **dict.fromkeys(figures, value), **errors}
+        for case in ("resnet50_train", "unet_3d")
+        for contender, value in (("eager", 3), ("spotweld", 1))
+    ]
+    results, page = tmp_path / "results.jsonl", tmp_path / "page.md"
+    results.write_text("\n".join(map(json.dumps, lines)))
+    page.write_text("<!-- scorecard:begin --><!-- scorecard:end --><!-- field:begin --><!-- field:end -->")
+    monkeypatch.setattr("sys.argv", ["chart", f"--results={results}", f"--page={page}", f"--chart={tmp_path}/c.svg"])
+    script("chart").main()
+    scorecard, field = page.read_text().split("<!-- field:begin -->")
+    assert "resnet50_train" in scorecard and "unet_3d" not in scorecard
+    assert "| `unet_3d` | 2x1x128x128x128 | 3.00 | 1.00 | 3.00x | within |" in field
