@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -17,6 +18,9 @@ Arrival = Callable[[], Sequence[Tensor]]
 # Each group lasts as long as the one that it was made from.
 _aligned: weakref.WeakKeyDictionary[ProcessGroup, dict[int, ProcessGroup]] = weakref.WeakKeyDictionary()
 _twins: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
+
+# Newer versions of PyTorch keep the second name only for old code.
+_all_gather: Callable[..., Any] = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
 
 def world() -> ProcessGroup | None:
@@ -66,9 +70,9 @@ def apart_from_ddp(group: ProcessGroup) -> ProcessGroup:
     return _twins.get(group, group)
 
 
-def all_gather(group: ProcessGroup, message: Tensor, gathered: Tensor) -> None:
-    """Both tensors are flat. NCCL only queues the work, behind that of the current stream."""
-    distributed.all_gather_into_tensor(gathered, message, apart_from_ddp(group))
+def all_gather(group: ProcessGroup, message: Tensor, gathered: Tensor, async_op: bool = False) -> Any:
+    """Both tensors are flat. NCCL only queues the work, behind that of the current stream. `async_op` returns it."""
+    return _all_gather(gathered, message, apart_from_ddp(group), async_op)
 
 
 def all_gather_integers(group: ProcessGroup, values: Sequence[int], device: torch.device) -> list[list[int]]:

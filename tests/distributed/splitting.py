@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch import distributed, nn
 
+from spotweld import _ranks
 from spotweld._fuse import norm
 
 EXACT = {"rtol": 1e-9, "atol": 1e-9}
@@ -126,11 +127,11 @@ def assert_matches_whole(model, reference, x, group, sizes, axis=0, outputs=None
 @contextlib.contextmanager
 def gathers():
     """Lists the length of the message of each all-gather that is made meanwhile."""
-    lengths, real = [], distributed.all_gather_into_tensor
+    lengths, real = [], _ranks._all_gather
 
     def counted(gathered, message, *args, **kwargs):
         lengths.append(message.numel())
         return real(gathered, message, *args, **kwargs)
 
-    with mock.patch.object(distributed, "all_gather_into_tensor", counted):
+    with mock.patch.object(_ranks, "_all_gather", counted):
         yield lengths

@@ -38,7 +38,7 @@ def unequal_batches(group, sizes):
         assert lengths == [3 * 4] * 3 + [2 * 4] * 3
     for buffer in model.buffers() if all(sizes) else ():
         copies = buffer.new_empty(len(sizes), buffer.numel())
-        distributed.all_gather_into_tensor(copies.view(-1), buffer.view(-1), group)
+        _ranks.all_gather(group, buffer.view(-1), copies.view(-1))
         assert (copies == buffer.view(-1)).all()
     with gathers() as lengths:
         assert_matches_whole(model.eval(), reference.eval(), randn(sum(sizes), 4, 3, 5), group, sizes)
@@ -67,7 +67,7 @@ def test_more_ranks_than_a_kernel_writes_out():
     sizes, messages = [1, 2, 0, 3, 1, 1, 2, 1, 1], {}
     meeting = threading.Barrier(len(sizes), timeout=60)
 
-    def all_gather(gathered, message, group):
+    def all_gather(gathered, message, group, _async_op):
         messages[group.rank()] = message
         meeting.wait()
         torch.cat([messages[rank] for rank in range(group.size())], out=gathered)
@@ -79,7 +79,7 @@ def test_more_ranks_than_a_kernel_writes_out():
         return step(model, share(x, sizes, group), share(seed, sizes, group))
 
     x, seed = randn(sum(sizes), 3, 2, 2), randn(sum(sizes), 3, 2, 2)
-    with mock.patch.object(distributed, "all_gather_into_tensor", all_gather), ThreadPoolExecutor(9) as threads:
+    with mock.patch.object(_ranks, "_all_gather", all_gather), ThreadPoolExecutor(9) as threads:
         ys, dxs, _, buffers = zip(*threads.map(run, range(len(sizes))), strict=True)
     y, dx, _, want = step(nn.BatchNorm2d(3).double(), x, seed)
     torch.testing.assert_close((torch.cat(ys), torch.cat(dxs), buffers[0]), (y, dx, want), **EXACT)
@@ -271,7 +271,7 @@ def test_compile_inference_mode_and_retain_graph(among):
 def interrupted(group):
     model, reference = blocks(group)
     x, state = randn(4, 4, 3, 3), copy.deepcopy(model.state_dict())
-    broken = mock.patch.object(distributed, "all_gather_into_tensor", side_effect=RuntimeError("the link is down"))
+    broken = mock.patch.object(_ranks, "_all_gather", side_effect=RuntimeError("the link is down"))
     y = model(share(x, (2, 2), group).requires_grad_())
     with broken, pytest.raises(RuntimeError, match="the link is down"):
         y.sum().backward()

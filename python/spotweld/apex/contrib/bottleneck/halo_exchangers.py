@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
@@ -100,9 +100,7 @@ class HaloExchangerAllGather(_Asynchronous):
     def _start(self, left: Tensor, right: Tensor) -> Arrival:
         message = torch.stack((left, right)).contiguous()
         gathered = message.new_empty(self.group_size, *message.shape)
-        group = _ranks.apart_from_ddp(self.comm)
-        work = distributed.all_gather_into_tensor(gathered.view(-1), message.view(-1), group, async_op=True)
-        assert work is not None
+        work = _ranks.all_gather(self.comm, message.view(-1), gathered.view(-1), async_op=True)
 
         def arrive() -> tuple[Tensor, Tensor]:
             work.wait()
