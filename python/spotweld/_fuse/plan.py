@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from spotweld import _core, _ranks
+from spotweld import _buckets, _core, _ranks
 from spotweld._fuse.layout import Sizes
 from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline
 
@@ -107,6 +107,8 @@ class Plan:
 
     def __call__(self, inputs: list[Tensor], pointers: list[int]) -> Sequence[Tensor]:
         """`pointers` are the inputs' addresses."""
+        if self._collectives:
+            _buckets.hold()
         if not self.backward.leaves:
             return self.forward(pointers)[0]
         return _apply((self, inputs, pointers), *map(inputs.__getitem__, self.backward.leaves))
