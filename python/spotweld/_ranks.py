@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 from torch.distributed import ProcessGroup, distributed_c10d
-from torch.nn.parallel import DistributedDataParallel
+
+from spotweld import _buckets
 
 # Waits for the halos from the rank above and the rank below. With NCCL it is the current stream that waits.
 Arrival = Callable[[], Sequence[Tensor]]
 
 # Each group lasts as long as the one that it was made from.
 _aligned: weakref.WeakKeyDictionary[ProcessGroup, dict[int, ProcessGroup]] = weakref.WeakKeyDictionary()
-_twins: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
 
 # Newer versions of PyTorch keep the second name only for old code.
 _all_gather: Callable[..., Any] = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
@@ -26,11 +26,6 @@ _all_gather: Callable[..., Any] = getattr(distributed, "all_gather_single", None
 def world() -> ProcessGroup | None:
     """The default group, if there is one. A traced forward may ask too, since this calls nothing."""
     return distributed_c10d._world._default_pg
-
-
-def active_ddp() -> DistributedDataParallel | None:
-    """The wrapper whose forward is running."""
-    return DistributedDataParallel._active_ddp_module
 
 
 def aligned_group(size: int) -> ProcessGroup | None:
@@ -55,24 +50,10 @@ def aligned_group(size: int) -> ProcessGroup | None:
     return groups[size]
 
 
-def apart_from_ddp(group: ProcessGroup) -> ProcessGroup:
-    """`group`, or a twin with the same ranks once DDP has been seen to use it.
-
-    A group runs its collectives in order. In DDP's own, backward would wait at each norm for the buckets in flight, and
-    a rank that runs a stretch in PyTorch would start its buckets between other norms than a rank that runs a plan.
-    """
-    ddp = active_ddp()
-    is_new = ddp is not None and ddp.process_group is group and group not in _twins
-    if is_new and group.size() == distributed.get_world_size():  # Making a group takes every rank of the world.
-        twin = distributed.new_group(timeout=_timeout(group), backend=distributed.get_backend(group))
-        assert isinstance(twin, ProcessGroup)
-        _twins[group] = twin
-    return _twins.get(group, group)
-
-
 def all_gather(group: ProcessGroup, message: Tensor, gathered: Tensor, async_op: bool = False) -> Any:
     """Both tensors are flat. NCCL only queues the work, behind that of the current stream. `async_op` returns it."""
-    return _all_gather(gathered, message, apart_from_ddp(group), async_op)
+    _buckets.require_held()
+    return _all_gather(gathered, message, group, async_op)
 
 
 def all_gather_integers(group: ProcessGroup, values: Sequence[int], device: torch.device) -> list[list[int]]:
@@ -90,7 +71,8 @@ def neighbours(ranks: Sequence[int], position: int) -> tuple[int | None, int | N
 
 def send_halos(group: ProcessGroup, peers: Sequence[int | None], up: Tensor, down: Tensor) -> Arrival:
     """Starts an exchange with the global ranks `peers`, above and below. Where there is none, zeros arrive."""
-    group, device = apart_from_ddp(group), up.device
+    _buckets.require_held()
+    device = up.device
     # Unlike its collectives, gloo's send and recv take only CPU tensors.
     staged = device.type != "cpu" and group._get_backend(device).name() == "gloo"
     sent = [halo.contiguous().cpu() if staged else halo.contiguous() for halo in (up, down)]

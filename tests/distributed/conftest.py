@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("splitting")
+pytest.register_assert_rewrite("ordering", "splitting")
 
 from pool import Pool, in_group, make_group  # noqa: E402
 

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from ordering import Log, assert_buckets_come_last
 from pool import TIMEOUT, Pool
 from splitting import Block, Frozen, Residual, Shared, disturb, gathers, rows_after, share, step, total
 from torch import distributed, nn
@@ -110,6 +111,21 @@ def ddp():
 
 def test_ddp_over_gloo(two):
     two.run(ddp)
+
+
+def ordered():
+    log, world = Log(), _ranks.world()
+    wrapped = log.wrap(residuals(nn.SyncBatchNorm)[0], world)
+    for _ in range(2):
+        with log.step():
+            with autocast():
+                y = wrapped(on_gpu(share(image(3, CHANNELS, 8, 8), (3, 0), world)))
+            y.backward(torch.ones_like(y))
+    return log
+
+
+def test_buckets_come_last_on_autograds_gpu_thread(two):
+    assert_buckets_come_last(two.run(ordered), ["norm"] * 6)
 
 
 def spatial():

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from spotweld import _ranks
+from spotweld import _buckets, _ranks
 
 STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
@@ -110,7 +110,7 @@ def _check(x: Tensor, vectors: tuple[Tensor | None, ...], options: Options) -> N
 
 def _sync_norm(*args: Any) -> Any:
     """A compiler must neither move the collectives nor replace them."""
-    apply: Callable[..., Any] = _SyncNorm.apply
+    apply: Callable[..., Any] = _SyncNorm.run
     if torch.compiler.is_compiling():
         apply = torch.compiler.disable(apply)  # type: ignore[no-untyped-call]
     return apply(*args)
@@ -131,6 +131,12 @@ def _spread(vector: Tensor, like: Tensor) -> Tensor:
 
 class _SyncNorm(torch.autograd.Function):
     """Gives the result, and for each channel the group's count, mean and unbiased variance."""
+
+    @classmethod
+    def run(cls, x: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options) -> Any:
+        if options.group is not None:
+            _buckets.hold()
+        return cls.apply(x, weight, bias, options)
 
     @staticmethod
     def forward(

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 
-from spotweld import _ranks
-from spotweld._fuse.program import Program
+from spotweld import _buckets
+from spotweld._fuse.program import Op, Program
 
 MAX_PARTS = 8  # Each cut costs a call, and a pass over the tensors that cross it.
 
 
 def bucket_bytes() -> int:
     """The size of DDP's buckets while its forward is running, and otherwise 0."""
-    ddp = _ranks.active_ddp()
+    ddp = _buckets.active_ddp()
     # Checkpointing runs a forward again outside DDP's, and expects it to save the same tensors.
     if ddp is None or not torch.is_grad_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(False):
         return 0
@@ -31,8 +32,8 @@ def next_cut(program: Program, start: int, tensors: Sequence[Any]) -> int:
     parameters, and begins at a convolution or a linear layer where the fewest activations are alive: a block's border.
     """
     cut = len(program.ops)
-    ddp, size = _ranks.active_ddp(), bucket_bytes()
-    if ddp is None or size == 0:
+    ddp, size = _buckets.active_ddp(), bucket_bytes()
+    if ddp is None or size == 0 or any(map(_holds_buckets, program.ops)):
         return cut
     size = max(size, sum(weight.nbytes for weight in ddp.parameters() if weight.requires_grad) // MAX_PARTS)
 
@@ -53,6 +54,11 @@ def next_cut(program: Program, start: int, tensors: Sequence[Any]) -> int:
             break
         cut = best
     return cut
+
+
+def _holds_buckets(op: Op) -> bool:
+    """Whether it is a norm over a group. The buckets then wait for the end of backward, so a cut would gain nothing."""
+    return any(isinstance(arg, ProcessGroup) or (type(arg) is nn.SyncBatchNorm and arg.training) for arg in op.args)
 
 
 def _alive(program: Program) -> list[int]:

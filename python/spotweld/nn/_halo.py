@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from spotweld import _buckets
 from spotweld._fuse.program import Refusal
 from spotweld._fuse.recorder import is_recording
 from spotweld._fuse.rows import add_row, take_rows
@@ -41,6 +42,7 @@ def convolve(
     send: Send, interior: Callable[[Tensor], Tensor], slab: Tensor, first: Tensor, last: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`interior(slab)`, and the halos from above and below that arrived meanwhile."""
+    _buckets.hold()
     transfer = _Transfer(send)
     slab = _Depart.apply(transfer, slab, first, last)
     return _Arrive.apply(transfer, slab.grad_fn, interior(slab))  # type: ignore[no-any-return]

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from spotweld import _ranks
+from spotweld import _buckets, _ranks
 from spotweld._ranks import Arrival
+from spotweld.nn._halo import outside_traces
 
 __all__ = [
     "HaloExchanger",
@@ -69,6 +70,7 @@ class _Asynchronous(HaloExchanger):
                     f"{name}: all halos must be like the first, {left.dtype} {tuple(left.shape)} on {left.device}; "
                     f"got {halo.dtype} {tuple(halo.shape)} on {halo.device}"
                 )
+        _buckets.hold()  # The caller may do the same in a backward of its own.
         from_left, from_right = self._start(left, right)()
         if left_input_halo is None or right_input_halo is None:
             return torch.empty_like(right).copy_(from_left), torch.empty_like(left).copy_(from_right)
@@ -146,6 +148,7 @@ def start_exchange(exchanger: Any, left: Tensor, right: Tensor) -> Arrival:
     exchange = exchanger.left_right_halo_exchange
     if getattr(exchange, "__func__", None) is _Asynchronous.left_right_halo_exchange:
         return exchanger._start(left, right)  # type: ignore[no-any-return]
+    _buckets.require_held()
     halos = exchange(left.contiguous(), right.contiguous())
     return lambda: halos
 
@@ -164,7 +167,11 @@ class HaloPadder:
                 f"HaloPadder: expected a 4D tensor with a halo's {half_halo} elements along axis {axis}, "
                 f"got shape {tuple(y.shape)}"
             )
-        return _Pad.apply(self, y, axis, half_halo)  # type: ignore[no-any-return]
+        return outside_traces(self._pad, y, axis, half_halo)
+
+    def _pad(self, y: Tensor, axis: int, size: int) -> Tensor:
+        _buckets.hold()
+        return _Pad.apply(self, y, axis, size)  # type: ignore[no-any-return]
 
     def wait(self) -> None:
         while self._pending:
