@@ -119,7 +119,7 @@ def ordered():
     for _ in range(2):
         with log.step():
             with autocast():
-                y = wrapped(on_gpu(share(image(3, CHANNELS, 8, 8), (3, 0), world)))
+                y = wrapped(on_gpu(share(image(3, CHANNELS, 8, 8), (0, 3), world)))
             y.backward(torch.ones_like(y))
     return log
 

@@ -35,7 +35,8 @@ def networks(group):
 
 
 def odd_one_out(group, how, options):
-    (model, reference), log, is_odd = networks(group), Log(), group.rank() == 1
+    """It is rank 0, whose order of gradients DDP sorts the buckets by."""
+    (model, reference), log, is_odd = networks(group), Log(), group.rank() == 0
     if is_odd and how == "hook":
         model[1].bn1.register_forward_hook(lambda *_: None)
     if is_odd and how == "unfused":
@@ -48,7 +49,7 @@ def odd_one_out(group, how, options):
         reference(x).sin().sum().backward()
         with log.step(), mock.patch.object(distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 1):  # Dynamo wants it smallest.
             with FlopCounterMode(display=False) if is_odd and how == "mode" else contextlib.nullcontext():
-                y = wrapped(share(x, (3, 0) if how == "empty" else (1, 2), group))
+                y = wrapped(share(x, (0, 3) if how == "empty" else (1, 2), group))
             (2 * y.sin().sum()).backward()
         assert_same_gradients(model, reference)
     return log
@@ -70,7 +71,7 @@ def test_a_rank_that_runs_in_another_way(among, how, options):
 def one_empty_rank(group, log, model):
     for _ in range(2):
         with log.step():
-            model(randn(2 * (group.rank() != 1), 4, 3, 3).requires_grad_()).sin().sum().backward()
+            model(randn(2 * (group.rank() != 0), 4, 3, 3).requires_grad_()).sin().sum().backward()
     return log
 
 
