@@ -42,7 +42,7 @@ class Layer:
     outputs: int
     batch: int
     image: int = 0  # Its height and width; 0 for a linear layer.
-    size: int = 1
+    size: int = 1  # 0 for no layer before the follower.
     stride: int = 1
     dilation: int = 1
     follower: str = "none"  # Or relu, gelu, norm. All but a norm follow a bias.
@@ -59,6 +59,7 @@ class Layer:
             else f"linear {self.inputs}->{self.outputs} on {self.batch}"
         ]
         words += [self.follower, ("train" if self.input_grad else "train weights") if self.train else "infer"]
+        words[0] = words[0] if self.size else f"{self.outputs} channels on {self.batch}x{self.image}^2"
         return ", ".join(words + ["autocast"] * self.autocast + ["NCHW"] * (not self.channels_last))
 
     @property
@@ -72,7 +73,9 @@ class Layer:
 
     def build(self) -> tuple[nn.Module, torch.Tensor]:
         options: dict[str, Any] = {"bias": self.follower != "norm", "device": "cuda"}
-        if self.image:
+        if not self.size:
+            first: nn.Module = nn.Identity()
+        elif self.image:
             padding = 0 if self.size == self.stride else (self.size - 1) // 2 * self.dilation
             first = nn.Conv2d(self.inputs, self.outputs, self.size, self.stride, padding, self.dilation, **options)
         else:
@@ -102,6 +105,8 @@ def draw(count: int, seed: int) -> list[Layer]:
         layer = replace(
             layer, follower=follower, train=train, input_grad=pick(range(4)) > 0, autocast=pick((False, True))
         )
+        if not pick(range(8)):
+            layer = replace(layer, inputs=layer.outputs, size=0, stride=1, dilation=1, follower="norm")
         if layer.is_reasonable:
             layers[layer] = None
     return list(layers)[:count]
@@ -128,7 +133,9 @@ def prepare(layer: Layer) -> tuple[Callable[[], None], Callable[[], None]]:
 
 def is_left_to_pytorch(layer: Layer) -> bool:
     with torch.autocast("cuda", torch.bfloat16, layer.autocast), torch.set_grad_enabled(layer.train):
-        return any(item.op in ("conv2d", "linear") for item in spotweld.explain(*layer.build()).unfused)
+        return any(
+            item.op.startswith(("conv2d", "linear", "BatchNorm")) for item in spotweld.explain(*layer.build()).unfused
+        )
 
 
 def microseconds(step: Callable[[], None]) -> float:

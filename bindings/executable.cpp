@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -23,18 +24,22 @@ namespace spotweld {
 namespace {
 
 std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
-                                    const std::map<std::string, bool>& rewrites, bool shares_gpu) {
+                                    const std::map<std::string, bool>& rewrites, bool shares_gpu, bool load) {
   const nb::gil_scoped_release unlocked;
   const api::Target target(device);
   Plan plan = make_plan(graph, {.tensor_cores = target.has_tensor_cores(), .rewrites = rewrites});
   if (!target.hardware) return cpu::make_executable(std::move(plan));
-  return cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {.shares_gpu = shares_gpu});
+  auto executable = cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {.shares_gpu = shares_gpu});
+  if (load) executable->load();
+  return executable;
 }
 
 std::unique_ptr<Executable> pruned(const Executable& self, std::vector<BufferId> given, std::vector<BufferId> missing,
                                    std::vector<BufferId> wanted) {
   const nb::gil_scoped_release unlocked;
-  return self.pruned({std::move(given), std::move(missing), std::move(wanted)});
+  auto executable = self.pruned({std::move(given), std::move(missing), std::move(wanted)});
+  executable->load();
+  return executable;
 }
 
 nb::list kernels(const Executable& self) {
@@ -88,6 +93,17 @@ nb::list steps(const Executable& self) {
   return all;
 }
 
+/// For each step, its first kernel's label and its time.
+std::vector<std::pair<std::string, double>> estimate(const Executable& self) {
+  std::vector<std::pair<std::string, double>> all;
+  for (int segment = 0; segment < length(self.plan().segments); ++segment) {
+    const std::vector<Step>& steps = self.plan().segments[segment].steps;
+    for (int step = 0; step < length(steps); ++step)
+      all.emplace_back(steps[step][0].label, self.step_microseconds(segment, step));
+  }
+  return all;
+}
+
 std::vector<std::string> external_names(const Executable& self) {
   std::vector<std::string> names(self.plan().externals);
   for (BufferId id = 0; id < length(names); ++id) names[id] = self.plan().buffers[id].name;
@@ -104,7 +120,8 @@ int64_t workspace_bytes(const Executable& self, int segment) {
 void bind_executable(nb::module_& m) {
   nb::class_<Executable>(m, "Executable")
       .def(nb::new_(&compile), "graph"_a, "device"_a, "rewrites"_a = std::map<std::string, bool>{},
-           "shares_gpu"_a = false)
+           "shares_gpu"_a = false, "load"_a = true)
+      .def("load", &Executable::load, nb::call_guard<nb::gil_scoped_release>())
       .def("pruned", &pruned, "given"_a, "missing"_a, "wanted"_a)
       .def_prop_ro("externals", &external_names)
       .def_prop_ro("segments", [](const Executable& self) { return self.plan().segments.size(); })
@@ -114,6 +131,7 @@ void bind_executable(nb::module_& m) {
       .def("run", &run, "segment"_a, "pointers"_a, "saved"_a, "workspace"_a, "stream"_a = 0,
            "all_gather"_a = nb::none())
       .def("steps", &steps)
+      .def("estimate", &estimate)
       // Only tests call these.
       .def("kernels", &kernels)
       .def("local_bytes", &Executable::local_bytes);

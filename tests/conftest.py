@@ -1,9 +1,11 @@
 import gc
 from collections.abc import Iterator
+from pathlib import Path
 
 import pytest
 import torch
 
+from spotweld import _core
 from spotweld._fuse.plan import Plan
 
 pytest.register_assert_rewrite("support")
@@ -14,10 +16,14 @@ NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "sanitize: small enough to run under compute-sanitizer")
+    if folder := config.getoption("--nvrtc"):
+        _core.set_nvrtc_folders([folder])
+        assert any(Path(folder).glob("libnvrtc-builtins.so.{}.{}".format(*_core.nvrtc_version())))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--compile-all", action="store_true", help="compile every kernel test for sm_90, not a sample")
+    parser.addoption("--nvrtc", metavar="FOLDER", help="compile with the NVRTC in this folder")
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

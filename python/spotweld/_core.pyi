@@ -81,7 +81,9 @@ class StepSummary(TypedDict):
 Extent: TypeAlias = tuple[bool, int, int]  # Whether in the saved block or else the workspace, and a range of bytes.
 
 class Executable:
-    def __init__(self, graph: Graph, device: str, rewrites: Mapping[str, bool] = {}, shares_gpu: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, device: str, rewrites: Mapping[str, bool] = {}, shares_gpu: bool = False, load: bool = True
+    ) -> None:
         """Plans and compiles for "cpu" or "cuda:N". "sm_90" plans and compiles for an H100, but cannot run."""
 
     @property
@@ -109,6 +111,12 @@ class Executable:
 
         `all_gather(tag, message, result)` makes the collective of a `sync_norm`, in the type of its statistics.
         """
+
+    def load(self) -> None:
+        """Compiles and loads the kernels, if the constructor has not."""
+
+    def estimate(self) -> list[tuple[str, float]]:
+        """For each step, its first label and about how many microseconds it takes on a GPU."""
 
     def pruned(self, given: Sequence[int], missing: Sequence[int], wanted: Sequence[int]) -> Executable:
         """Segment 1 for only some seeds and gradients, by their positions in `externals`. It leaves `saved` intact."""

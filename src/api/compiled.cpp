@@ -54,6 +54,7 @@ Compiled::Compiled(std::vector<Record> records, Settings settings, const std::ve
   if (!ranks) ranks = target.hardware ? recall_tuning(checksum(records_), target.stamp()) : std::vector<int>{};
   if (ranks->empty() && target.hardware && !at_hand.empty()) ranks = cuda::ranks_among(at_hand, plan, *target.hardware);
   executable_ = build(plan, target, limit, *ranks);
+  executable_->load();
 }
 
 Compiled::Pointer Compiled::from_file(File file, std::string_view device) {

@@ -53,6 +53,7 @@ int64_t extent_bytes(const Buffer& buffer) {
 }  // namespace
 
 std::vector<int> autotune(const Plan& plan, Device& device) {
+  constexpr int kCandidates = 8;
   constexpr float kWorthwhile = 0.98F;  // Within the noise, the cost model's choice stands.
   const Device::Scope scope(device);
   std::vector<Owned> blocks;

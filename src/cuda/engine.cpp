@@ -4,6 +4,7 @@
 
 #include "base/check.hpp"
 #include "cuda/driver.hpp"
+#include "cuda/estimate.hpp"
 #include "cuda/lower.hpp"
 #include "cuda/replay.hpp"
 
@@ -20,6 +21,15 @@ class CudaExecutable final : public Executable {
         shares_gpu_(shares_gpu),
         lowered_(std::move(lowered)) {
     lowered_.plan.segments = {};  // Launching needs only the buffers.
+  }
+
+  void load() override {
+    if (lowered_.binaries.empty()) build({&lowered_, 1}, hardware_, device_);
+  }
+
+  [[nodiscard]] double step_microseconds(int segment, int step) const override {
+    return microseconds(plan_, plan_.segments.at(segment).steps.at(step),
+                        lowered_.launches[first_launch(segment) + step], hardware_);
   }
 
   [[nodiscard]] std::unique_ptr<Executable> pruned(const Pruning& pruning) const override {
@@ -39,7 +49,7 @@ class CudaExecutable final : public Executable {
   [[nodiscard]] std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels() const {
     std::vector<std::pair<Source, std::shared_ptr<const Binary>>> all;
     all.reserve(lowered_.launches.size());
-    for (int i = 0; i < length(lowered_.launches); ++i) {
+    for (int i = 0; i < length(lowered_.binaries); ++i) {
       if (lowered_.binaries[i]) all.emplace_back(lowered_.launches[i].source, lowered_.binaries[i]);
     }
     return all;
@@ -50,6 +60,7 @@ class CudaExecutable final : public Executable {
 
   void execute(int segment, const Memory& memory, void* stream) const override {
     check(device_ != nullptr, "run: this plan was compiled for an architecture, not for a device");
+    check(lowered_.functions.size() == lowered_.launches.size(), "run: the plan's kernels have not been loaded");
     if (communicates(segment)) return execute_with_peers(segment, memory, stream);
     const Device::Scope scope(*device_);
     const std::scoped_lock lock(mutex_);  // The arguments are filled in place; a launch copies them.
@@ -96,7 +107,6 @@ class CudaExecutable final : public Executable {
 
 std::unique_ptr<Executable> make_executable(Plan plan, const Hardware& hardware, Device* device, const Tuning& tuning) {
   Lowered lowered = lower(plan, hardware, tuning);
-  build({&lowered, 1}, hardware, device);
   return std::make_unique<CudaExecutable>(std::move(plan), std::move(lowered), hardware, device, tuning.shares_gpu);
 }
 
@@ -107,8 +117,9 @@ std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels(const Exec
 }
 
 std::vector<int> ranks_among(const std::vector<std::uint64_t>& digests, const Plan& plan, const Hardware& hardware) {
-  std::vector<int> ranks(lower(plan, hardware, {}).launches.size());
-  for (int rank = kCandidates - 1; rank >= 0; --rank) {
+  const std::vector<Launch> first = lower(plan, hardware, {}).launches;
+  std::vector<int> ranks(first.size());
+  for (int rank = std::ranges::max(first, {}, &Launch::candidates).candidates - 1; rank >= 0; --rank) {
     const Lowered lowered = lower(plan, hardware, {.ranks = std::vector(ranks.size(), rank)});
     for (int step = 0; step < length(ranks); ++step) {
       if (contains(digests, digest(lowered.launches[step].source, hardware.architecture()))) ranks[step] = rank;

@@ -18,13 +18,10 @@ struct Tuning {
   bool shares_gpu = false;
 };
 
-/// How many of a step's candidates are ever tried.
-constexpr int kCandidates = 8;
-
 /// What `make_executable` would need, found without compiling. It is above the limit if the plan cannot keep to that.
 int64_t workspace_bytes(const Plan& plan, const Hardware& hardware, const Tuning& tuning);
 
-/// Chooses and compiles each step's kernel. Without a device the result can be inspected but not run.
+/// Chooses each step's kernel. Without a device the result can be inspected but not run.
 std::unique_ptr<Executable> make_executable(Plan plan, const Hardware& hardware, Device* device,
                                             const Tuning& tuning = {});
 

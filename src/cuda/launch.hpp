@@ -14,6 +14,7 @@ struct Launch {
   LaunchShape shape;
   Arguments arguments;
   int candidates = 1;  ///< How many tiles the cost model ranked.
+  double cycles = 0;   ///< Its estimate for the chosen one, if it has one.
 };
 
 /// How the engine lays a partial buffer out.
@@ -45,7 +46,9 @@ template <class Tile>
 Tile choose_tile(std::vector<Tile> tiles, const Context& context, Launch& launch) {
   std::ranges::stable_sort(tiles, {}, &Tile::cycles);
   launch.candidates = length(tiles);
-  return tiles[context.rank % length(tiles)];
+  const Tile& chosen = tiles[context.rank % length(tiles)];
+  launch.cycles = chosen.cycles;
+  return chosen;
 }
 
 /// The store that writes a buffer, or -1.

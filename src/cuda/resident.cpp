@@ -16,7 +16,7 @@ struct Strips {
   int across = 0;  ///< Threads.
   int64_t column_blocks = 0;
   int64_t row_blocks = 0;
-  int64_t chunks = 0;
+  int64_t chunk_rows = 0;
   double cycles = 0;
 
   [[nodiscard]] int columns() const { return across * kVectorWidth; }
@@ -52,8 +52,10 @@ class Passes {
     constexpr int kWarps = kResidentThreads / 32;
     const int fixed_bytes = 4 * (length(finish_.stores) * strips.columns() + kWarps * 3 * (strips.columns() + 4));
     const int turn_bytes = kept_bytes() * kVectorWidth * kResidentThreads * unroll();
-    const int kept_turns = to_index(std::min<int64_t>(ceil_div(strips.chunks, strips.row_blocks),
-                                                      (context.hardware.shared_bytes - fixed_bytes) / turn_bytes));
+    const int64_t turn_rows = strips.row_blocks * strips.chunk_rows;
+    const int64_t all_rows = rows(reduce_.shape);
+    const int kept_turns = to_index(
+        std::min<int64_t>(ceil_div(all_rows, turn_rows), (context.hardware.shared_bytes - fixed_bytes) / turn_bytes));
     launch.shape = {.blocks = to_index(strips.column_blocks * strips.row_blocks),
                     .threads = kResidentThreads,
                     .shared_bytes = fixed_bytes + kept_turns * turn_bytes,
@@ -61,7 +63,8 @@ class Passes {
 
     Arguments& arguments = launch.arguments;
     arguments.add(Halves::kBoth);
-    arguments.add(Residence{make_divisor(strips.column_blocks), to_index(strips.row_blocks), to_index(strips.chunks),
+    arguments.add(Residence{make_divisor(strips.column_blocks), to_index(strips.row_blocks),
+                            to_index(all_rows / turn_rows), to_index(ceil_div(all_rows % turn_rows, strips.row_blocks)),
                             kept_turns, context.reversed ? 1 : 0});
     context.reversed = !context.reversed;  // The second pass walks back.
     const auto lanes = static_cast<unsigned>(std::min(kResidentThreads / strips.columns(), kWarps));
@@ -174,13 +177,14 @@ class Passes {
     for (int across = std::min(widest, 4); across <= widest; across *= 2) {
       Strips strips{.across = across,
                     .column_blocks = ceil_div(vectors, across),
-                    .chunks = ceil_div(rows(reduce_.shape), kResidentThreads / across * unroll())};
+                    .chunk_rows = int64_t{kResidentThreads} / across * unroll()};
+      const int64_t chunks = ceil_div(rows(reduce_.shape), strips.chunk_rows);
       const int blocks = context_.hardware.multiprocessors - kSpareMultiprocessors;
-      strips.row_blocks = std::min({strips.chunks, blocks / strips.column_blocks, context_.max_parts});
+      strips.row_blocks = std::min({chunks, blocks / strips.column_blocks, context_.max_parts});
       if (strips.row_blocks <= 0) continue;
       // DRAM prefers long runs, but every block merges all the parts of its columns.
       const double turn = 3.0 * kept_bytes() * kVectorWidth * kResidentThreads * unroll() / kMemoryBytesPerCycle;
-      strips.cycles = static_cast<double>(ceil_div(strips.chunks, strips.row_blocks)) * turn *
+      strips.cycles = static_cast<double>(chunks) / static_cast<double>(strips.row_blocks) * turn *
                           (strips.column_blocks == 1 ? 1 : 1 + 2.0 / across / across) +
                       0.3 * static_cast<double>(strips.row_blocks * strips.columns());
       all.push_back(strips);

@@ -42,8 +42,13 @@ class Executable {
   [[nodiscard]] const std::vector<BufferId>& externals(int segment) const;
   /// What a profiler calls a step.
   [[nodiscard]] virtual std::string step_name(int segment, int step) const = 0;
+  /// About how long it takes on a GPU; 0 elsewhere.
+  [[nodiscard]] virtual double step_microseconds(int /*segment*/, int /*step*/) const { return 0; }
   /// For each GPU kernel, a thread's bytes of stack and spills.
   [[nodiscard]] virtual std::map<std::string, int> local_bytes() const { return {}; }
+
+  /// Compiles and loads the kernels, which must come before `run`. Until then the plan can only be looked at.
+  virtual void load() {}
 
   /// Part of the backward segment, for the saved block that this one's forward leaves.
   [[nodiscard]] virtual std::unique_ptr<Executable> pruned(const Pruning& pruning) const = 0;

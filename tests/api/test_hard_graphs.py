@@ -170,3 +170,14 @@ def test_a_smaller_graph_after_running_out_of_memory(device):
         evaluate(device, outer, one.expand(rows, 1), one.expand(1, 2**20))
     column, row = integers(5, 1), integers(1, 3)
     assert_exact(evaluate(device, outer, column, row), [column * row])
+
+
+@pytest.mark.parametrize("depth", [20, 2000])
+def test_nested_gradients_meet_the_limit_on_ops(depth):
+    g = spotweld.Graph()
+    y = g.gelu(x := g.input("x", (2, 8, 4, 4), "float32"))
+    for _ in range(depth):
+        y = g.gradient(y, x, x)
+    g.output("y", y)
+    with pytest.raises(spotweld.Error, match="reached its limit of"):
+        g.compile("cpu")

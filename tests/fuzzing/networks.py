@@ -11,6 +11,7 @@ from torchvision.ops import FrozenBatchNorm2d
 import spotweld
 from fuzzing.choices import Choices
 from spotweld import _core
+from spotweld._fuse import speed
 from spotweld._fuse.plan import Plan
 from support.comparison import Net
 from support.machine_code import check_machine_code
@@ -119,6 +120,7 @@ def _compare(ours, theirs, exact, eps, is_smooth):
         assert error <= allowed, f"{name} is off by {error:.3g}, and may be by {allowed:.3g}"
 
 
+@mock.patch.object(speed, "first_slow_op", lambda *_: None)  # A slow kernel must be right too.
 def run_network(choices: Choices, device: str) -> list[_core.Executable]:
     torch.manual_seed(choices.seed)
     narrow, has_autocast = choices.pick(bfloat16, bfloat16, float16, float16, float32), choices.chance(0.6)

@@ -85,11 +85,13 @@ LARGE = named(
 )
 
 
-def check_conv(case: Case, shape: tuple[int, ...], filters: int, window: Window, layout: str = "dense") -> None:
+def check_conv(case: Case, shape: tuple[int, ...], filters: int, window: Window, layout: str = "dense") -> str:
+    """Returns the kernels' names."""
     x = case.integers("x", shape, layout=layout)
     w = case.integers("w", (filters, *window.size, shape[-1]), layout=layout)
     case.train(x.conv(w, window), layout=layout)
-    case.check()
+    is_beyond_tma = max(window.stride) > 8 or max(window.dilation) * (max(window.size) - 1) > 127
+    return " ".join(step["name"] for step in case.check(portable=is_beyond_tma).steps())
 
 
 @pytest.mark.parametrize(("shape", "filters", "window", "dtype"), SMALL)
@@ -98,9 +100,12 @@ def test_conv(device: str, shape: tuple[int, ...], filters: int, window: Window,
 
 
 @pytest.mark.parametrize(("shape", "filters", "window", "dtype"), LARGE)
-def test_large_conv(device: str, shape: tuple[int, ...], filters: int, window: Window, dtype: torch.dtype) -> None:
+def test_large_conv(
+    request, device: str, shape: tuple[int, ...], filters: int, window: Window, dtype: torch.dtype
+) -> None:
     case = Case(device, dtype)
-    check_conv(case, (case.batch(shape[0]), *shape[1:]), filters, window)
+    names = check_conv(case, (case.batch(shape[0]), *shape[1:]), filters, window)
+    assert "_halo" in names or not (case.is_hopper and "halo" in request.node.name)
 
 
 @pytest.mark.parametrize(

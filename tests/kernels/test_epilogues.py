@@ -180,3 +180,13 @@ def test_frozen_norm(device: str, window: Window, dtype: torch.dtype) -> None:
     y = frozen_norm("norm", conv("w", case.integers("x", (3, 9, 11, 64)), 72, window))
     case.train(add_relu("residual", y))
     case.check()
+
+
+@pytest.mark.parametrize("heavy", named(many_loads=sanitized(26), fp64=(0,)))
+def test_a_heavy_epilogue_leaves_the_convolution_on_the_tensor_cores(device: str, heavy: int) -> None:
+    case = Case(device, bfloat16)
+    y = conv("w", case.integers("x", (3, 9, 11, 64)), 72, square(3))
+    outputs = {f"y{i}": y + float(i) for i in range(heavy)}
+    wide = case.integers("wide", y.shape, float32 if heavy else torch.float64)
+    case.output(**outputs, z=case.pointwise("add", y, wide, dtype=wide.node.dtype))
+    case.check()

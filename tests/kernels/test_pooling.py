@@ -12,6 +12,10 @@ square = Window.square
 Shape = tuple[int, ...]
 
 
+def check(case: Case) -> None:
+    assert any("pool" in step["name"] for step in case.check().steps())
+
+
 @pytest.mark.parametrize(
     ("shape", "window", "ceil_mode", "dtype"),
     named(
@@ -29,7 +33,7 @@ def test_max_pool(device: str, shape: Shape, window: Window, ceil_mode: bool, dt
     # All negative, so that padding with zeros would win. The largest window needs more values to reach its last taps.
     x = case.input("x", case.randint(shape, 2 if window.size[0] < 17 else 500) - (3 if window.size[0] < 17 else 501))
     case.train(x.max_pool(window, ceil_mode))
-    case.check()
+    check(case)
 
 
 def test_max_pool_of_nan_and_inf(device: str) -> None:
@@ -38,7 +42,7 @@ def test_max_pool_of_nan_and_inf(device: str) -> None:
     x[0, 3, 3, 0], x[0, 0, 0, 1], x[0, 4, 5, 2], x[1, :5] = torch.nan, torch.nan, torch.inf, -torch.inf
     x[0, 4, 3:5, 3] = torch.nan
     case.train(case.input("x", x).max_pool(square(3, 2)))
-    case.check()
+    check(case)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +57,7 @@ def test_norm_and_relu_before_max_pool(device: str, shape: Shape, layout: str, d
     case = Case(device, dtype)
     x = case.integers("x", (case.batch(shape[0]), *shape[1:]), layout=layout)
     case.train(norm("norm", x).relu().max_pool(square(3, 2)), layout=layout)
-    case.check()
+    check(case)
 
 
 @pytest.mark.parametrize(
@@ -71,4 +75,4 @@ def test_avg_pool(
 ) -> None:
     case = Case(device, dtype)
     case.train((case.integers("x", shape) + 1.0).relu().avg_pool(window, ceil_mode, count_padding))
-    case.check()
+    check(case)

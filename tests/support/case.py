@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
@@ -21,6 +22,7 @@ from support.oracle import Window
 
 Shape = Sequence[int]
 MATRIX = Window()
+NARROW_PORTABLE = re.compile(r"Portable\w+<(?!float|double)")
 
 
 @dataclass(eq=False)
@@ -106,6 +108,7 @@ class Case:
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float64, seed: int = 0) -> None:
         self.device = "meta" if device == "sm_90" else device
         self.target = f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device
+        self.is_hopper = device == "sm_90" or (device == "cuda" and torch.cuda.get_device_capability() == (9, 0))
         self.dtype = dtype
         self.real = accumulator(dtype)
         self.graph = _core.Graph()
@@ -209,10 +212,17 @@ class Case:
         rewrites: Mapping[str, bool] | None = None,
         tolerance: float | None = None,
         may_spill: bool = False,
+        portable: bool | None = False,
     ) -> _core.Executable:
-        """Each element must be within the oracle's bound, or else within `tolerance` times (1 + its size)."""
+        """Each element must be within the oracle's bound, or else within `tolerance` times (1 + its size).
+
+        On Hopper no 8- or 16-bit contraction may take the portable kernel, unless one must (`portable`) or may (None).
+        """
         assert self.expected
         executable = self.compile(rewrites)
+        if portable is not None and self.is_hopper:
+            slow = [name for name, source, *_ in executable.kernels() if NARROW_PORTABLE.search(source)]
+            assert bool(slow) == portable, f"the kernels are {[step['name'] for step in executable.steps()]}"
         if self.device == "meta":
             assert executable.kernels()
             check_machine_code(executable, may_spill)

@@ -18,7 +18,7 @@ def info() -> None:
         "Python": platform.python_version,
         "PyTorch": _pytorch,
         "NVRTC": lambda: "{}.{}".format(*_core.nvrtc_version()),
-        "Driver": _driver,
+        "Driver": lambda: "for CUDA {}.{}".format(*_core.driver_version()),
     }
     rows |= {f"GPU {ordinal}": functools.partial(_gpu, ordinal) for ordinal in range(_gpu_count())}
     rows["Cache"] = _cache_size
@@ -46,20 +46,6 @@ def _pytorch() -> str:
     return f"{torch.__version__}, " + (f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA")
 
 
-def _driver() -> str:
-    major, minor = _core.driver_version()
-    if major < _nvrtc_major():
-        raise _core.Error(f"it is for CUDA {major}.{minor}, and cannot load what NVRTC {_nvrtc_major()} compiles")
-    return f"for CUDA {major}.{minor}"
-
-
-def _nvrtc_major() -> int:
-    try:
-        return _core.nvrtc_version()[0]
-    except _core.Error:
-        return 0
-
-
 def _gpu_count() -> int:
     try:
         return _core.gpu_count()
@@ -69,6 +55,8 @@ def _gpu_count() -> int:
 
 def _gpu(ordinal: int) -> str:
     capability = _core.gpu_capability(ordinal)
+    if not _core.nvrtc_knows(f"sm_{capability}"):
+        raise _core.Error(f"sm_{capability} is newer than NVRTC, so `fuse` leaves everything to PyTorch")
     return f"sm_{capability}" + (
         "" if capability == 90 else "; `fuse` leaves convolutions to PyTorch, as they need sm_90"
     )

@@ -140,7 +140,7 @@ class Builder:
         self._updates[state] = tensor
 
     def finish(self, outputs: list[int], rewrites: Mapping[str, bool]) -> Plan:
-        """Compiles a plan that computes the registers `outputs`."""
+        """A plan that computes the registers `outputs`. Its kernels are not yet compiled."""
         self.graph.set_label("")
         for state, tensor in self._updates.items():
             assert state.tensor is not None
@@ -163,7 +163,9 @@ class Builder:
                 self.graph.mark_fleeting(name)
 
         # Collectives hold some multiprocessors while they wait for other ranks.
-        executable = _core.Executable(self.graph, str(self.device), rewrites, shares_gpu=_ranks.world() is not None)
+        executable = _core.Executable(
+            self.graph, str(self.device), rewrites, shares_gpu=_ranks.world() is not None, load=False
+        )
         position = {register: index for index, register in enumerate(self.inputs)}
         backward = Backward(
             leaves=[position[leaf.register] for leaf in leaves if leaf.register is not None],

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from spotweld import _core
-from spotweld._fuse import ops, overlap
+from spotweld._fuse import ops, overlap, speed
 from spotweld._fuse.builder import Builder
 from spotweld._fuse.plan import Plan
 from spotweld._fuse.program import Op, Program, Refusal, arguments
@@ -42,16 +42,23 @@ def lower(
     """Raises a `Refusal` if the op at `start` stays in PyTorch. `worth_fusing` says how many of some ops to take."""
     device = _device(tensors[program.ops[start].reads[0]])
     end = min(_end(program, start), overlap.next_cut(program, start, tensors))
-    builder, stop = _build(program, start, end, tensors, device)
-    while (end := start + worth_fusing(program.ops[start:stop], builder)) < stop:
+    while True:  # Each round shortens the stretch.
         builder, stop = _build(program, start, end, tensors, device)
+        if (end := start + worth_fusing(program.ops[start:stop], builder)) < stop:
+            continue
+        outputs = [i for i, value in builder.values.items() if not value.is_input and program.last_use[i] >= stop]
+        if not outputs:
+            raise Refusal("its result is not used")
+        plan = builder.finish(outputs, rewrites)
+        if (slow := speed.first_slow_op(program.ops[start:stop], builder, plan.executable.estimate())) is None:
+            break
+        if slow == 0:
+            raise Refusal(speed.SLOWER)
+        end = start + slow
 
-    outputs = [i for i, value in builder.values.items() if not value.is_input and program.last_use[i] >= stop]
-    if not outputs:
-        raise Refusal("its result is not used")
     if not _core.nvrtc_knows(str(device)):
         raise Refusal("this GPU is newer than NVRTC")
-    plan = builder.finish(outputs, rewrites)
+    plan.executable.load()
     return Stretch(stop, builder.inputs, outputs, plan)
 
 

@@ -15,6 +15,7 @@ from spotweld._fuse.observer import Observer, active_observer, is_convolution_or
 from spotweld._fuse.program import Op
 from spotweld._fuse.region import Region, is_disabled
 from spotweld._fuse.report import Unfused, list_unfused
+from spotweld._fuse.speed import SLOWER
 
 
 class StrictRegion(Region):
@@ -47,7 +48,7 @@ class _Audit(Observer):
         self.faults: list[Unfused] = []
 
     def refused(self, op: Op, reason: str) -> None:
-        if reason != EXCLUDED and is_convolution_or_norm(op.function):
+        if reason not in (EXCLUDED, SLOWER) and is_convolution_or_norm(op.function):
             super().refused(op, reason)
 
     def untraced(self, reason: str) -> None:

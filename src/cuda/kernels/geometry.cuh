@@ -117,10 +117,12 @@ struct Sweep {
 enum class Halves : int { kBoth, kBeforeBarrier, kAfterBarrier };
 
 /// How the resident skeleton's blocks cover rows x columns. A block takes every `row_blocks`-th chunk, in *turns*.
+/// What is left over is shared out evenly in one more, so that no block keeps the others waiting at the barrier.
 struct Residence {
   Divisor column_blocks;
   int row_blocks;
-  int chunks;
+  int whole_turns;
+  int last_rows;   ///< Of a block, in the turn behind those.
   int kept_turns;  ///< So many of the first turns stay in shared memory.
   int reversed;
 };

@@ -42,8 +42,9 @@ template <class Reduce, class Finish, class Apply, int kAcross, int kUnroll, int
 class Resident {
   static constexpr int kWidth = kVectorWidth;
   static constexpr int kColumns = kAcross * kWidth;
-  static constexpr int kDown = kResidentThreads / kAcross;
   static constexpr int kWarps = kResidentThreads / 32;
+  static constexpr int kWarpRows = 32 / kAcross;  // Of one load.
+  static constexpr int kChunkRows = kWarps * kUnroll * kWarpRows;
   /// The threads that share a column between the passes.
   static constexpr int kLanes = kResidentThreads / kColumns < kWarps ? kResidentThreads / kColumns : kWarps;
 
@@ -89,7 +90,7 @@ class Resident {
   explicit Resident(const Arguments& args) : args_(args), shared_(shared_as<Shared>()) {
     const auto [row_block, column_block] = args.residence.column_blocks.divide(blockIdx.x);
     row_block_ = row_block;
-    turns_ = (args.residence.chunks - row_block + args.residence.row_blocks - 1) / args.residence.row_blocks;
+    turns_ = args.residence.whole_turns + (first_of_warp() < args.residence.last_rows);
     first_column_ = column_block * kColumns;
     column_ = min(first_column_ + strip_column(), args.apply.columns - kWidth);
   }
@@ -131,6 +132,7 @@ class Resident {
     bool valid[kUnroll];
   };
 
+  static int first_of_warp() { return threadIdx.x / 32 * kUnroll * kWarpRows; }
   static int strip_column() { return threadIdx.x % kAcross * kWidth; }
   [[nodiscard]] int merged_column() const { return first_column_ + threadIdx.x / kLanes % kColumns; }
   [[nodiscard]] bool leads_column() const {
@@ -139,14 +141,16 @@ class Resident {
 
   [[nodiscard]] Rows rows_of(int turn) const {
     const Residence& residence = args_.residence;
-    const int step = row_block_ + turn * residence.row_blocks;
-    const int first = (residence.reversed ? residence.chunks - 1 - step : step) * kUnroll * kDown;
+    const int share = turn < residence.whole_turns ? kChunkRows : residence.last_rows;
+    const int first = turn * residence.row_blocks * kChunkRows + row_block_ * share;
+    const int last = args_.apply.rows - 1;
     Rows rows;
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      const int row = first + u * kDown + threadIdx.x / kAcross;
-      rows.index[u] = min(row, args_.apply.rows - 1);
-      rows.valid[u] = row < args_.apply.rows && column_ == first_column_ + strip_column();
+      const int own = first_of_warp() + u * kWarpRows + threadIdx.x % 32 / kAcross;
+      const int row = min(first + own, last);
+      rows.index[u] = residence.reversed ? last - row : row;
+      rows.valid[u] = own < share && first + own <= last && column_ == first_column_ + strip_column();
     }
     return rows;
   }

@@ -3,8 +3,8 @@
 
 namespace spotweld::rewrites {
 
-Graph fold_scale(const Graph& source, Scope /*scope*/) {
-  return Rewriter::apply(source, [](Rewriter& graph, const Node& node) -> Tensor {
+Graph fold_scale(const Graph& source, Scope scope) {
+  return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
     if (node.op != Op::Fma) return {};
     const auto match = match_conv(graph, node.args[0]);
     const auto term = match ? only_term(graph, graph[match->conv]) : std::nullopt;
@@ -14,6 +14,9 @@ Graph fold_scale(const Graph& source, Scope /*scope*/) {
     const Tensor x = graph(match->conv).arg(0);
     const Tensor w = graph(match->conv).arg(1);
     if (w->dtype == DType::Float16) return {};  // Its range is too small: see balance_scale.
+    // Weights that need no cast would be copied for it, which only a larger result repays.
+    if (w->op != Op::Cast && elements(w->shape) > elements(node.shape) && scope.tensor_cores && !scope.forced)
+      return {};
     const Tensor folded = cast(scale_filter(w, scale), w->dtype);
     Tensor shift = graph(node.args[2]);
     if (match->bias >= 0) shift = graph(match->bias) * scale + shift;

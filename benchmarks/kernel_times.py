@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Prints each kernel of a step with its time, and how far that is from what the GPU allows.
 
-    kernels.py resnet50_train resnet50_infer --top 20 --rewrites gram=0
+    kernel_times.py resnet50_train resnet50_infer --top 20 --rewrites gram=0
 
 The cases and the step are the scorecard's. A kernel's `floor` is the longer of moving its bytes at 3.02 TB/s and doing
 its FLOPs at 775 TFLOP/s, which an H100 reaches in practice; `gap` is its time beyond that, and may be negative where

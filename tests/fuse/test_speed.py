@@ -1,0 +1,58 @@
+"""`fuse` leaves to PyTorch what that runs faster on an H100. Without one, the plans are made for it and not run."""
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models import resnet18
+
+import spotweld
+from spotweld import _core
+from spotweld._fuse.plan import Plan
+from spotweld._fuse.speed import SLOWER
+
+
+@pytest.fixture
+def device(device, monkeypatch):
+    if device == "cpu":
+        executable = _core.Executable
+        monkeypatch.setattr(executable, "load", lambda _: None)
+        monkeypatch.setattr(
+            _core, "Executable", lambda graph, _, *rest, **more: executable(graph, "sm_90", *rest, **more)
+        )
+        monkeypatch.setattr(Plan, "_run", lambda *_: None)
+    return device
+
+
+def left_to_pytorch(device, layers, *shape, input_grad=True):
+    model = spotweld.fuse(nn.Sequential(*layers).to(device, torch.bfloat16), strict=True)
+    x = torch.zeros(shape, device=device, dtype=torch.bfloat16)
+    if x.dim() == 4:
+        model, x = model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
+    model(x.requires_grad_(input_grad))
+    unfused = spotweld.explain(model, x).unfused
+    assert all(item.reason == SLOWER for item in unfused)
+    return [item.module for item in unfused]
+
+
+def unit(inputs, outputs):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def test_a_window_that_misses_the_tensor_cores(device):
+    assert left_to_pytorch(device, [unit(16, 16), nn.Conv2d(16, 64, 16, 16), unit(64, 64)], 2, 16, 32, 32) == ["1"]
+
+
+@pytest.mark.parametrize("input_grad", [False, True])
+def test_patches_of_an_image_are_slow_only_for_its_gradient(device, input_grad):
+    assert (
+        left_to_pytorch(device, [nn.Conv2d(3, 192, 16, 16)], 8, 3, 224, 224, input_grad=input_grad)
+        == ["0"] * input_grad
+    )
+
+
+def test_a_wide_layer_on_one_row(device):
+    assert left_to_pytorch(device, [nn.Linear(4096, 4096)], 1, 4096) == ["0"]
+
+
+def test_a_small_loss_does_not_cut_a_network(device):
+    assert left_to_pytorch(device, [resnet18()], 2, 3, 64, 64, input_grad=False) == []
