@@ -14,6 +14,7 @@ import os
 import random
 import time
 import traceback
+from contextlib import nullcontext
 
 import torch
 
@@ -56,8 +57,8 @@ def main():
     starts = range(-(args.seed % size), args.cases, size)
     jobs = ((seeds[max(start, 0) : start + size], args.device, deadline) for start in starts)
     cases, failures, pairs = 0, 0, set()
-    with multiprocessing.get_context("fork").Pool(args.jobs) as pool:
-        for done, met, failure in map(run_some, jobs) if args.jobs == 1 else pool.imap(run_some, jobs):
+    with multiprocessing.get_context("fork").Pool(args.jobs) if args.jobs > 1 else nullcontext() as pool:
+        for done, met, failure in (pool.imap if pool else map)(run_some, jobs):
             cases, pairs = cases + done, pairs | met
             if failure:
                 failures += 1

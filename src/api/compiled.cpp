@@ -61,9 +61,10 @@ Compiled::Pointer Compiled::from_file(File file, std::string_view device) {
   check(file.plan || !device.empty(), "it holds a graph but no plan; name a device, or use Graph's load");
   StoredPlan stored = std::move(file.plan).value_or(StoredPlan{});
   Settings settings{Target(device.empty() ? stored.device : device), stored.workspace_limit};
-  // Ranks hold for one GPU, where planning repeats itself exactly. Kernels serve any that asks for their sources.
+  // Ranks hold for one GPU, where planning repeats itself exactly. Kernels serve any of its architecture.
   const bool is_same = stored.stamp == settings.target.stamp();
   if (is_same && (!stored.ranks.empty() || !stored.kernels.empty())) settings.ranks = stored.ranks;
+  if (!stored.stamp.starts_with(settings.target.kernel_stamp())) stored.kernels.clear();
   for (StoredKernel& kernel : stored.kernels) {
     if (!is_same) settings.at_hand.push_back(kernel.digest);
     cuda::offer(kernel.digest, std::move(kernel.binary));

@@ -35,9 +35,13 @@ Target::Target(std::string_view device) : name(device) {
   name = fmt::format("cuda:{}", *ordinal);
 }
 
+std::string Target::kernel_stamp() const {
+  return hardware ? fmt::format("{} sm_{} ", kVersion, hardware->capability) : fmt::format("{} cpu", kVersion);
+}
+
 std::string Target::stamp() const {
-  if (!hardware) return fmt::format("{} cpu", kVersion);
-  return fmt::format("{} sm_{} {} SMs{}", kVersion, hardware->capability, hardware->multiprocessors,
+  if (!hardware) return kernel_stamp();
+  return fmt::format("{}{} SMs{}", kernel_stamp(), hardware->multiprocessors,
                      environment("SPOTWELD_PORTABLE") == "1" ? " portable" : "");
 }
 

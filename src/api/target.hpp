@@ -15,6 +15,8 @@ struct Target {
 
   /// Whether Spotweld has kernels for its tensor cores.
   [[nodiscard]] bool has_tensor_cores() const { return hardware && hardware->capability == 90; }
+  /// The release and the architecture. `stamp` starts with it.
+  [[nodiscard]] std::string kernel_stamp() const;
   /// All that decides whether a tuning result still holds.
   [[nodiscard]] std::string stamp() const;
 

@@ -35,11 +35,11 @@ def test_times_leave_out_waiting_and_follow_the_order_of_launch(script):
         return [("a", 7, 0, 10), ("waits", 7, 2, end), ("beside", 9, 1, 5)]
 
     events = profile(step(30)[1:], step(30), step(90), step(31))
-    assert script("kernels").timings(events) == [("a", 10), ("waits", 21), ("beside", 4)]
+    assert script("kernel_times").timings(events) == [("a", 10), ("waits", 21), ("beside", 4)]
 
 
 def test_rows_pair_launches_with_planned_kernels(script, capsys):
-    kernels = script("kernels")
+    kernels = script("kernel_times")
     common = {"name": "spotweld_conv_64x128", "backward": False, "modules": ("conv1",), "ops": ("conv",)}
     plan = [SimpleNamespace(**common, bytes=3.02e7, flops=0), SimpleNamespace(**common, bytes=1, flops=775e8)]
     measured = [("spotweld_conv_64x128", 12), ("void copy()", 5), ("spotweld_conv_64x128", 130)]

@@ -29,7 +29,7 @@ class Choices:
         return value
 
     def width(self) -> int:
-        kind = self.note("channels", self.pick("few", "odd", "eighths", "eighths", "boxes", "boxes", "boxes"))
+        kind = self.note("channels", self.pick("few", "few", "odd", "eighths", "eighths", "boxes", "boxes", "boxes"))
         widths = {
             "few": (1, 2, 3, 7, 12),
             "odd": (19, 35, 67),

@@ -113,8 +113,13 @@ class _Drawing:
             self.is_exact = False
         self.finish(x)
 
-    def conv_norm(self) -> None:
-        self.finish(self.norm(self.conv(self.image())))
+    def raw_sums(self) -> None:
+        """Two uses of the accumulator itself, with the least possible between them and the tensor cores."""
+        x, filters = self.image(), self.choices.width()
+        y = layers.conv("w", x, filters, Window.square(3) if self.chance(0.6) else self.window(x))
+        layout = self.choices.note("layout", self.pick("dense", "planar", "planar", "sliced"))
+        uses = [self.norm, lambda y: y.sum(0, 3), Value.relu, lambda y: y.cast(float32)]
+        self.case.output(layout=layout, y=y, z=self.pick(*uses)(y))
 
     def lone_norm(self) -> None:
         y = self.norm(self.image())
@@ -157,7 +162,7 @@ class _Drawing:
 
 def run_graph(choices: Choices, device: str) -> list[_core.Executable]:
     drawing = _Drawing(choices, device)
-    kinds = {"sequence": 8, "conv_norm": 3, "lone_norm": 2, "branches": 3, "layers": 2, "gram": 1, "quantized": 2}
+    kinds = {"sequence": 8, "raw_sums": 5, "lone_norm": 2, "branches": 3, "layers": 2, "gram": 1, "quantized": 2}
     getattr(drawing, choices.pick(*[kind for kind, weight in kinds.items() for _ in range(weight)]))()
     choices.note_rewrites(drawing.case.graph, drawing.switches, device != "cpu" and drawing.case.dtype.itemsize == 2)
     return [drawing.case.check(drawing.switches, may_spill=True, portable=None)]

@@ -163,10 +163,10 @@ class Case:
         node = oracle.pointwise(op, [self.node(arg) for arg in args], dtype)
         return Value(self, _core.pointwise(op, cores, type_name(dtype)), node)
 
-    def output(self, segment: int = 0, **values: Value) -> None:
+    def output(self, segment: int = 0, layout: str = "dense", **values: Value) -> None:
         for name, value in values.items():
-            self.graph.output(name, value.core, segment)
-            self.memory[name] = allocate(value.shape, value.node.dtype, self.device)
+            _, tensor = self.memory[name] = allocate(value.shape, value.node.dtype, self.device, layout)
+            self.graph.output(name, value.core, segment, tensor.stride())
             self.expected[name] = value.node
 
     def update(self, target: Value, value: Value) -> None:
