@@ -23,6 +23,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--compile-all", action="store_true", help="compile every kernel test for sm_90, not a sample")
+    parser.addoption("--record", action="store_true", help="write the snapshot of the zoo's plans anew")
     parser.addoption("--nvrtc", metavar="FOLDER", help="compile with the NVRTC in this folder")
 
 
