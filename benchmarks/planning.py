@@ -26,7 +26,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import spotweld
 from spotweld import _core
-from spotweld._fuse.plan import Plan
+from spotweld._fuse.node import FusedNode
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -39,8 +39,8 @@ def pretended_h100() -> Iterator[None]:
         mock.patch.object(
             _core, "Executable", lambda graph, _, *more, **options: executable(graph, "sm_90", *more, **options)
         ),
-        mock.patch.object(Plan, "_run", lambda *_: None),
-        mock.patch.object(Plan, "_block", lambda *_: torch.empty(0)),
+        mock.patch.object(FusedNode, "_run", lambda *_: None),
+        mock.patch.object(FusedNode, "_block", lambda *_: torch.empty(0)),
         torch.autocast("cpu", torch.bfloat16),
     ):
         yield

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from spotweld import _core
-from spotweld._fuse.plan import Plan
+from spotweld._fuse.node import FusedNode
 
 pytest.register_assert_rewrite("support")
 
@@ -48,8 +48,8 @@ def one_rank(tmp_path):
 @pytest.fixture
 def plans(monkeypatch):
     """Grows by one for each plan's forward pass."""
-    log, forward = [], Plan.forward
-    monkeypatch.setattr(Plan, "forward", lambda plan, *args: log.append(plan) or forward(plan, *args))
+    log, forward = [], FusedNode.forward
+    monkeypatch.setattr(FusedNode, "forward", lambda plan, *args: log.append(plan) or forward(plan, *args))
     return log
 
 

@@ -74,8 +74,8 @@ def send_halos(group: ProcessGroup, peers: Sequence[int | None], up: Tensor, dow
     _buckets.require_held()
     device = up.device
     # Unlike its collectives, gloo's send and recv take only CPU tensors.
-    staged = device.type != "cpu" and group._get_backend(device).name() == "gloo"
-    sent = [halo.contiguous().cpu() if staged else halo.contiguous() for halo in (up, down)]
+    via_cpu = device.type != "cpu" and group._get_backend(device).name() == "gloo"
+    sent = [halo.contiguous().cpu() if via_cpu else halo.contiguous() for halo in (up, down)]
     received, operations = [], []
     for peer, message, like in zip(peers, sent, sent[::-1], strict=True):
         received.append(like.new_zeros(like.shape) if peer is None else like.new_empty(like.shape))

@@ -9,7 +9,7 @@ import torch
 from torch import distributed, nn
 
 from spotweld import _ranks
-from spotweld._fuse import norm
+from spotweld._fuse.primitives import norm
 
 EXACT = {"rtol": 1e-9, "atol": 1e-9}
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import spotweld
-from spotweld._fuse.plan import Plan
+from spotweld._fuse.node import FusedNode
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -72,7 +72,7 @@ def events(group):
     wrapped = wrap(model, group, blocks=2)
     wrapped.register_comm_hook(group, lambda state, bucket: log.append("reduce") or allreduce_hook(state, bucket))
     train(wrapped, [x, x])  # By then DDP has sorted its buckets.
-    real = Plan.differentiate
+    real = FusedNode.differentiate
 
     def logged(*args):
         gradients = real(*args)
@@ -81,7 +81,7 @@ def events(group):
 
     log.clear()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Plan, "differentiate", logged)
+        patch.setattr(FusedNode, "differentiate", logged)
         train(wrapped, [x])
         train(model, [x])
     return log
@@ -98,12 +98,12 @@ def compiled(group):
     wrapped = wrap(fused, group, blocks=2)
     wrapped.register_comm_hook(group, lambda state, bucket: log.append("reduce") or allreduce_hook(state, bucket))
     torch.compiler.reset()
-    wrapped, real = torch.compile(wrapped, backend="aot_eager"), Plan.differentiate
+    wrapped, real = torch.compile(wrapped, backend="aot_eager"), FusedNode.differentiate
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 1)  # Dynamo wants it to be the smallest.
         train(wrapped, [x, x])
         log.clear()
-        patch.setattr(Plan, "differentiate", lambda *args: log.append("plan") or real(*args))
+        patch.setattr(FusedNode, "differentiate", lambda *args: log.append("plan") or real(*args))
         train(wrapped, [x])
     train(wrap(plain, group), [x, x, x])
     torch.testing.assert_close(fused.state_dict(), plain.state_dict(), **EXACT)

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import spotweld
 from spotweld import _ranks
-from spotweld._fuse.plan import Plan
+from spotweld._fuse.node import FusedNode
 from spotweld.apex.contrib.bottleneck import HaloExchangerSendRecv
 from spotweld.apex.contrib.bottleneck.halo_exchangers import HaloPadder
 from spotweld.nn import BatchNorm2d, SpatialBottleneck
@@ -192,7 +192,7 @@ def test_a_padder(among):
 
 
 def uncut(group):
-    with mock.patch.object(Plan, "forward", autospec=True, side_effect=Plan.forward) as forward:
+    with mock.patch.object(FusedNode, "forward", autospec=True, side_effect=FusedNode.forward) as forward:
         Log().wrap(networks(group)[0], group)(randn(2, 4, 3, 3))
     return forward.call_count
 

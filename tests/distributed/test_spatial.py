@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import spotweld
 from spotweld import _ranks
-from spotweld._fuse.plan import Plan
+from spotweld._fuse.node import FusedNode
 from spotweld.nn import SpatialBottleneck
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -72,7 +72,7 @@ def events(group):
     report = spotweld.explain(model, x, 3 * group.rank())
     assert len(report.plans) == 3 and [item.op for item in report.unfused] == ["forward"], report
     spotweld.verify(model, x, 3 * group.rank())
-    real_send, real_run = _ranks.send_halos, Plan._run
+    real_send, real_run = _ranks.send_halos, FusedNode._run
 
     def send(*args):
         log.append("send")
@@ -83,7 +83,7 @@ def events(group):
         log.append("plan")
         real_run(*args)
 
-    with mock.patch.object(_ranks, "send_halos", send), mock.patch.object(Plan, "_run", run), gathers() as lengths:
+    with mock.patch.object(_ranks, "send_halos", send), mock.patch.object(FusedNode, "_run", run), gathers() as lengths:
         model(x, 3 * group.rank()).sum().backward()
     assert len(lengths) == 2 * 4
     return log

@@ -19,7 +19,7 @@ from torchvision.models.resnet import Bottleneck, ResNet
 
 import spotweld
 from spotweld import _core, _ranks
-from spotweld._fuse import tolerance
+from spotweld._fuse.inspection import tolerance
 
 pytestmark = pytest.mark.xdist_group("ranks")
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import spotweld
-from spotweld._fuse.plan import Plan
+from spotweld._fuse.node import FusedNode
 from support.comparison import EXACT, Net, block, randn, twins
 from support.modules import is_fused
 
@@ -143,11 +143,11 @@ def test_the_last_layers_gradient_costs_that_layer(device, monkeypatch, ask):
     model = spotweld.fuse(nn.Sequential(block(8), block(8), block(8), conv())).to(device, torch.bfloat16)
     y = model(torch.randn(2, 8, 6, 6, device=device).bfloat16().requires_grad_())
     assert is_fused(y)
-    steps, blocks, run, allocate = [], [], Plan._run, Plan._block
+    steps, blocks, run, allocate = [], [], FusedNode._run, FusedNode._block
     monkeypatch.setattr(
-        Plan, "_run", lambda p, call, *args: steps.extend(call.executable.steps()) or run(p, call, *args)
+        FusedNode, "_run", lambda p, call, *args: steps.extend(call.executable.steps()) or run(p, call, *args)
     )
-    monkeypatch.setattr(Plan, "_block", lambda plan, size: blocks.append(size) or allocate(plan, size))
+    monkeypatch.setattr(FusedNode, "_block", lambda plan, size: blocks.append(size) or allocate(plan, size))
     ask(y.sum(), [model[-1].weight], retain_graph=True)
     assert [op for step in steps for op in step["ops"] if op != "copy"] == ["wgrad"]
-    assert y.grad_fn.plan.saved_bytes not in blocks, "the saved block was copied"
+    assert y.grad_fn.node.saved_bytes not in blocks, "the saved block was copied"

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import spotweld
-from spotweld._fuse import ops
+from spotweld._fuse.lowering import ops
 from spotweld.apex.mlp import MLP
 from spotweld.nn import BatchNorm2d
 from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, randn, step, twins

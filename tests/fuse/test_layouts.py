@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import spotweld
-from spotweld._fuse.plan import Plan
+from spotweld._fuse.node import FusedNode
 from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, randn, twins
 
 SHAPE = (2, 4, 5, 6)
@@ -106,8 +106,8 @@ def test_a_new_size_at_every_step():
 
 
 def test_a_stream_of_sizes_keeps_32_plans(monkeypatch):
-    alive, make = weakref.WeakSet(), Plan.__init__
-    monkeypatch.setattr(Plan, "__init__", lambda self, *args: (alive.add(self), make(self, *args))[1])
+    alive, make = weakref.WeakSet(), FusedNode.__init__
+    monkeypatch.setattr(FusedNode, "__init__", lambda self, *args: (alive.add(self), make(self, *args))[1])
     model = spotweld.fuse(nn.BatchNorm1d(2))
     for size in range(2, 50):
         model(torch.randn(size, 2)).sum().backward()

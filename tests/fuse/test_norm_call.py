@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import spotweld
-from spotweld._fuse import norm
+from spotweld._fuse.primitives import norm
 from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, check, check_mixed, randn, step
 from support.modules import disturb
 

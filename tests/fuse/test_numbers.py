@@ -12,9 +12,9 @@ from torchvision.ops import FrozenBatchNorm2d
 import spotweld
 from spotweld import _core
 from spotweld._fuse import calls
-from spotweld._fuse.builder import Builder
-from spotweld._fuse.norm import STATE
-from spotweld._fuse.ops import LOWERINGS
+from spotweld._fuse.lowering.builder import Builder
+from spotweld._fuse.lowering.ops import LOWERINGS
+from spotweld._fuse.primitives.norm import STATE
 from support.comparison import Net
 
 

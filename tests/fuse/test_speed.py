@@ -7,8 +7,8 @@ from torchvision.models import resnet18
 
 import spotweld
 from spotweld import _core
-from spotweld._fuse.plan import Plan
-from spotweld._fuse.speed import SLOWER
+from spotweld._fuse.lowering.speed import SLOWER
+from spotweld._fuse.node import FusedNode
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def device(device, monkeypatch):
         monkeypatch.setattr(
             _core, "Executable", lambda graph, _, *rest, **more: executable(graph, "sm_90", *rest, **more)
         )
-        monkeypatch.setattr(Plan, "_run", lambda *_: None)
+        monkeypatch.setattr(FusedNode, "_run", lambda *_: None)
     return device
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import spotweld
-from spotweld._fuse.plan import Plan
+from spotweld._fuse.node import FusedNode
 from support.comparison import Net, block
 from support.modules import disturb
 
@@ -56,13 +56,13 @@ def test_rounding_passes_on_a_gpu():
 
 def plant(monkeypatch, fault):
     """Spoils the plan that ends in a ReLU, which is the model's second."""
-    call = Plan.__call__
+    call = FusedNode.__call__
 
     def spoiled(self, inputs, pointers):
         (y,) = call(self, inputs, pointers)
         return [fault(y, inputs) if y.min() >= 0 else y]
 
-    monkeypatch.setattr(Plan, "__call__", spoiled)
+    monkeypatch.setattr(FusedNode, "__call__", spoiled)
 
 
 def one_pixel(value):

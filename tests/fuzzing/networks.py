@@ -11,8 +11,8 @@ from torchvision.ops import FrozenBatchNorm2d
 import spotweld
 from fuzzing.choices import Choices
 from spotweld import _core
-from spotweld._fuse import speed
-from spotweld._fuse.plan import Plan
+from spotweld._fuse.lowering import speed
+from spotweld._fuse.node import FusedNode
 from support.comparison import Net
 from support.machine_code import check_machine_code
 from support.memory import POISON
@@ -61,14 +61,14 @@ class _Drawing:
 @contextmanager
 def _filled_memory(byte: int, executables: set[_core.Executable]):
     """Fills all that a plan allocates, and notes what runs."""
-    allocate, block, run = Plan.allocate, Plan._block, Plan._run
+    allocate, block, run = FusedNode.allocate, FusedNode._block, FusedNode._run
 
     def filled(tensor):
         tensor.untyped_storage().fill_(byte)
         return tensor
 
     with mock.patch.multiple(
-        Plan,
+        FusedNode,
         allocate=lambda *args: list(map(filled, allocate(*args))),
         _block=lambda *args: filled(block(*args)),
         _run=lambda plan, segment, *args: executables.add(segment.executable) or run(plan, segment, *args),

@@ -6,8 +6,8 @@ other ops in PyTorch. Where a forward does not trace, it runs as written and the
 `explain`, `verify` and strict mode follow a call as its `Observer`.
 """
 
-from spotweld._fuse.explanation import explain
+from spotweld._fuse.inspection.explanation import explain
+from spotweld._fuse.inspection.verification import verify
 from spotweld._fuse.install import fuse, unfuse
-from spotweld._fuse.verification import verify
 
 __all__ = ["explain", "fuse", "unfuse", "verify"]

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from spotweld import _ranks
-from spotweld._fuse import norm, operands, overlap, rows
+from spotweld._fuse.lowering import overlap
+from spotweld._fuse.primitives import norm, operands, rows
 
 # Questions that a trace answers, and the property of the forward's tensors that decides each answer.
 QUERIES = dict.fromkeys(("dim", "ndim", "ndimension"), "ndim")

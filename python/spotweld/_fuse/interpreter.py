@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from spotweld._fuse.lower import Stretch, lower
-from spotweld._fuse.ops import LOWERINGS
+from spotweld._fuse.lowering.ops import LOWERINGS
+from spotweld._fuse.lowering.stretch import Stretch, find_stretch
 from spotweld._fuse.program import Excluded, Op, Program, Refusal, evaluate, fill
 
 MAX_PLANS = 32  # For each position in a program; the one that was used longest ago makes room.
@@ -76,7 +76,7 @@ class Interpreter:
             else:
                 if listener:
                     listener.fused(action, ops[position : action.stop], values)
-                for register, output in zip(action.outputs, action.plan(inputs, pointers), strict=True):
+                for register, output in zip(action.outputs, action.node(inputs, pointers), strict=True):
                     values[register] = output
                 position, reads = action.stop, action.inputs
             if position < len(ops):  # Free activations as early as the forward itself would.
@@ -100,7 +100,7 @@ class Interpreter:
 
         action: Stretch | str
         try:
-            action = lower(self.program, position, values, self._rewrites)
+            action = find_stretch(self.program, position, values, self._rewrites)
             registers = action.inputs
         except Refusal as refusal:
             action, registers = str(refusal), self.program.ops[position].reads

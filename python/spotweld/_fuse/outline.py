@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from spotweld._fuse.layout import Sizes
+from spotweld._fuse.lowering.layout import Sizes
 from spotweld._fuse.program import Refusal
 
 TENSOR_ALIGNMENT = 16

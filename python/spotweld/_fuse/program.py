@@ -27,7 +27,7 @@ class Register:
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class Container:
     """Stands for `make(parts)`, a container in a program's result that `map_leaves` does not enter."""
 
     make: Callable[[Any], Any]
@@ -116,7 +116,7 @@ def fill(template: Any, lookup: Callable[[int], Any]) -> Any:
     def resolve(leaf: Any) -> Any:
         if type(leaf) is Register:
             return lookup(leaf.index)
-        return leaf.make(fill(leaf.parts, lookup)) if type(leaf) is Record else leaf
+        return leaf.make(fill(leaf.parts, lookup)) if type(leaf) is Container else leaf
 
     return map_leaves(resolve, template)
 

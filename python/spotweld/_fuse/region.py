@@ -16,12 +16,12 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 from spotweld._fuse import calls
-from spotweld._fuse.guard import Guard
+from spotweld._fuse.inspection.observer import active_observer
 from spotweld._fuse.interpreter import Interpreter
-from spotweld._fuse.observer import active_observer
 from spotweld._fuse.program import Refusal, is_constant
-from spotweld._fuse.sizes import Dependence
-from spotweld._fuse.trace import FusedForward, Tracer
+from spotweld._fuse.tracing.guard import Guard
+from spotweld._fuse.tracing.sizes import Dependence
+from spotweld._fuse.tracing.trace import FusedForward, Tracer
 
 MAX_TRACES = 8
 _RETRY_PERIOD = 64  # Of the calls that find no trace, once a region has given up on tracing each.
@@ -108,7 +108,7 @@ class Region(FusedForward):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            from spotweld._fuse.compiler import traced_forward
+            from spotweld._fuse.dynamo import traced_forward
 
             return traced_forward(self, args, kwargs)
         return self._run(args, kwargs)

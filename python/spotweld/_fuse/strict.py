@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from spotweld import _core
 from spotweld._fuse import calls
-from spotweld._fuse.backup import Backup
+from spotweld._fuse.inspection.backup import Backup
+from spotweld._fuse.inspection.observer import Observer, active_observer, is_convolution_or_norm
+from spotweld._fuse.inspection.report import Unfused, list_unfused
 from spotweld._fuse.interpreter import EXCLUDED
-from spotweld._fuse.observer import Observer, active_observer, is_convolution_or_norm
+from spotweld._fuse.lowering.speed import SLOWER
 from spotweld._fuse.program import Op
 from spotweld._fuse.region import Region, is_disabled
-from spotweld._fuse.report import Unfused, list_unfused
-from spotweld._fuse.speed import SLOWER
 
 
 class StrictRegion(Region):

@@ -11,8 +11,8 @@ from torch.distributed import ProcessGroup
 from torch.types import Device
 
 from spotweld._core import Error
-from spotweld._fuse import norm
-from spotweld._fuse.operands import check_residual
+from spotweld._fuse.primitives import norm
+from spotweld._fuse.primitives.operands import check_residual
 from spotweld.nn._arguments import activation_named, require_flags, require_group, require_image, require_positive
 from spotweld.nn._layer import Layer
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from spotweld import _buckets
+from spotweld._fuse.primitives.rows import add_row, take_rows
 from spotweld._fuse.program import Refusal
-from spotweld._fuse.recorder import is_recording
-from spotweld._fuse.rows import add_row, take_rows
+from spotweld._fuse.tracing.recorder import is_recording
 from spotweld._ranks import Arrival
 
 # Starts sending one tensor to the rank above and one to the rank below.

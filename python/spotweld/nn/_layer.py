@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from spotweld._fuse.recorder import is_recording
 from spotweld._fuse.region import LayerRegion, region_of, set_region
+from spotweld._fuse.tracing.recorder import is_recording
 
 if TYPE_CHECKING:
     from typing_extensions import Self

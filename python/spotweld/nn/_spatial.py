@@ -14,8 +14,8 @@ from torch.nn import functional
 from torch.types import Device
 
 from spotweld import _ranks
-from spotweld._fuse import norm
-from spotweld._fuse.rows import take_rows
+from spotweld._fuse.primitives import norm
+from spotweld._fuse.primitives.rows import take_rows
 from spotweld.nn import _halo
 from spotweld.nn._arguments import require_group, require_image
 from spotweld.nn._batch_norm import BatchNorm2d

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from spotweld import _ranks
-from spotweld._fuse import norm
+from spotweld._fuse.primitives import norm
 from spotweld.nn._layer import Layer
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from spotweld._fuse.operands import autocast
+from spotweld._fuse.primitives.operands import autocast
 from spotweld.apex.contrib._norm import RankGroupNorm, world_rank
 from spotweld.nn._arguments import require_image, require_positive
 

@@ -1,0 +1,1 @@
+"""Follows a call of a fused model, for `explain`, `verify` and strict mode."""

@@ -1,0 +1,48 @@
+"""`explain`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from spotweld._fuse.inspection.observer import Observer
+from spotweld._fuse.inspection.rehearsal import rehearse
+from spotweld._fuse.inspection.report import Fused, Kernel, Report, Unfused
+from spotweld._fuse.install import require_module
+from spotweld._fuse.lowering.stretch import Stretch
+from spotweld._fuse.program import Op
+
+
+def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:
+    """Reports what the model runs for these inputs once it is fused, under the current grad mode and autocast.
+
+    It calls a copy of the model on copies of the inputs, and restores PyTorch's random number generators.
+    """
+    require_module("explain", model)
+    return Report(rehearse(_Notes, model, inputs, keywords).steps)
+
+
+class _Notes(Observer):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.steps: list[Fused | Unfused] = []
+
+    def fused(self, stretch: Stretch, ops: list[Op], values: list[Any]) -> None:
+        node = stretch.node
+        kernels = tuple(
+            Kernel(
+                step["name"],
+                step["segment"] == 1,
+                tuple(step["ops"]),
+                tuple(map(self.path, step["labels"])),
+                step["bytes"],
+                step["flops"],
+            )
+            for step in node.executable.steps()
+        )
+        names, modules = tuple(op.name for op in ops), tuple(self.path(op.label) for op in ops)
+        self.steps.append(Fused(self.path(), names, modules, kernels, node.graph, node.executable))
+
+    def unfused(self, item: Unfused) -> None:
+        self.steps.append(item)

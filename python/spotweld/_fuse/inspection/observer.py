@@ -1,0 +1,129 @@
+"""Follows one call of a fused model: each plan, each op that a program leaves to PyTorch, and each convolution or norm
+in code that runs as it is written."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
+
+from spotweld._fuse import calls
+from spotweld._fuse.inspection.report import Unfused
+from spotweld._fuse.interpreter import EXCLUDED, Interpreter
+from spotweld._fuse.lowering.stretch import Stretch
+from spotweld._fuse.primitives import norm
+from spotweld._fuse.program import Op, is_within, join
+
+if TYPE_CHECKING:
+    from spotweld._fuse.region import Region
+
+_CONVOLUTIONS = {"convolution", *(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3))}
+_NORMS = {"batch_norm", "batch_norm_elemt", "group_norm", "instance_norm", "layer_norm", "rms_norm"}
+
+active_observer: ContextVar[Observer | None] = ContextVar("active_observer", default=None)
+
+
+def is_convolution_or_norm(function: Callable[..., Any]) -> bool:
+    name = getattr(function, "__name__", None)
+    return name in _CONVOLUTIONS or name in _NORMS or function in calls.LAYERS or function is norm.normalize
+
+
+class Observer:
+    """While it is active, regions hand their calls to it. Subclasses override the events that they want."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._region: Region | None = None  # The innermost one that is running.
+
+    def traced(self, interpreter: Interpreter, values: list[Any], args: Any, kwargs: dict[str, Any]) -> None:
+        """The current region is about to run as a program."""
+
+    def fused(self, stretch: Stretch, ops: list[Op], values: list[Any]) -> None:
+        """A plan is about to run."""
+
+    def refused(self, op: Op, reason: str) -> None:
+        self.unfused(Unfused(self.path(op.label), op.name, reason))
+
+    def untraced(self, reason: str) -> None:
+        self.unfused(Unfused(self.path(), "forward", reason))
+
+    def unfused(self, item: Unfused) -> None:
+        """Something runs in PyTorch."""
+
+    @property
+    def module(self) -> nn.Module:
+        return self._region.module if self._region else self.model
+
+    def path(self, label: str = "") -> str:
+        """The path in the model of one in the current region."""
+        return join(self._path_of(self.module), label)
+
+    def observe(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], reason: str) -> Any:
+        """Calls a function. `reason` says why its ops outside all regions are not fused."""
+        token = active_observer.set(self)
+        try:
+            with _Tripwire(functools.partial(self._tripped, reason)):
+                return function(*args, **kwargs)
+        finally:
+            active_observer.reset(token)
+
+    def call(self, region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._inside(region), _Tripwire.lifted():
+            outcome, values = region.prepare(args, kwargs)
+            if isinstance(outcome, Interpreter):
+                self.traced(outcome, values, args, kwargs)
+                return outcome.run(values, self)
+            self.untraced(outcome)
+            forward = calls.plain_forward(region.module)
+            return self.observe(forward, (region.module, *args), kwargs, f"a forward runs as written: {outcome}")
+
+    @contextmanager
+    def _inside(self, region: Region) -> Iterator[None]:
+        outer, self._region = self._region, region
+        try:
+            yield
+        finally:
+            self._region = outer
+
+    def _tripped(self, reason: str, op: str) -> None:
+        # Hooks would tell which module is running too, but they would keep its parents from being traced.
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        caller = next((f.f_locals["self"] for f in frames if f.f_code is nn.Module._call_impl.__code__), self.module)
+        path = self._paths.get(id(caller), self.path())
+        excluded = is_within(path, map(self.path, self._region.exclude if self._region else ()))
+        self.unfused(Unfused(path, op, EXCLUDED if excluded else reason))
+
+    def _path_of(self, module: nn.Module) -> str:
+        return self._paths.get(id(module), type(module).__name__)
+
+    @functools.cached_property
+    def _paths(self) -> dict[int, str]:
+        return {id(module): path for path, module in self.model.named_modules()}
+
+
+class _Tripwire(TorchFunctionMode):
+    def __init__(self, report: Callable[[str], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    @staticmethod
+    def lifted() -> AbstractContextManager[object]:
+        """A region would take a tripwire for someone who wants to see each op."""
+        modes = torch._C._len_torch_function_stack()
+        on_top = modes and type(torch._C._get_function_stack_at(modes - 1)) is _Tripwire
+        return _pop_mode_temporarily() if on_top else nullcontext()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if not torch.compiler.is_compiling() and is_convolution_or_norm(func):
+            self._report(calls.name(func))
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,108 @@
+"""What `explain` returns: which kernels a model runs, and what stays in PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from spotweld import _core
+
+_MAX_CELL = 56
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch."""
+
+    name: str
+    backward: bool
+    ops: tuple[str, ...]
+    modules: tuple[str, ...]
+    bytes: int
+    flops: int
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One call of a plan. `ops` names the PyTorch calls that it replaces, and `modules` the modules that make them."""
+
+    module: str
+    ops: tuple[str, ...]
+    modules: tuple[str, ...]
+    kernels: tuple[Kernel, ...]
+    # For the drawing and the benchmarks, and for compiling the same graph for another device.
+    _graph: _core.Graph = field(repr=False, compare=False)
+    _executable: _core.Executable = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Unfused:
+    """An op that PyTorch runs. The op "forward" is a module's own code; its children may still be fused."""
+
+    module: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    _steps: list[Fused | Unfused]
+
+    @property
+    def plans(self) -> list[Fused]:
+        return [step for step in self._steps if isinstance(step, Fused)]
+
+    @property
+    def unfused(self) -> list[Unfused]:
+        return [step for step in self._steps if isinstance(step, Unfused)]
+
+    def svg(self) -> str:
+        """A drawing of each plan's kernels and the tensors between them, and of PyTorch's ops between the plans."""
+        from spotweld._fuse.inspection.drawing import draw  # It imports this module.
+
+        return draw(self._steps)
+
+    def __repr__(self) -> str:
+        header = ("pass", "kernel", "MB", "ops", "modules")
+        parts = [_table(plan_title(plan, n), header, map(_row, plan.kernels)) for n, plan in enumerate(self.plans, 1)]
+        unfused = list_unfused("In PyTorch", self.unfused) if self.unfused else "Nothing stays in PyTorch."
+        return "\n\n".join([*(parts or ["Nothing is fused."]), unfused])
+
+
+def plan_title(plan: Fused, number: int) -> str:
+    size = megabytes(sum(kernel.bytes for kernel in plan.kernels))
+    return f"Plan {number}, in {module_name(plan.module)}: {len(plan.ops)} ops, {len(plan.kernels)} kernels, {size} MB"
+
+
+def kernel_contents(kernel: Kernel) -> tuple[str, str]:
+    """Its ops and its modules, each named once."""
+    return " ".join(dict.fromkeys(kernel.ops)), " ".join(dict.fromkeys(kernel.modules))
+
+
+def shortened(text: str, room: int) -> str:
+    return text if len(text) <= room else text[: room - 3] + "..."
+
+
+def list_unfused(title: str, items: Iterable[Unfused]) -> str:
+    return _table(title, ("module", "op", "why"), ((module_name(item.module), item.op, item.reason) for item in items))
+
+
+def module_name(path: str) -> str:
+    return path or "(model)"
+
+
+def megabytes(count: int) -> str:
+    return f"{count / 1e6:.2f}"
+
+
+def _row(kernel: Kernel) -> tuple[str, ...]:
+    cells = (shortened(text, _MAX_CELL) for text in kernel_contents(kernel))
+    return "backward" if kernel.backward else "forward", kernel.name, megabytes(kernel.bytes), *cells
+
+
+def _table(title: str, header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligns = [">" if name == "MB" else "<" for name in header]
+    cells = ([f"{c:{align}{width}}" for c, align, width in zip(line, aligns, widths, strict=True)] for line in lines)
+    return "\n".join([title, *("  " + "  ".join(line).rstrip() for line in cells)])

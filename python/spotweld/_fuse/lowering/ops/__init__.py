@@ -1,0 +1,12 @@
+"""PyTorch's ops in terms of the core's. Each has PyTorch's signature, and refuses whatever PyTorch would reject.
+
+Importing a module registers its lowerings. `operands` and `rows` lower the functions in the files of the same names
+in `primitives`.
+"""
+
+from spotweld._fuse.lowering.ops import activations, arithmetic, contractions, norms, operands, pooling, rows, views  # noqa: F401
+from spotweld._fuse.lowering.ops.aliases import end_without_aliases
+from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, work
+from spotweld._fuse.lowering.ops.contractions import capability, is_contraction
+
+__all__ = ["HEAVY", "LOWERINGS", "capability", "end_without_aliases", "is_contraction", "work"]

@@ -1,0 +1,57 @@
+"""What every lowering shares: the registry, and the checks of operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from spotweld._fuse.lowering.builder import FLOATS, Value
+from spotweld._fuse.program import Op, Refusal
+
+Pair = int | Sequence[int]
+Lowering = Callable[..., Value]
+
+LOWERINGS: dict[Callable[..., Any], Lowering] = {}
+# A plan is worth its call if it has a heavy op, or several others that it can merge. Views count for nothing.
+HEAVY: set[Lowering] = set()
+VIEWS: set[Lowering] = set()
+
+MASKS = (torch.bool, torch.int8)
+
+
+def lowers(*functions: Callable[..., Any], kind: set[Lowering] | None = None) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(functions, lowering))
+        if kind is not None:
+            kind.add(lowering)
+        return lowering
+
+    return register
+
+
+def work(ops: Sequence[Op]) -> list[Lowering]:
+    return [lowering for op in ops if (lowering := LOWERINGS[op.function]) not in VIEWS]
+
+
+def require(condition: object, reason: str = "PyTorch rejects its operands") -> None:
+    if not condition:
+        raise Refusal(reason)
+
+
+def require_float(x: object, *ranks: int) -> None:
+    if not isinstance(x, Value) or x.dtype not in FLOATS:
+        raise Refusal("an operand is not a floating-point tensor")
+    if ranks and x.rank not in ranks:
+        raise Refusal(f"an operand has {x.rank} axes")
+
+
+def require_number(*options: object) -> None:
+    require(all(type(option) in (int, float) for option in options), "an option or an operand is not a Python number")
+
+
+def pair(value: Pair) -> tuple[int, int]:
+    items = tuple(value) if isinstance(value, Sequence) else (value,)
+    require(len(items) in (1, 2) and all(type(item) is int for item in items), "an option is not a pair of integers")
+    return items[0], items[-1]

@@ -1,0 +1,86 @@
+"""Convolutions and linear layers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from spotweld import _core
+from spotweld._fuse.lowering import layout
+from spotweld._fuse.lowering.builder import FLOATS, HALVES, Builder, Value, core_type
+from spotweld._fuse.lowering.layout import Order
+from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, Pair, lowers, pair, require, require_float
+from spotweld._fuse.lowering.ops.formats import IMAGE, image_format
+
+
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    return (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
+
+
+def _contract(
+    b: Builder, x: Value, w: Value, bias: Value | None, orders: tuple[Order, Order, Order], window: _core.Window
+) -> Value:
+    """`orders` has the axes of `x`, those of `w`, and the result's memory order."""
+    operands = [operand for operand in (x, w, bias) if operand is not None]
+    dtypes = {b.autocast if b.autocast and v.dtype != torch.float64 else v.dtype for v in operands}
+    require(len(dtypes) == 1 and all(operand.dtype in FLOATS for operand in operands), "its operands' types differ")
+    dtype = dtypes.pop()
+    if b.device.type == "cuda":
+        require(dtype in HALVES, f"there is no fast GPU kernel for it in {core_type(dtype)}")
+        require(capability(b.device) == (9, 0), "there is no fast kernel for it on this GPU")
+
+    def operand(value: Value, order: Order) -> _core.Tensor:
+        tensor = b.read(value, order)
+        return tensor if tensor.dtype == core_type(dtype) else _core.cast(tensor, core_type(dtype))
+
+    y = _core.conv(operand(x, orders[0]), operand(w, orders[1]), window)
+    if bias is not None:
+        require(bias.shape == w.shape[:1], "its bias is not a vector of the output's width")
+        y = _core.pointwise("add", [y, b.read(bias)], y.dtype)
+    result = b.result(y, orders[0], orders[2], dtype, *operands)
+    # Under autocast it is the cast that PyTorch saves.
+    return b.save(result, *[value for value, other in ((x, w), (w, x)) if value.dtype == dtype and other.leaves])
+
+
+@lowers(torch.conv2d, kind=HEAVY)
+def conv2d(
+    b: Builder,
+    input: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Value:
+    require(groups == 1, "it is grouped")
+    require_float(input, 4)
+    require_float(weight, 4)
+    size, stride, dilation = weight.shape[2:], pair(stride), pair(dilation)
+    if padding == "same":
+        require(stride == (1, 1))
+        total = [step * (taps - 1) for step, taps in zip(dilation, size, strict=True)]
+        before, after = pair([n // 2 for n in total]), pair([n - n // 2 for n in total])
+    else:
+        before = after = pair(0 if padding == "valid" else padding)  # type: ignore[arg-type]
+    require(min(before) >= 0 and min(*stride, *dilation) > 0 and input.shape[1] == weight.shape[1])
+    window = _core.Window(size, stride, dilation, before, after)
+    return _contract(b, input, weight, bias, (IMAGE, IMAGE, image_format(input, weight)), window)
+
+
+@lowers(functional.linear, kind=HEAVY)
+def linear(b: Builder, input: Value, weight: Value, bias: Value | None = None) -> Value:
+    require_float(input)
+    require_float(weight, 2)
+    require(input.shape[-1] == weight.shape[1])
+    order = layout.row_major(input.rank)
+    return _contract(b, input, weight, bias, (order, (0, 1), order), _core.Window())
+
+
+def is_contraction(function: Callable[..., Any]) -> bool:
+    return LOWERINGS[function] in (conv2d, linear)

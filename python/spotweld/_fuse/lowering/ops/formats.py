@@ -1,0 +1,123 @@
+"""The shape and the memory order that PyTorch gives a result, and the order in which the core computes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+import torch
+
+from spotweld import _core
+from spotweld._fuse.lowering import layout
+from spotweld._fuse.lowering.builder import Builder, Value
+from spotweld._fuse.lowering.layout import Order, Sizes
+from spotweld._fuse.lowering.ops.common import require
+from spotweld._fuse.primitives import norm
+
+IMAGE = layout.channels_last(4)
+
+
+class _Layout(NamedTuple):
+    shape: Sizes
+    strides: Sizes
+
+
+def image_format(*images: Value) -> Order:
+    """The memory order of a result that follows its operands' format."""
+    last = any(layout.is_channels_last(image.shape, image.strides) for image in images)
+    return IMAGE if last else layout.row_major(images[0].rank)
+
+
+def norm_strides(device: torch.device, x: Value, vectors: Sequence[Value | None], options: norm.Options) -> Sizes:
+    """Those of a batch norm's result. The backends agree on the usual layouts only."""
+    rows, last = layout.row_major(x.rank), layout.channels_last(x.rank)
+    suggested = last if layout.is_channels_last(x.shape, x.strides) else rows
+    if x.strides == layout.dense_strides(x.shape, rows):
+        return x.strides
+    if device.type == "cpu":
+        dense = (order for order in (rows, last)[: 1 + (x.rank > 3)] if is_dense(x, order))
+        return layout.dense_strides(x.shape, next(dense, suggested))
+    if x.strides == layout.dense_strides(x.shape, suggested) or _norm_in_cudnn(device, x, vectors, options):
+        return layout.dense_strides(x.shape, suggested)
+    return x.strides if is_dense(x, x.memory_order) else layout.dense_strides(x.shape, elementwise_order(x))
+
+
+def _norm_in_cudnn(device: torch.device, x: Value, vectors: Sequence[Value | None], options: norm.Options) -> bool:
+    like = [v and torch.empty((), dtype=v.dtype, device=device).expand(v.shape) for v in (x, *vectors)]
+    backend = torch._C._select_batch_norm_backend(*like, options.training, options.eps)  # type: ignore[attr-defined]
+    return options.group is None and backend.name == "Cudnn"
+
+
+def elementwise_order(*operands: Value | float) -> Order:
+    """The memory order of a pointwise result, as PyTorch's `TensorIterator` finds it."""
+    layouts = tuple([_Layout(x.shape, x.strides) for x in operands if isinstance(x, Value)])
+    return _iteration_order(layouts, has_number=len(layouts) < len(operands))
+
+
+@layout.remembered
+def _iteration_order(values: tuple[_Layout, ...], has_number: bool) -> Order:
+    shape = broadcast_shape(values)
+    rank = len(shape)
+    if not has_number and all(value.shape == shape for value in values):
+        for usual in (layout.row_major(rank), IMAGE)[: 1 + (rank == 4)]:
+            if all(is_dense(value, usual) for value in values):
+                return usual
+
+    def strides(value: _Layout) -> list[int]:
+        missing = rank - len(value.shape)
+        own = zip(value.shape, value.strides, shape[missing:], strict=True)
+        return [0] * missing + [stride if size == full else 0 for size, stride, full in own]
+
+    def outer(first: int, second: int) -> bool | None:
+        """Whether `first` lies outside `second`, by the first operand that tells them apart."""
+        for steps in map(strides, values):
+            if steps[first] and steps[second] and (steps[first] != steps[second] or shape[first] > shape[second]):
+                return steps[first] >= steps[second]
+        return None
+
+    # An insertion sort from the innermost axis, which passes over the pairs that nothing decides.
+    axes = list(reversed(range(rank)))
+    for start in range(1, rank):
+        moving = start
+        for other in reversed(range(start)):
+            swap = outer(axes[other], axes[moving])
+            if swap:
+                axes[other], axes[moving], moving = axes[moving], axes[other], other
+            elif swap is not None:
+                break
+    return tuple(reversed(axes))
+
+
+def elementwise_result(
+    b: Builder, y: _core.Tensor, order: Order, dtype: torch.dtype, operands: Sequence[Value | float], in_place: bool
+) -> Value:
+    """`y` has its axes in `order`. An op in place keeps its first operand's strides."""
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    result = b.result(y, order, elementwise_order(*operands), dtype, *values)
+    if in_place:
+        result.strides = values[0].strides
+    return result
+
+
+def working_order(*operands: Value) -> Order:
+    """The order in which the core already has the largest operand, or else the one that follows the result's memory."""
+    shape = broadcast_shape(operands)
+    built = (value.order for value in operands if value.tensor is not None and value.shape == shape)
+    return next(built, None) or layout.order_of(shape, layout.dense_strides(shape, elementwise_order(*operands, 0)))
+
+
+def broadcast_shape(values: Sequence[Value | _Layout]) -> Sizes:
+    return _broadcast(*[value.shape for value in values])
+
+
+@layout.remembered
+def _broadcast(*shapes: Sizes) -> Sizes:
+    axes = [set(sizes) - {1} for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    require(all(len(sizes) <= 1 for sizes in axes))
+    return tuple(max(sizes, default=1) for sizes in reversed(axes))
+
+
+def is_dense(x: Value | _Layout, order: Order) -> bool:
+    dense = layout.dense_strides(x.shape, order)
+    return all(size == 1 or have == want for size, have, want in zip(x.shape, x.strides, dense, strict=True))

@@ -1,0 +1,177 @@
+"""Batch norms: training, eval and frozen."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+from torch.nn import functional
+
+from spotweld import _core
+from spotweld._fuse import calls
+from spotweld._fuse.lowering import layout
+from spotweld._fuse.lowering.builder import HALVES, Builder, Value, core_type
+from spotweld._fuse.lowering.ops.common import HEAVY, lowers, require, require_float
+from spotweld._fuse.lowering.ops.formats import IMAGE, elementwise_order, norm_strides
+from spotweld._fuse.node import Collective
+from spotweld._fuse.primitives import norm
+from spotweld._fuse.program import is_constant
+
+
+def _per_channel(x: Value, *vectors: Value | None) -> None:
+    for vector in filter(None, vectors):
+        require_float(vector)
+        require(vector.shape == x.shape[1:2])
+
+
+def _track(b: Builder, state: Value, batch: _core.Tensor, scale: float, momentum: float | _core.Tensor) -> None:
+    """Moves a running statistic toward `batch * scale`."""
+    constant = b.graph.constant
+
+    def apply(op: str, *args: _core.Tensor) -> _core.Tensor:
+        return _core.pointwise(op, args, batch.dtype)
+
+    if isinstance(momentum, _core.Tensor):
+        keep, take = apply("sub", constant(1), momentum), apply("mul", momentum, constant(scale))
+    else:
+        keep, take = constant(1 - momentum), constant(momentum * scale)
+    b.update(state, apply("fma", batch, take, apply("mul", b.latest(state), keep)))
+
+
+def count_batch(b: Builder, counter: Value) -> _core.Tensor:
+    require(counter.dtype == torch.int64 and counter.shape == (1,), "its counter is not one int64")
+    count = _core.pointwise("add", [b.latest(counter), b.graph.constant(1)], "int64")
+    b.update(counter, count)
+    return count
+
+
+def _momentum(b: Builder, momentum: float | None, batches: Value | None, dtype: str) -> float | _core.Tensor:
+    """Counts the batch. Without a momentum, all batches weigh the same."""
+    count = count_batch(b, batches) if batches else None
+    if momentum is None and count is not None:
+        return _core.pointwise("div", [b.graph.constant(1), _core.cast(count, dtype)], dtype)
+    return momentum or 0.0
+
+
+def _train(
+    b: Builder, x: _core.Tensor, gain: _core.Tensor | None, shift: _core.Tensor | None, options: norm.Options
+) -> tuple[_core.Tensor, _core.Tensor, _core.Tensor, float]:
+    """The result, the batch's mean and variance, and the factor that makes the variance unbiased."""
+    group, rows = options.group, math.prod(x.shape[:-1])
+    require(group is None or isinstance(group, ProcessGroup))
+    require(rows > 1 or options.allow_single or (group and group.size() > 1), "it has one value per channel")
+    if group is None:
+        return *_core.batch_norm(x, gain, shift, options.eps), rows / max(rows - 1, 1)
+    y, mean, variance, count = _core.sync_norm(
+        x, gain, shift, options.eps, group.size(), len(b.collectives), options.average_gradients
+    )
+    b.collectives.append(Collective(group, getattr(torch, mean.dtype)))
+    one = b.graph.constant(1)
+    freedom = _core.pointwise("maximum", [_core.pointwise("sub", [count, one]), one])
+    return y, mean, _core.pointwise("mul", [variance, _core.pointwise("div", [count, freedom])]), 1
+
+
+@lowers(norm.normalize, kind=HEAVY)
+def normalize(
+    b: Builder,
+    input: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    batches: Value | None,
+    *settings: Any,
+) -> Value:
+    options = norm.Options(*settings)
+    require_float(input, 2, 3, 4, 5)
+    _per_channel(input, running_mean, running_var, weight, bias)
+    dtypes = {vector.dtype for vector in (running_mean, running_var, weight, bias) if vector}
+    require(dtypes <= {input.dtype} or (input.dtype in HALVES and dtypes == {torch.float32}), "its types differ")
+    require((running_mean is None) == (running_var is None) and (options.training or running_mean))
+    require(not any(state and state.leaves for state in (running_mean, running_var)))
+    require(is_constant((options.momentum, options.eps)), "its momentum or eps is not a Python number")
+    require(options.eps > 0 or (options.eps == 0 and not options.training), "its eps is not positive")
+    order = layout.channels_last(input.rank)
+    x = b.read(input, order)
+    gain, shift = (b.read(vector) if vector else None for vector in (weight, bias))
+    if options.training:
+        y, mean, variance, correction = _train(b, x, gain, shift, options)
+        momentum = _momentum(b, options.momentum, batches, mean.dtype)
+        if running_mean and running_var:
+            _track(b, running_mean, mean, 1, momentum)
+            _track(b, running_var, variance, correction, momentum)
+    else:
+        assert running_mean and running_var
+        y = _core.frozen_norm(x, gain, shift, b.read(running_mean), b.read(running_var), options.eps)
+    result = b.result(y, order, order, input.dtype, input, weight, bias)
+    result.strides = norm_strides(b.device, input, (weight, bias, running_mean, running_var), options)
+    # The running statistics do not count: a training call may move them before backward.
+    return b.save(result, input, weight)
+
+
+@lowers(functional.batch_norm, kind=HEAVY)
+def batch_norm(
+    b: Builder,
+    input: Value,
+    running_mean: Value | None,
+    running_var: Value | None,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    require_float(input, 2, 3, 4)
+    require(eps > 0, "its eps is not positive")
+    require(momentum is not None)
+    return normalize(b, input, weight, bias, running_mean, running_var, None, training, momentum, eps)
+
+
+@lowers(torch.batch_norm, kind=HEAVY)
+def torch_batch_norm(
+    b: Builder,
+    input: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Value:
+    return batch_norm(b, input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+@lowers(calls.batch_norm_layer, kind=HEAVY)
+def batch_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Value | None) -> Value:
+    require_float(x, *((4,) if type(module) is nn.BatchNorm2d else (2, 3)))
+    require(not is_constant(module.eps) or module.eps > 0, "its eps is not positive")
+    return normalize(b, x, *norm.operands(module, state))
+
+
+@lowers(calls.sync_norm_layer, kind=HEAVY)
+def sync_norm_layer(b: Builder, module: nn.SyncBatchNorm, x: Value, *state: Value | None) -> Value:
+    require(not is_constant(module.eps) or module.eps > 0, "its eps is not positive")
+    return normalize(b, x, *norm.operands(module, state, norm.sync_group(module)))
+
+
+@lowers(calls.frozen_norm_layer, kind=HEAVY)
+def frozen_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Value) -> Value:
+    vectors = state[:4]
+    require(is_constant(module.eps), "its eps is not a Python number")
+    require_float(x, 4)
+    require(all(vector and not vector.leaves for vector in vectors), "its buffers require gradients")
+    _per_channel(x, *vectors)
+    gain, shift, mean, variance = map(b.read, vectors)
+    # It is written with plain arithmetic, which promotes.
+    dtype = functools.reduce(torch.promote_types, (vector.dtype for vector in vectors), x.dtype)
+    tensor = b.read(x, IMAGE)
+    if dtype == torch.float64:  # The scale is worked out in the precision of the operand's statistics.
+        tensor = _core.cast(tensor, core_type(dtype))
+    y = _core.frozen_norm(tensor, gain, shift, mean, variance, module.eps, core_type(dtype))
+    return b.result(y, IMAGE, elementwise_order(x), dtype, x)

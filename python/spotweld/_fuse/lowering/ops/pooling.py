@@ -1,0 +1,80 @@
+"""Pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from spotweld import _core
+from spotweld._fuse.lowering import layout
+from spotweld._fuse.lowering.builder import Builder, Value
+from spotweld._fuse.lowering.ops.common import Pair, lowers, pair, require, require_float
+from spotweld._fuse.lowering.ops.formats import IMAGE, image_format
+
+
+def _pool_window(x: Value, size: Pair, stride: Pair | None, padding: Pair, dilation: Pair = 1) -> _core.Window:
+    require_float(x, 4)
+    size, padding, dilation = pair(size), pair(padding), pair(dilation)
+    stride = size if stride in (None, (), []) else pair(stride)
+    require(min(*size, *stride, *dilation) > 0 and all(0 <= p <= n // 2 for p, n in zip(padding, size, strict=True)))
+    return _core.Window(size, stride, dilation, padding, padding)
+
+
+@lowers(functional.max_pool2d, torch.max_pool2d)
+def max_pool2d(
+    b: Builder,
+    input: Value,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Value:
+    window = _pool_window(input, kernel_size, stride, padding, dilation)
+    require(math.prod(pair(kernel_size)) < 256, "its window has more than 255 elements")
+    y = _core.max_pool(b.read(input, IMAGE), window, bool(ceil_mode))
+    return b.result(y, IMAGE, image_format(input), input.dtype, input)
+
+
+@lowers(functional.avg_pool2d)
+def avg_pool2d(
+    b: Builder,
+    input: Value,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    require(divisor_override is None, "it has a divisor of its own")
+    window = _pool_window(input, kernel_size, stride, padding)
+    x = b.read(input, IMAGE)
+    whole = pair(kernel_size) == input.shape[2:] and pair(padding) == (0, 0)
+    y = _core.mean(x, 1, 3) if whole else _core.avg_pool(x, window, bool(ceil_mode), bool(count_include_pad))
+    return b.result(y, IMAGE, image_format(input), input.dtype, input)
+
+
+@lowers(functional.adaptive_avg_pool2d)
+def adaptive_avg_pool2d(b: Builder, input: Value, output_size: int | Sequence[int | None]) -> Value:
+    require_float(input, 4)
+    wanted = output_size if isinstance(output_size, Sequence) else (output_size, output_size)
+    require(len(wanted) == 2)
+    sizes = [(old, old if new is None else new) for old, new in zip(input.shape[2:], wanted, strict=True)]
+    require(all(new > 0 and old % new == 0 for old, new in sizes), "its output size does not divide its input's")
+    return avg_pool2d(b, input, [old // new for old, new in sizes])
+
+
+@lowers(torch.mean, Tensor.mean)
+def mean(b: Builder, input: Value, dim: Pair = (), keepdim: bool = False) -> Value:
+    require_float(input, 4)
+    require(dim in ((2, 3), [2, 3], (-2, -1), [-2, -1], (-1, -2), [-1, -2]), "it is not over height and width")
+    y = _core.mean(b.read(input, IMAGE), 1, 3)
+    if keepdim:
+        return b.result(y, IMAGE, layout.row_major(4), input.dtype, input)
+    return b.result(_core.reshape(y, input.shape[:2]), (0, 1), (0, 1), input.dtype, input)

@@ -1,0 +1,98 @@
+"""Finds the ops that PyTorch would run faster than a plan does.
+
+The engine estimates the plan's time, and this file PyTorch's. Both are fitted to an H100's times in
+benchmarks/layers.py. These are on the fast side: about one layer in eight takes PyTorch less.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from spotweld._fuse import calls
+from spotweld._fuse.lowering import ops
+from spotweld._fuse.lowering.builder import Builder, Value
+from spotweld._fuse.lowering.layout import is_channels_last
+from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, VIEWS
+from spotweld._fuse.program import Op
+
+SLOWER = "PyTorch is about as fast or faster at this size"
+
+_BYTES_PER_US = 2.8e6
+_FLOPS_PER_US = 7e8
+_LAUNCH_US = 1.1
+_NOTICEABLE_US = 4
+_CUT_US = 100  # What a cut may cost, with the host's time for two more calls.
+# How far a plan may exceed PyTorch's estimate. Over several layers errors cancel, and the median estimate will do.
+_ONE_LAYER, _SEVERAL_LAYERS = 1.15, 1.5
+
+
+def first_slow_op(stretch: Sequence[Op], builder: Builder, estimate: Sequence[tuple[str, float]]) -> int | None:
+    """The position of an op to leave to PyTorch. `estimate` has the label and the time of each of the plan's steps."""
+    total = sum(time for _, time in estimate)
+    if not total or builder.collectives:
+        return None
+    theirs = [_in_pytorch(op, builder) for op in stretch]
+    layers = [position for position, op in enumerate(stretch) if ops.is_contraction(op.function)]
+    ours: Counter[str] = Counter()
+    for label, time in estimate:
+        ours[label] += time  # type: ignore[assignment]
+    sharing = Counter(stretch[position].label for position in layers)
+    times = {position: ours[stretch[position].label] / sharing[stretch[position].label] for position in layers}
+
+    if total > (_ONE_LAYER if len(layers) < 2 else _SEVERAL_LAYERS) * sum(theirs) + _NOTICEABLE_US:
+        return max(layers, key=lambda position: times[position] - theirs[position], default=0)
+    # The others' gain may hide a layer that is far slower than PyTorch is with the ops on both sides of it.
+    neighbours = zip([-1, *layers], layers, [*layers[1:], len(stretch)], strict=False)
+    return next(
+        (i for before, i, after in neighbours if times[i] > 3 * sum(theirs[before + 1 : after]) + _CUT_US), None
+    )
+
+
+def _in_pytorch(op: Op, builder: Builder) -> float:
+    """In microseconds, with its backward pass."""
+    lowering, result = LOWERINGS[op.function], builder.values[op.writes]
+    operands = [builder.values[register] for register in op.reads]
+    if lowering in VIEWS:
+        return 0
+    if ops.is_contraction(op.function):
+        return _contraction(result, *operands)
+    trains = bool(result.leaves)
+    if lowering in HEAVY and op.function is not calls.frozen_norm_layer:
+        return 11.7 + 12 * _pass(result) if trains else 2 * _LAUNCH_US + 2.5 * _pass(result)
+    launches, passes = (7, 2) if lowering in HEAVY else (1, 0.9)
+    moved = _pass(result) + sum(map(_pass, operands))
+    return (launches + trains) * _LAUNCH_US + passes * moved * (2.5 if trains else 1)
+
+
+def _contraction(y: Value, x: Value, w: Value, bias: Value | None = None) -> float:
+    outputs, inputs, taps = w.shape[0], w.shape[1 % w.rank], math.prod(w.shape[2:])
+    rows = math.prod(y.shape) // outputs
+    products = 1 + bool(x.leaves) + bool(w.leaves)
+    stride = math.prod(x.shape) / inputs / rows  # Of both axes together, roughly.
+
+    def multiplying(input_multiple: int, output_multiple: int) -> float:
+        padded = (inputs + -inputs % input_multiple) * (outputs + -outputs % output_multiple)
+        return 2 * rows * taps * padded / _FLOPS_PER_US
+
+    moving = 2 * (math.prod(x.shape) * min(1, taps / stride) + rows * outputs + math.prod(w.shape)) / _BYTES_PER_US
+    floor = max(multiplying(8, 16), moving)
+    casts = [value for value in (x, w, bias) if value and value.dtype != y.dtype]
+    time = sum((1 + bool(value.leaves)) * (_LAUNCH_US + 1.2 * _pass(value)) for value in casts)
+    if bias and bias.leaves:
+        time += _LAUNCH_US + 3 * _pass(y)
+    if w.rank < 4:
+        return time + products * (3.2 + 0.9 * floor)
+
+    time += products * (3.5 + floor + 1.65 * max(0, multiplying(32, 32) - floor)) + 0.1 * taps * math.ceil(inputs / 64)
+    if bias:  # cuDNN leaves it to a kernel of its own.
+        time += _LAUNCH_US + 2.7 * _pass(y)
+    if taps * stride > 1 and inputs > 1 and not is_channels_last(y.shape, y.strides):  # It transposes each operand.
+        time += products * (2.3 + 2.6 * moving)
+    return time + (10.3 + 2.2 * floor if x.leaves and stride > 2 else 0)
+
+
+def _pass(value: Value) -> float:
+    """The time to read a tensor, or to write it."""
+    return math.prod(value.shape) * value.dtype.itemsize / _BYTES_PER_US

@@ -1,0 +1,120 @@
+"""Finds the longest stretch of a program's ops that can be one plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from spotweld import _core
+from spotweld._fuse.lowering import ops, overlap, speed
+from spotweld._fuse.lowering.builder import Builder
+from spotweld._fuse.node import FusedNode
+from spotweld._fuse.program import Op, Program, Refusal, arguments
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The ops from some position up to `stop`, as a plan from the registers `inputs` to the registers `outputs`."""
+
+    stop: int
+    inputs: list[int]
+    outputs: list[int]
+    node: FusedNode
+
+
+def _worth_fusing(stretch: list[Op], _builder: Builder) -> int:
+    work = ops.work(stretch)
+    if len(work) < 2 and ops.HEAVY.isdisjoint(work):
+        raise Refusal("there is nothing to fuse it with")
+    return len(stretch)
+
+
+def find_stretch(
+    program: Program,
+    start: int,
+    tensors: Sequence[Any],
+    rewrites: Mapping[str, bool],
+    worth_fusing: Callable[[list[Op], Builder], int] = _worth_fusing,
+) -> Stretch:
+    """Raises a `Refusal` if the op at `start` stays in PyTorch. `worth_fusing` says how many of some ops to take."""
+    device = _device(tensors[program.ops[start].reads[0]])
+    end = min(_end(program, start), overlap.next_cut(program, start, tensors))
+    while True:  # Each round shortens the stretch.
+        builder, stop = _build(program, start, end, tensors, device)
+        if (end := start + worth_fusing(program.ops[start:stop], builder)) < stop:
+            continue
+        outputs = [i for i, value in builder.values.items() if not value.is_input and program.last_use[i] >= stop]
+        if not outputs:
+            raise Refusal("its result is not used")
+        node = builder.finish(outputs, rewrites)
+        if (slow := speed.first_slow_op(program.ops[start:stop], builder, node.executable.estimate())) is None:
+            break
+        if slow == 0:
+            raise Refusal(speed.SLOWER)
+        end = start + slow
+
+    if not _core.nvrtc_knows(str(device)):
+        raise Refusal("this GPU is newer than NVRTC")
+    node.executable.load()
+    return Stretch(stop, builder.inputs, outputs, node)
+
+
+def _build(program: Program, start: int, end: int, tensors: Sequence[Any], device: torch.device) -> tuple[Builder, int]:
+    """Adds as many of the ops before `end` as it can, and says where it stopped."""
+    builder, stop, end = Builder(tensors, device), start, ops.end_without_aliases(program, start, end)
+    while stop < end:
+        try:
+            _add(builder, program, stop)
+            stop += 1
+        except Refusal:
+            if stop == start:
+                raise
+            # The refused op may have left inputs and updates in the graph, so begin again without it.
+            builder, stop, end = Builder(tensors, device), start, ops.end_without_aliases(program, start, stop)
+    return builder, stop
+
+
+def _device(tensor: Any) -> torch.device:
+    device: torch.device = tensor.device
+    if device.type not in ("cpu", "cuda"):
+        raise Refusal(f"it is on the device {device.type}")
+    if device.type == "cuda" and ops.capability(device) < (8, 0):
+        raise Refusal("this GPU is older than sm_80")
+    return device
+
+
+def _end(program: Program, start: int) -> int:
+    """The first op that is unknown, or that reads a tensor which the stretch returns to the caller.
+
+    The caller may ask for the gradient at such a tensor, so autograd must see it between two plans.
+    """
+    returned: set[int] = set()
+    for position in range(start, len(program.ops)):
+        op = program.ops[position]
+        if op.function not in ops.LOWERINGS or any(read in returned and read != op.writes for read in op.reads):
+            return position
+        if op.writes in program.returned:
+            returned.add(op.writes)
+    return len(program.ops)
+
+
+def _add(builder: Builder, program: Program, position: int) -> None:
+    op = program.ops[position]
+    lowering = ops.LOWERINGS[op.function]
+    args, kwargs = arguments(op, builder.value)
+    operand = builder.value(op.reads[0])
+    builder.graph.set_label(op.label)
+    try:
+        result = lowering(builder, *args, **kwargs)
+    except _core.Error as error:
+        raise Refusal(str(error)) from None
+    except TypeError:
+        raise Refusal("it has an option that Spotweld does not know") from None
+
+    # Inside a plan no two tensors share memory. Where someone could tell the difference, PyTorch does the op.
+    if op.writes == op.reads[0] and operand.is_input and result is not operand:
+        raise Refusal("it overwrites a tensor from outside the plan")
+    builder.values[op.writes] = result

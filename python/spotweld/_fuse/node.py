@@ -1,0 +1,272 @@
+"""Runs an executable on PyTorch's memory and stream, as one node of autograd's graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import compress, starmap
+from operator import and_, not_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from spotweld import _buckets, _core, _ranks
+from spotweld._fuse.lowering.layout import Sizes
+from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline
+
+_BLOCK_ALIGNMENT = 256
+_MAX_PRUNED = 16
+
+
+class Spec(NamedTuple):
+    shape: Sizes
+    strides: Sizes
+    dtype: torch.dtype
+
+
+class Collective(NamedTuple):
+    """What the all-gathers of one norm go over, and the type of their messages."""
+
+    group: ProcessGroup
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Backward:
+    leaves: list[int]  # The inputs that get a gradient.
+    gradients: list[Spec]
+    seeded: list[int]  # The outputs that take one.
+    reaches: list[list[bool]]  # For each leaf and seeded output, whether the output depends on the leaf.
+
+    def reached(self, given: Sequence[bool]) -> list[bool]:
+        """A leaf behind unused outputs gets no gradient rather than zeros: optimizers treat the two differently."""
+        return [any(map(min, given, reaches)) for reaches in self.reaches]
+
+
+class _Segment(NamedTuple):
+    """One call of an executable."""
+
+    executable: _core.Executable
+    index: int
+    uses: list[int]  # The numbers of the tensors that it takes.
+    workspace_bytes: int
+
+
+class _Sweep(NamedTuple):
+    """A backward pass, for some of the seeds and gradients."""
+
+    segment: _Segment
+    reads: list[int]  # Positions among the kept tensors and the seeds.
+    writes: list[Spec]
+    gradients: list[int | None]  # For each leaf, its position in `writes`.
+
+
+class FusedNode:
+    """A call's tensors are numbered as `names` is: inputs, outputs, seeds, gradients."""
+
+    def __init__(
+        self,
+        graph: _core.Graph,
+        executable: _core.Executable,
+        names: list[str],
+        inputs: Sequence[Outline],
+        states: list[int],
+        outputs: list[Spec],
+        backward: Backward,
+        collectives: list[Collective],
+    ) -> None:
+        self.graph = graph
+        self.executable = executable
+        self.states = states  # The inputs that forward overwrites.
+        self.outputs = outputs
+        self.backward = backward
+        self.saved_bytes = executable.saved_bytes
+        self._device = inputs[0].device
+        self._collectives = collectives
+
+        number = {name: index for index, name in enumerate(names)}
+        self._externals = [number[name] for name in executable.externals]
+        self._forward = _Segment(executable, 0, self._uses(executable, 0), executable.workspace_bytes(0))
+        self._inputs = [Spec(tensor.shape, tensor.strides, tensor.dtype) for tensor in inputs]
+        self._input_alignments = [TENSOR_ALIGNMENT if x.is_aligned else x.dtype.itemsize for x in inputs]
+        if not backward.leaves:
+            return
+
+        # Backward sees the tensors that forward kept for it, then the seeds.
+        specs, alignments = self._inputs + outputs, self._input_alignments + [TENSOR_ALIGNMENT] * len(outputs)
+        self._kept = [use for use in self._uses(executable, 1) if use < len(specs)]
+        self._seeds = range(len(specs), len(specs) + len(backward.seeded))
+        self._gradients = range(self._seeds.stop, len(names))
+        self._expected = [specs[use] for use in self._kept] + [outputs[output] for output in backward.seeded]
+        self._alignments = [alignments[use] for use in self._kept] + [TENSOR_ALIGNMENT] * len(backward.seeded)
+        self._whole = self._sweep(executable, [True] * len(backward.leaves))
+        self._pruned: dict[object, _Sweep] = {}
+
+    def __call__(self, inputs: list[Tensor], pointers: list[int]) -> Sequence[Tensor]:
+        """`pointers` are the inputs' addresses."""
+        if self._collectives:
+            _buckets.hold()
+        if not self.backward.leaves:
+            return self.forward(pointers)[0]
+        return _apply((self, inputs, pointers), *map(inputs.__getitem__, self.backward.leaves))
+
+    def conform_inputs(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Copies those that are not laid out as the plan expects."""
+        return list(map(self._conform, inputs, self._inputs, self._input_alignments))
+
+    def forward(self, pointers: list[int]) -> tuple[list[Tensor], Tensor | None]:
+        """The outputs and the saved block."""
+        outputs = self.allocate(self.outputs)
+        saved = self._block(self.saved_bytes) if self.saved_bytes else None
+        self._run(self._forward, pointers + list(map(Tensor.data_ptr, outputs)), saved)
+        return outputs, saved
+
+    def save(self, ctx: Any, inputs: list[Tensor], outputs: list[Tensor], saved: Tensor | None) -> tuple[Tensor, ...]:
+        """Leaves in `ctx` what backward needs."""
+        tensors = inputs + outputs
+        ctx.save_for_backward(saved, *[tensors[index] for index in self._kept])
+        ctx.set_materialize_grads(False)
+        if len(self.backward.seeded) < len(outputs):
+            ctx.mark_non_differentiable(*[y for index, y in enumerate(outputs) if index not in self.backward.seeded])
+        return tuple(outputs)
+
+    def differentiate(
+        self, kept: Sequence[Any], grads: Sequence[Tensor | None], wanted: Sequence[bool] | None = None
+    ) -> list[Tensor | None]:
+        """The gradient of each leaf that is `wanted`, by default all, and that a given seed reaches."""
+        saved, *tensors = kept
+        seeds = [grads[output] for output in self.backward.seeded]
+        given = [seed is not None for seed in seeds]
+        # The whole pass works in the saved block, which a graph that will be used again must keep.
+        is_whole = wanted is None and all(given) and not torch._C._autograd._get_current_graph_task_keep_graph()
+        sweep = self._whole if is_whole else self._prune(given, wanted)
+        if saved is not None and saved.data_ptr() % _BLOCK_ALIGNMENT:  # As a hook may have unpacked it.
+            saved = self._block(self.saved_bytes).copy_(saved)
+        tensors += seeds
+        tensors = [self._conform(tensors[i], self._expected[i], self._alignments[i]) for i in sweep.reads]
+        written = self.allocate(sweep.writes)
+        self._run(sweep.segment, list(map(Tensor.data_ptr, tensors + written)), saved)
+        return [None if position is None else written[position] for position in sweep.gradients]
+
+    def wanted(self, ctx: Any) -> list[bool] | None:
+        """Which gradients the running backward pass asks for, unless that is as good as all."""
+        if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]  # It has named no inputs.
+            return None
+        nodes = [node for node, _ in ctx.next_functions]
+        # Each yes costs 20 us, and the first weight's gradient takes most of the pass anyway. But ranks must agree.
+        first_weight = 1 if len(nodes) > 1 and self.backward.leaves[0] == 0 else 0
+        if not self._collectives and is_wanted(nodes[first_weight]):
+            return None
+        return list(map(is_wanted, nodes))
+
+    def _prune(self, given: list[bool], wanted: Sequence[bool] | None) -> _Sweep:
+        key = (*given, wanted and tuple(wanted))
+        if (sweep := self._pruned.get(key)) is None:
+            reached = self.backward.reached(given)
+            due = reached if wanted is None else list(map(and_, reached, wanted))
+            external = {number: position for position, number in enumerate(self._externals)}
+            executable = self.executable.pruned(
+                given=[external[seed] for seed in compress(self._seeds, given)],
+                missing=[external[seed] for seed in compress(self._seeds, map(not_, given))],
+                wanted=[external[gradient] for gradient in compress(self._gradients, due)],
+            )
+            if len(self._pruned) >= _MAX_PRUNED:
+                self._pruned.clear()
+            sweep = self._pruned[key] = self._sweep(executable, due)
+        return sweep
+
+    def _sweep(self, executable: _core.Executable, due: list[bool]) -> _Sweep:
+        uses = self._uses(executable, 1)
+        used = set(uses)
+        reads = {number: i for i, number in enumerate([*self._kept, *self._seeds]) if number in used}
+        writes = {n: spec for n, spec in zip(self._gradients, self.backward.gradients, strict=True) if n in used}
+        position = {number: index for index, number in enumerate([*reads, *writes])}
+        segment = _Segment(executable, 1, [position[use] for use in uses], executable.workspace_bytes(1))
+        gradients = [position[n] - len(reads) if keep else None for n, keep in zip(self._gradients, due, strict=True)]
+        return _Sweep(segment, list(reads.values()), list(writes.values()), gradients)
+
+    def _uses(self, executable: _core.Executable, segment: int) -> list[int]:
+        return [self._externals[use] for use in executable.uses(segment)]
+
+    def _run(self, segment: _Segment, pointers: list[int], saved: Tensor | None) -> None:
+        executable, index, uses, size = segment
+        workspace = self._block(size) if size else None
+        if self._device.index is None:
+            stream = 0
+            _core.set_cpu_threads(torch.get_num_threads())
+        else:
+            stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        executable.run(
+            index,
+            [pointers[use] for use in uses],
+            0 if saved is None else saved.data_ptr(),
+            0 if workspace is None else workspace.data_ptr(),
+            stream,
+            functools.partial(self._all_gather, (workspace, saved)) if self._collectives else None,
+        )
+
+    def _all_gather(self, blocks: tuple[Any, Any], tag: int, *extents: _core.Extent) -> None:
+        group, dtype = self._collectives[tag]
+        _ranks.all_gather(group, *[blocks[is_saved][start:stop].view(dtype) for is_saved, start, stop in extents])
+
+    def allocate(self, specs: list[Spec]) -> list[Tensor]:
+        index = self._device.index
+        if index is not None and index == torch._C._cuda_getDevice():
+            # Inductor's way to allocate skips the dispatcher. That counts, with a gradient for every parameter.
+            return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, specs))  # type: ignore[attr-defined]
+        return [torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=self._device) for spec in specs]
+
+    def _block(self, size: int) -> Tensor:
+        if self._device.index is not None:
+            return self.allocate([Spec((size,), (1,), torch.uint8)])[0]
+        # PyTorch aligns CPU memory to 64 bytes only.
+        block = torch.empty(size + _BLOCK_ALIGNMENT, dtype=torch.uint8, device=self._device)
+        start = -block.data_ptr() % _BLOCK_ALIGNMENT
+        return block[start : start + size]
+
+    def _conform(self, tensor: Tensor, spec: Spec, alignment: int) -> Tensor:
+        """A seed comes in any layout, and so does a saved tensor that a hook has packed and unpacked."""
+        if tensor.shape != spec.shape or tensor.dtype is not spec.dtype or tensor.device != self._device:
+            raise _core.Error(
+                f"backward: expected {spec.dtype} {spec.shape} on {self._device}, got {tensor.dtype} "
+                f"{tuple(tensor.shape)} on {tensor.device}; was the model converted between forward and backward?"
+            )
+        pointer = tensor.data_ptr()  # Null where autograd's zeros have no memory.
+        if tensor.stride() == spec.strides and pointer and pointer % alignment == 0 and not tensor.is_neg():
+            return tensor
+        copy = self.allocate([spec])[0]
+        distinct = tuple(slice(None if stride else 1) for stride in spec.strides)
+        copy[distinct] = tensor[distinct]
+        return copy
+
+
+def is_wanted(node: torch.autograd.graph.Node) -> bool:
+    """Whether the running backward pass has a use for the gradient that goes to a node."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError:  # Its answer for a leaf that `autograd.grad` returns.
+        return True
+
+
+def require_first_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise _core.Error("backward: a fused model has no second derivatives, so create_graph must be False")
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[FusedNode, list[Tensor], list[int]], *_leaves: Tensor) -> tuple[Tensor, ...]:
+        ctx.node, inputs, pointers = call
+        return call[0].save(ctx, inputs, *call[0].forward(pointers))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        require_first_derivative()
+        return None, *ctx.node.differentiate(ctx.saved_tensors, grads, ctx.node.wanted(ctx))
+
+
+# `Function.apply` would first walk over every argument in Python, for transforms that never get this far.
+_apply: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, _Fused).apply

@@ -1,0 +1,1 @@
+"""Reads a forward, and gives the programs that it stands for."""
