@@ -13,9 +13,9 @@
 #include "bindings.hpp"
 #include "cpu/engine.hpp"
 #include "cuda/engine.hpp"
-#include "cuda/nvrtc.hpp"
+#include "cuda/jit/nvrtc.hpp"
+#include "plan/summary.hpp"
 #include "planner/planner.hpp"
-#include "planner/summary.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -27,7 +27,7 @@ std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
                                     const std::map<std::string, bool>& rewrites, bool shares_gpu, bool load) {
   const nb::gil_scoped_release unlocked;
   const api::Target target(device);
-  Plan plan = make_plan(graph, {.tensor_cores = target.has_tensor_cores(), .rewrites = rewrites});
+  KernelPlan plan = make_plan(graph, {.tensor_cores = target.has_tensor_cores(), .rewrites = rewrites});
   if (!target.hardware) return cpu::make_executable(std::move(plan));
   auto executable = cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {.shares_gpu = shares_gpu});
   if (load) executable->load();
@@ -76,7 +76,7 @@ void run(const Executable& self, int segment, const std::vector<std::uintptr_t>&
 
 nb::list steps(const Executable& self) {
   nb::list all;
-  const Plan& plan = self.plan();
+  const KernelPlan& plan = self.plan();
   for (int segment = 0; segment < length(plan.segments); ++segment) {
     for (int step = 0; step < length(plan.segments[segment].steps); ++step) {
       const StepSummary summary = summarize(plan, plan.segments[segment].steps[step]);

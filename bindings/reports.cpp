@@ -9,17 +9,17 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
-#include "cuda/cache.hpp"
-#include "cuda/device.hpp"
-#include "cuda/driver.hpp"
-#include "cuda/nvrtc.hpp"
-#include "planner/executable.hpp"
+#include "cuda/jit/cache.hpp"
+#include "cuda/jit/nvrtc.hpp"
+#include "cuda/runtime/device.hpp"
+#include "cuda/runtime/driver.hpp"
+#include "plan/executable.hpp"
 
 namespace spotweld {
 namespace {
 
 std::vector<std::set<int>> step_sources(const Executable& executable) {
-  const Plan& plan = executable.plan();
+  const KernelPlan& plan = executable.plan();
   std::vector<int> writers(plan.buffers.size(), -1);
   std::vector<std::set<int>> sources;
   for (const Segment& segment : plan.segments) {

@@ -8,7 +8,7 @@
 
 namespace spotweld {
 
-// The library has a private `Graph`, `Tensor` and `Plan` too, so the public ones link under other names.
+// The library has a private `Graph` and `Tensor` too, so the public ones link under other names.
 using namespace api;  // NOLINT(google-build-using-namespace)
 
 }  // namespace spotweld

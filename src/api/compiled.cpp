@@ -4,8 +4,9 @@
 #include "base/check.hpp"
 #include "cpu/engine.hpp"
 #include "cuda/engine.hpp"
+#include "cuda/jit/compile.hpp"
+#include "plan/summary.hpp"
 #include "planner/planner.hpp"
-#include "planner/summary.hpp"
 
 namespace spotweld::api {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 /// A loop that slices anew at each call must not grow without bound.
 constexpr std::size_t kMaxVariants = 64;
 
-core::Plan plan_for(const Lowering& lowering, const Target& target) {
+KernelPlan plan_for(const Lowering& lowering, const Target& target) {
   return make_plan(lowering.lowered().graph, {.tensor_cores = target.has_tensor_cores()});
 }
 
@@ -25,18 +26,18 @@ void check_limit(int64_t workspace, int64_t limit) {
         "compile: the plan needs a workspace of {} bytes, above the limit of {}", with_slack(workspace), limit);
 }
 
-std::unique_ptr<Executable> build(const core::Plan& plan, const Target& target, int64_t limit,
-                                  std::vector<int>& ranks) {
+std::unique_ptr<Executable> build(const KernelPlan& plan, const Target& target, int64_t limit,
+                                  std::vector<int>& choices) {
   if (!target.hardware) {
     auto executable = cpu::make_executable(plan);
     check_limit(executable->plan().segments[0].workspace_bytes, limit);
     return executable;
   }
   const int64_t room = limit < 0 ? limit : std::max<int64_t>(limit - kBlockAlignment, 0);
-  const auto fits = [&] { return room < 0 || cuda::workspace_bytes(plan, *target.hardware, {ranks, room}) <= room; };
-  if (!ranks.empty() && !fits()) ranks.clear();  // Tuning knows no limit.
+  const auto fits = [&] { return room < 0 || cuda::workspace_bytes(plan, *target.hardware, {choices, room}) <= room; };
+  if (!choices.empty() && !fits()) choices.clear();  // Tuning knows no limit.
   if (!fits()) check_limit(cuda::workspace_bytes(plan, *target.hardware, {}), limit);
-  return cuda::make_executable(plan, *target.hardware, target.gpu, {ranks, room});
+  return cuda::make_executable(plan, *target.hardware, target.gpu, {choices, room});
 }
 
 }  // namespace
@@ -49,11 +50,12 @@ Compiled::Compiled(std::vector<Record> records, Settings settings, const std::ve
   layouts_ = lowering.lowered().layouts;
   check(!outputs_.empty(), "compile: the graph has no output");
 
-  auto& [target, limit, ranks, at_hand] = settings_;
-  const core::Plan plan = plan_for(lowering, target);
-  if (!ranks) ranks = target.hardware ? recall_tuning(checksum(records_), target.stamp()) : std::vector<int>{};
-  if (ranks->empty() && target.hardware && !at_hand.empty()) ranks = cuda::ranks_among(at_hand, plan, *target.hardware);
-  executable_ = build(plan, target, limit, *ranks);
+  auto& [target, limit, choices, at_hand] = settings_;
+  const KernelPlan plan = plan_for(lowering, target);
+  if (!choices) choices = target.hardware ? recall_tuning(checksum(records_), target.stamp()) : std::vector<int>{};
+  if (choices->empty() && target.hardware && !at_hand.empty())
+    choices = cuda::choices_among(at_hand, plan, *target.hardware);
+  executable_ = build(plan, target, limit, *choices);
   executable_->load();
 }
 
@@ -61,9 +63,9 @@ Compiled::Pointer Compiled::from_file(File file, std::string_view device) {
   check(file.plan || !device.empty(), "it holds a graph but no plan; name a device, or use Graph's load");
   StoredPlan stored = std::move(file.plan).value_or(StoredPlan{});
   Settings settings{Target(device.empty() ? stored.device : device), stored.workspace_limit};
-  // Ranks hold for one GPU, where planning repeats itself exactly. Kernels serve any of its architecture.
+  // Choices hold for one GPU, where planning repeats itself exactly. Kernels serve any of its architecture.
   const bool is_same = stored.stamp == settings.target.stamp();
-  if (is_same && (!stored.ranks.empty() || !stored.kernels.empty())) settings.ranks = stored.ranks;
+  if (is_same && (!stored.choices.empty() || !stored.kernels.empty())) settings.choices = stored.choices;
   if (!stored.stamp.starts_with(settings.target.kernel_stamp())) stored.kernels.clear();
   for (StoredKernel& kernel : stored.kernels) {
     if (!is_same) settings.at_hand.push_back(kernel.digest);
@@ -81,9 +83,9 @@ Compiled::Pointer Compiled::load(const std::filesystem::path& path, std::string_
 }
 
 File Compiled::to_file() const {
-  const auto& [target, limit, ranks, at_hand] = settings_;
+  const auto& [target, limit, choices, at_hand] = settings_;
   // Without a GPU's number: the machine that loads the file may have fewer.
-  StoredPlan stored{target.hardware ? "cuda" : "cpu", limit, target.stamp(), ranks.value_or(std::vector<int>{})};
+  StoredPlan stored{target.hardware ? "cuda" : "cpu", limit, target.stamp(), choices.value_or(std::vector<int>{})};
   if (target.hardware) {
     for (const auto& [source, binary] : cuda::kernels(*executable_)) {
       const std::uint64_t digest = cuda::digest(source, target.hardware->architecture());
@@ -117,9 +119,9 @@ Compiled::Pointer Compiled::autotuned() const {
   const Target& target = settings_.target;
   if (!target.hardware) return shared_from_this();
   check(target.gpu != nullptr, "autotune: this plan was compiled for an architecture, not for a device");
-  const std::vector<int> ranks = cuda::autotune(plan_for(Lowering(records_, {}), target), *target.gpu);
-  remember_tuning(checksum(records_), target.stamp(), ranks);
-  return std::make_shared<Compiled>(records_, Settings{target, settings_.workspace_limit, ranks});
+  const std::vector<int> choices = cuda::autotune(plan_for(Lowering(records_, {}), target), *target.gpu);
+  remember_tuning(checksum(records_), target.stamp(), choices);
+  return std::make_shared<Compiled>(records_, Settings{target, settings_.workspace_limit, choices});
 }
 
 Compiled::Pointer Compiled::variant(std::span<void* const> addresses, const std::vector<Strides>& strides) const {
@@ -137,7 +139,7 @@ Compiled::Pointer Compiled::variant(std::span<void* const> addresses, const std:
     const std::scoped_lock lock(mutex_);
     if (const auto found = variants_.find(layouts); found != variants_.end()) return found->second;
   }
-  // Compiled outside the lock. The ranks do not carry over, as another layout may take other steps.
+  // Compiled outside the lock. The choices do not carry over, as another layout may take other steps.
   const Settings settings{settings_.target, settings_.workspace_limit, std::vector<int>{}};
   const Pointer variant = std::make_shared<Compiled>(records_, settings, layouts);
   const std::scoped_lock lock(mutex_);

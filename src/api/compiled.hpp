@@ -5,7 +5,7 @@
 #include "api/file.hpp"
 #include "api/recording.hpp"
 #include "api/target.hpp"
-#include "planner/executable.hpp"
+#include "plan/executable.hpp"
 
 namespace spotweld::api {
 
@@ -17,8 +17,8 @@ class Compiled : public std::enable_shared_from_this<Compiled> {
   struct Settings {
     Target target;
     int64_t workspace_limit = -1;
-    std::optional<std::vector<int>> ranks;  ///< Without any, those that the disk remembers.
-    std::vector<std::uint64_t> at_hand;     ///< Failing that too, steps prefer the kernels with these digests.
+    std::optional<std::vector<int>> choices;  ///< Without any, those that the disk remembers.
+    std::vector<std::uint64_t> at_hand;       ///< Failing that too, steps prefer the kernels with these digests.
   };
 
   Compiled(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts = {});

@@ -209,7 +209,7 @@ std::string to_json(const File& file) {
     "tuning": {},
     "kernels": {}
   }})",
-                        plan->device, plan->workspace_limit, plan->stamp, plan->ranks, to_lines(plan->kernels));
+                        plan->device, plan->workspace_limit, plan->stamp, plan->choices, to_lines(plan->kernels));
   }
   return json + "\n}\n";
 }

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "api/record.hpp"
-#include "cuda/compiler.hpp"
+#include "cuda/runtime/binary.hpp"
 
 namespace spotweld::api {
 
@@ -19,7 +19,7 @@ struct StoredPlan {
   std::string device;
   std::int64_t workspace_limit = -1;
   std::string stamp;  ///< The release and the GPU that the rest holds for.
-  std::vector<int> ranks;
+  std::vector<int> choices;
   std::vector<StoredKernel> kernels;
 };
 

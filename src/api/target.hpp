@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 
 namespace spotweld::api {
 

@@ -3,18 +3,18 @@
 #include <sstream>
 
 #include "base/check.hpp"
-#include "cuda/cache.hpp"
+#include "cuda/jit/cache.hpp"
 
 namespace spotweld::api {
 namespace {
 
-/// An entry is three lines: this key, the ranks, and a fingerprint of both.
+/// An entry is three lines: this key, the choices, and a fingerprint of both.
 std::string key_of(std::uint64_t graph, std::string_view stamp) {
   return fmt::format("spotweld tuning 1; {}; graph {:016x}\n", stamp, graph);
 }
 
-std::string pack(const std::string& key, const std::vector<int>& ranks) {
-  const std::string body = fmt::format("{}{}\n", key, fmt::join(ranks, " "));
+std::string pack(const std::string& key, const std::vector<int>& choices) {
+  const std::string body = fmt::format("{}{}\n", key, fmt::join(choices, " "));
   return fmt::format("{}#{:016x}\n", body, fingerprint(body));
 }
 
@@ -25,16 +25,16 @@ std::vector<int> recall_tuning(std::uint64_t graph, std::string_view stamp) {
   const std::string entry = cuda::DiskCache().read_entry(key, "tuning");
   if (!entry.starts_with(key)) return {};
 
-  std::vector<int> ranks;
+  std::vector<int> choices;
   std::istringstream numbers(entry.substr(key.size()));
-  for (int rank = 0; numbers >> rank;) ranks.push_back(rank);
+  for (int choice = 0; numbers >> choice;) choices.push_back(choice);
   // One comparison checks the version, the stamp, the graph and the fingerprint.
-  return pack(key, ranks) == entry ? ranks : std::vector<int>{};
+  return pack(key, choices) == entry ? choices : std::vector<int>{};
 }
 
-void remember_tuning(std::uint64_t graph, std::string_view stamp, const std::vector<int>& ranks) {
+void remember_tuning(std::uint64_t graph, std::string_view stamp, const std::vector<int>& choices) {
   const std::string key = key_of(graph, stamp);
-  cuda::DiskCache().write_entry(key, "tuning", pack(key, ranks));
+  cuda::DiskCache().write_entry(key, "tuning", pack(key, choices));
 }
 
 }  // namespace spotweld::api

@@ -7,8 +7,8 @@
 
 namespace spotweld::api {
 
-/// The ranks for a graph with that checksum under that stamp. Empty if there are none, or they are damaged.
+/// The choices for a graph with that checksum under that stamp. Empty if there are none, or they are damaged.
 std::vector<int> recall_tuning(std::uint64_t graph, std::string_view stamp);
-void remember_tuning(std::uint64_t graph, std::string_view stamp, const std::vector<int>& ranks);
+void remember_tuning(std::uint64_t graph, std::string_view stamp, const std::vector<int>& choices);
 
 }  // namespace spotweld::api

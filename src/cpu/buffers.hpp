@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/numbers.hpp"
-#include "planner/executable.hpp"
+#include "plan/executable.hpp"
 
 namespace spotweld::cpu {
 
@@ -37,7 +37,7 @@ struct Array {
 };
 
 struct Buffers {
-  const Plan& plan;
+  const KernelPlan& plan;
   const Memory& memory;
 
   Array operator[](BufferId id) const { return {memory.address(plan, id), plan.buffers[id].dtype}; }

@@ -94,7 +94,7 @@ struct CoreName {
 
 class CpuExecutable final : public Executable {
  public:
-  explicit CpuExecutable(Plan plan) : Executable(std::move(plan)) {}
+  explicit CpuExecutable(KernelPlan plan) : Executable(std::move(plan)) {}
 
   [[nodiscard]] std::unique_ptr<Executable> pruned(const Pruning& pruning) const override {
     return make_executable(prune(plan_, plan_, pruning));
@@ -121,7 +121,7 @@ class CpuExecutable final : public Executable {
 
 }  // namespace
 
-std::unique_ptr<Executable> make_executable(Plan plan) {
+std::unique_ptr<Executable> make_executable(KernelPlan plan) {
   allocate(plan);
   return std::make_unique<CpuExecutable>(std::move(plan));
 }

@@ -2,11 +2,11 @@
 
 #include <memory>
 
-#include "planner/executable.hpp"
+#include "plan/executable.hpp"
 
 namespace spotweld::cpu {
 
-std::unique_ptr<Executable> make_executable(Plan plan);
+std::unique_ptr<Executable> make_executable(KernelPlan plan);
 
 /// The number of threads that later calls use. Results do not depend on it.
 void set_threads(int count);

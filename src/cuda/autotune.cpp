@@ -1,6 +1,6 @@
-#include "cuda/driver.hpp"
 #include "cuda/engine.hpp"
-#include "cuda/lower.hpp"
+#include "cuda/launches.hpp"
+#include "cuda/runtime/driver.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -52,7 +52,7 @@ int64_t extent_bytes(const Buffer& buffer) {
 
 }  // namespace
 
-std::vector<int> autotune(const Plan& plan, Device& device) {
+std::vector<int> autotune(const KernelPlan& plan, Device& device) {
   constexpr int kCandidates = 8;
   constexpr float kWorthwhile = 0.98F;  // Within the noise, the cost model's choice stands.
   const Device::Scope scope(device);
@@ -62,34 +62,34 @@ std::vector<int> autotune(const Plan& plan, Device& device) {
     externals[id] = blocks.emplace_back(allocate_block(extent_bytes(plan.buffers[id]))).get();
   const std::vector<double> scalars(plan.scalars.size(), 1);
 
-  const int steps = length(lower(plan, device.hardware(), {}).launches);
-  std::vector<Lowered> variants;
+  const int steps = length(select_launches(plan, device.hardware(), {}).launches);
+  std::vector<Selection> variants;
   variants.reserve(kCandidates);
-  for (int rank = 0; rank < kCandidates; ++rank) {
-    variants.push_back(lower(plan, device.hardware(), {.ranks = std::vector(steps, rank)}));
+  for (int choice = 0; choice < kCandidates; ++choice) {
+    variants.push_back(select_launches(plan, device.hardware(), {.choices = std::vector(steps, choice)}));
   }
   build(variants, device.hardware(), &device);
 
-  std::vector<int> ranks(steps);
+  std::vector<int> choices(steps);
   std::vector<float> best(steps);
-  for (int rank = 0; rank < kCandidates; ++rank) {
-    Lowered& lowered = variants[rank];
-    const Owned saved = allocate_block(lowered.plan.saved_bytes);
-    const Owned workspace = allocate_block(lowered.workspace_bytes());
+  for (int choice = 0; choice < kCandidates; ++choice) {
+    Selection& selection = variants[choice];
+    const Owned saved = allocate_block(selection.plan.saved_bytes);
+    const Owned workspace = allocate_block(selection.workspace_bytes());
     const Memory memory{externals, saved.get(), workspace.get(), scalars};
     for (int step = 0; step < steps; ++step) {
-      if (lowered.launches[step].candidates <= std::max(rank, 1)) continue;
+      if (selection.launches[step].candidates <= std::max(choice, 1)) continue;
       // A tile also decides how many parts the next step has to merge.
-      std::vector calls{lowered.bind(step, memory)};
-      if (step + 1 < steps && lowered.launches[step + 1].candidates == 1)
-        calls.push_back(lowered.bind(step + 1, memory));
+      std::vector calls{selection.bind(step, memory)};
+      if (step + 1 < steps && selection.launches[step + 1].candidates == 1)
+        calls.push_back(selection.bind(step + 1, memory));
       const float time = milliseconds(device, calls);
-      if (rank > 0 && time > kWorthwhile * best[step]) continue;
+      if (choice > 0 && time > kWorthwhile * best[step]) continue;
       best[step] = time;
-      ranks[step] = rank;
+      choices[step] = choice;
     }
   }
-  return ranks;
+  return choices;
 }
 
 }  // namespace spotweld::cuda

@@ -3,33 +3,34 @@
 #include <mutex>
 
 #include "base/check.hpp"
-#include "cuda/driver.hpp"
 #include "cuda/estimate.hpp"
-#include "cuda/lower.hpp"
-#include "cuda/replay.hpp"
+#include "cuda/jit/compile.hpp"
+#include "cuda/launches.hpp"
+#include "cuda/runtime/driver.hpp"
+#include "cuda/runtime/replay.hpp"
 
 namespace spotweld::cuda {
 namespace {
 
 class CudaExecutable final : public Executable {
  public:
-  CudaExecutable(Plan source, Lowered lowered, const Hardware& hardware, Device* device, bool shares_gpu)
-      : Executable(lowered.plan),
+  CudaExecutable(KernelPlan source, Selection selection, const Hardware& hardware, Device* device, bool shares_gpu)
+      : Executable(selection.plan),
         source_(std::move(source)),
         hardware_(hardware),
         device_(device),
         shares_gpu_(shares_gpu),
-        lowered_(std::move(lowered)) {
-    lowered_.plan.segments = {};  // Launching needs only the buffers.
+        selection_(std::move(selection)) {
+    selection_.plan.segments = {};  // Launching needs only the buffers.
   }
 
   void load() override {
-    if (lowered_.binaries.empty()) build({&lowered_, 1}, hardware_, device_);
+    if (selection_.binaries.empty()) build({&selection_, 1}, hardware_, device_);
   }
 
   [[nodiscard]] double step_microseconds(int segment, int step) const override {
     return microseconds(plan_, plan_.segments.at(segment).steps.at(step),
-                        lowered_.launches[first_launch(segment) + step], hardware_);
+                        selection_.launches[first_launch(segment) + step], hardware_);
   }
 
   [[nodiscard]] std::unique_ptr<Executable> pruned(const Pruning& pruning) const override {
@@ -37,7 +38,7 @@ class CudaExecutable final : public Executable {
   }
 
   [[nodiscard]] std::string step_name(int segment, int step) const override {
-    return lowered_.launches.at(first_launch(segment) + step).source.name;
+    return selection_.launches.at(first_launch(segment) + step).source.name;
   }
 
   [[nodiscard]] std::map<std::string, int> local_bytes() const override {
@@ -48,9 +49,9 @@ class CudaExecutable final : public Executable {
 
   [[nodiscard]] std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels() const {
     std::vector<std::pair<Source, std::shared_ptr<const Binary>>> all;
-    all.reserve(lowered_.launches.size());
-    for (int i = 0; i < length(lowered_.binaries); ++i) {
-      if (lowered_.binaries[i]) all.emplace_back(lowered_.launches[i].source, lowered_.binaries[i]);
+    all.reserve(selection_.launches.size());
+    for (int i = 0; i < length(selection_.binaries); ++i) {
+      if (selection_.binaries[i]) all.emplace_back(selection_.launches[i].source, selection_.binaries[i]);
     }
     return all;
   }
@@ -60,14 +61,14 @@ class CudaExecutable final : public Executable {
 
   void execute(int segment, const Memory& memory, void* stream) const override {
     check(device_ != nullptr, "run: this plan was compiled for an architecture, not for a device");
-    check(lowered_.functions.size() == lowered_.launches.size(), "run: the plan's kernels have not been loaded");
+    check(selection_.functions.size() == selection_.launches.size(), "run: the plan's kernels have not been loaded");
     if (communicates(segment)) return execute_with_peers(segment, memory, stream);
     const Device::Scope scope(*device_);
     const std::scoped_lock lock(mutex_);  // The arguments are filled in place; a launch copies them.
     const int steps = length(plan_.segments[segment].steps);
     const auto bind = [&] {
       std::vector<Call> calls(steps);
-      for (int step = 0; step < steps; ++step) calls[step] = lowered_.bind(first_launch(segment) + step, memory);
+      for (int step = 0; step < steps; ++step) calls[step] = selection_.bind(first_launch(segment) + step, memory);
       return calls;
     };
     constexpr int kWorthReplaying = 3;  // Six launches cost the host twice as much as their graph.
@@ -76,7 +77,7 @@ class CudaExecutable final : public Executable {
       return driver().require(driver().cuGraphLaunch(graph, stream), "replay a graph");
     }
     for (int step = 0; step < steps; ++step)
-      device_->launch(lowered_.bind(first_launch(segment) + step, memory), stream);
+      device_->launch(selection_.bind(first_launch(segment) + step, memory), stream);
   }
 
   /// The runs of kernels between collectives are too short to be worth replaying. The caller's function may block, or
@@ -90,24 +91,25 @@ class CudaExecutable final : public Executable {
       }
       const Device::Scope scope(*device_);
       const std::scoped_lock lock(mutex_);
-      device_->launch(lowered_.bind(first_launch(segment) + step, memory), stream);
+      device_->launch(selection_.bind(first_launch(segment) + step, memory), stream);
     }
   }
 
-  Plan source_;  ///< As the planner made it.
+  KernelPlan source_;  ///< As the planner made it.
   Hardware hardware_;
   Device* device_;
   bool shares_gpu_;
   mutable std::mutex mutex_;
-  mutable Lowered lowered_;
+  mutable Selection selection_;
   mutable std::array<Replays, 2> replays_;
 };
 
 }  // namespace
 
-std::unique_ptr<Executable> make_executable(Plan plan, const Hardware& hardware, Device* device, const Tuning& tuning) {
-  Lowered lowered = lower(plan, hardware, tuning);
-  return std::make_unique<CudaExecutable>(std::move(plan), std::move(lowered), hardware, device, tuning.shares_gpu);
+std::unique_ptr<Executable> make_executable(KernelPlan plan, const Hardware& hardware, Device* device,
+                                            const Tuning& tuning) {
+  Selection selection = select_launches(plan, hardware, tuning);
+  return std::make_unique<CudaExecutable>(std::move(plan), std::move(selection), hardware, device, tuning.shares_gpu);
 }
 
 std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels(const Executable& executable) {
@@ -116,16 +118,17 @@ std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels(const Exec
   return own->kernels();
 }
 
-std::vector<int> ranks_among(const std::vector<std::uint64_t>& digests, const Plan& plan, const Hardware& hardware) {
-  const std::vector<Launch> first = lower(plan, hardware, {}).launches;
-  std::vector<int> ranks(first.size());
-  for (int rank = std::ranges::max(first, {}, &Launch::candidates).candidates - 1; rank >= 0; --rank) {
-    const Lowered lowered = lower(plan, hardware, {.ranks = std::vector(ranks.size(), rank)});
-    for (int step = 0; step < length(ranks); ++step) {
-      if (contains(digests, digest(lowered.launches[step].source, hardware.architecture()))) ranks[step] = rank;
+std::vector<int> choices_among(const std::vector<std::uint64_t>& digests, const KernelPlan& plan,
+                               const Hardware& hardware) {
+  const std::vector<Launch> first = select_launches(plan, hardware, {}).launches;
+  std::vector<int> choices(first.size());
+  for (int choice = std::ranges::max(first, {}, &Launch::candidates).candidates - 1; choice >= 0; --choice) {
+    const Selection selection = select_launches(plan, hardware, {.choices = std::vector(choices.size(), choice)});
+    for (int step = 0; step < length(choices); ++step) {
+      if (contains(digests, digest(selection.launches[step].source, hardware.architecture()))) choices[step] = choice;
     }
   }
-  return ranks;
+  return choices;
 }
 
 }  // namespace spotweld::cuda

@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "base/environment.hpp"
-#include "planner/summary.hpp"
+#include "plan/summary.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -19,7 +19,7 @@ struct Irregular {
   double odd = 0;   ///< Their rows are not whole vectors.
   double wide = 0;  ///< They have more than 16 bits.
 
-  Irregular(const Plan& plan, const Kernel& kernel) {
+  Irregular(const KernelPlan& plan, const Kernel& kernel) {
     const int64_t count = elements(kernel.shape);
     const auto add = [&](BufferId id, const Strides& strides, double& transposed) {
       if (elements(plan.buffers[id].shape) * kVectorWidth < count) return;
@@ -36,7 +36,7 @@ struct Irregular {
   }
 };
 
-double convolution_time(const Plan& plan, const Kernel& kernel, const Launch& launch, const Hardware& hardware) {
+double convolution_time(const KernelPlan& plan, const Kernel& kernel, const Launch& launch, const Hardware& hardware) {
   const Product& product = std::get<Convolution>(kernel.core).products[0];
   // TMA is slow to fill in what lies outside a tensor, and a second wave of blocks finds nothing in the cache.
   const bool streams_few_filters =
@@ -46,8 +46,8 @@ double convolution_time(const Plan& plan, const Kernel& kernel, const Launch& la
                           : launch.shape.blocks > hardware.multiprocessors ? 1.2
                                                                            : 1;
   // A block takes a tile's phases one by one, and looks at every tap in each.
-  const Filter filter = make_filter(product);
-  const int phases = filter.h.divisor * filter.w.divisor;
+  const StaticWindow window = static_window(product);
+  const int phases = window.h.divisor * window.w.divisor;
   const int64_t tiles = ceil_div(elements(kernel.shape), int64_t{phases} * 128 * 128 * launch.shape.blocks);
   const double scan = phases == 1 ? 0 : 0.055 * static_cast<double>(phases * taps(product.window) * tiles);
   const Irregular moved(plan, kernel);
@@ -55,7 +55,7 @@ double convolution_time(const Plan& plan, const Kernel& kernel, const Launch& la
          (moved.transposed_loads + moved.transposed_stores + moved.wide) / 2.6e5;
 }
 
-double streaming_time(const Plan& plan, const Step& step) {
+double streaming_time(const KernelPlan& plan, const Step& step) {
   const StepSummary summary = summarize(plan, step);
   double time = 1 + static_cast<double>(summary.bytes) / 3.2e6;
   for (const BufferId id : touches(step)) {
@@ -70,7 +70,7 @@ double streaming_time(const Plan& plan, const Step& step) {
 
 }  // namespace
 
-double microseconds(const Plan& plan, const Step& step, const Launch& launch, const Hardware& hardware) {
+double microseconds(const KernelPlan& plan, const Step& step, const Launch& launch, const Hardware& hardware) {
   if (environment("SPOTWELD_PORTABLE") == "1") return 0;  // Whoever sets it wants those kernels, however slow.
   const auto* convolution = std::get_if<Convolution>(&step[0].core);
   const auto* gradient = std::get_if<WeightGradient>(&step[0].core);

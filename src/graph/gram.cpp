@@ -43,7 +43,7 @@ Tensor gram_norm(Tensor a, Tensor w, Tensor gain, Tensor bias, double eps) {
   return a.graph->add(Op::GramNorm, {a, gain, bias, mean, variance, w}, shape, a->dtype, to_number(eps));
 }
 
-Tensor lower_gram_norm(Tensor norm) {
+Tensor decompose_gram_norm(Tensor norm) {
   const auto [inverse_std, scale, shift] = affine(norm);
   return pointwise(Op::Fma, {conv(norm.arg(0), norm.arg(5)), scale, shift}, norm->dtype);
 }

@@ -14,7 +14,7 @@ Moments gram_moments(Tensor a, Tensor w);
 Tensor gram_norm(Tensor a, Tensor w, Tensor gain, Tensor bias, double eps);
 
 /// The norm as the product's epilogue.
-Tensor lower_gram_norm(Tensor norm);
+Tensor decompose_gram_norm(Tensor norm);
 /// The sum of two, each folded into its weights, so that their products share an accumulator.
 Tensor add_gram_norms(Tensor first, Tensor second, DType dtype);
 /// One for each operand.

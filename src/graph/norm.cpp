@@ -50,7 +50,7 @@ Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, doubl
   return apply(x, affine(widened(gain, x, 1), widened(bias, x), wide, eps), dtype);
 }
 
-Tensor lower_batch_norm(Tensor norm) { return apply(norm.arg(0), affine(norm)); }
+Tensor decompose_batch_norm(Tensor norm) { return apply(norm.arg(0), affine(norm)); }
 
 NormSums norm_sums(Tensor norm, Tensor g) {
   const Tensor inverse_std = affine(norm).inverse_std;

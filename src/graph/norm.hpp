@@ -18,7 +18,7 @@ Affine affine(Tensor gain, Tensor bias, Moments statistics, double eps);
 /// Of a composite whose operands 1 to 4 are gain, bias, mean and variance.
 Affine affine(Tensor norm);
 
-Tensor lower_batch_norm(Tensor norm);
+Tensor decompose_batch_norm(Tensor norm);
 
 struct NormSums {
   Tensor dgain;

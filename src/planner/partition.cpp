@@ -1,6 +1,6 @@
 // Nodes are visited in order. Pointwise ops and cores stay unplaced until a *root* needs them: an output, a
 // reduction, or a value that is read other than element for element. The root then pulls its *cone*, all that is
-// still unplaced behind it, into one group. So a convolution takes the longest epilogue it can, and an op that only
+// still unplaced behind it, into one fusion. So a convolution takes the longest epilogue it can, and an op that only
 // depends on stored values is computed wherever it is used. A *free* value, a short expression of constants, scalars
 // and indices, has no place at all: every kernel that uses it computes it.
 #include "planner/partition.hpp"
@@ -8,7 +8,7 @@
 #include <set>
 #include <utility>
 
-#include "planner/group.hpp"
+#include "planner/fusion.hpp"
 #include "planner/views.hpp"
 
 namespace spotweld {
@@ -16,7 +16,7 @@ namespace {
 
 /// Bounds a kernel's registers and arguments, and with them the time to plan and compile it.
 constexpr int kMaxCone = 40;
-constexpr int kMaxGroup = 80;
+constexpr int kMaxFusion = 80;
 constexpr int kMaxFree = 24;
 
 bool is_pooling(Op op) { return op == Op::MaxPool || op == Op::SumPool; }
@@ -52,17 +52,17 @@ class Partitioner {
     for (const NodeId id : graph.scalars()) plan_.scalars.push_back({graph[id].as<std::string>(), graph[id].dtype});
   }
 
-  Plan run() && {
+  KernelPlan run() && {
     for (segment_ = 0; segment_ < length(plan_.segments); ++segment_) place_segment();
-    for (const Group& group : groups_) {
-      Kernel kernel = emit(graph_, group, precision_);
+    for (const Fusion& fusion : fusions_) {
+      Kernel kernel = emit(graph_, fusion, precision_);
       for (const BufferId id : writes(kernel)) {
         Buffer& buffer = plan_.buffers[id];
         if (!buffer.partial) continue;
         buffer.dtype = kernel.real;
         buffer.bytes = elements(buffer.shape) * size_of(kernel.real);
       }
-      plan_.segments[group.segment].steps.push_back({std::move(kernel)});
+      plan_.segments[fusion.segment].steps.push_back({std::move(kernel)});
     }
     return std::move(plan_);
   }
@@ -81,11 +81,11 @@ class Partitioner {
     bool is_free = false;
     bool is_uniform = false;  ///< Free, and the same for every element.
     int cone_size = 0;
-    int home = -1;               ///< The first group that computes the node.
-    int last_reader = -1;        ///< The last group that has it, element for element.
+    int home = -1;               ///< The first fusion that computes the node.
+    int last_reader = -1;        ///< The last fusion that has it, element for element.
     std::optional<Access> view;  ///< Where it is in memory.
     std::optional<Access> lost;  ///< Where it was in forward, if backward may not read it there.
-    int forward_reader = -1;     ///< The last group of forward that has such a value.
+    int forward_reader = -1;     ///< The last fusion of forward that has such a value.
     std::vector<Destination> outputs;
   };
 
@@ -116,14 +116,14 @@ class Partitioner {
     }
   }
 
-  /// The group that has a value for backward to save, or -1. Forward gets a kernel for a lost one if it has none.
+  /// The fusion that has a value for backward to save, or -1. Forward gets a kernel for a lost one if it has none.
   int keeper(NodeId id) {
     State& state = states_[id];
     if (state.home >= 0 || !state.lost) return state.home;
-    if (state.forward_reader < 0 || is_full(groups_[state.forward_reader])) {
-      state.forward_reader = add_group(graph_[id]);
-      groups_.back().segment = 0;
-      groups_.back().body.loads[id] = *state.lost;
+    if (state.forward_reader < 0 || is_full(fusions_[state.forward_reader])) {
+      state.forward_reader = add_fusion(graph_[id]);
+      fusions_.back().segment = 0;
+      fusions_.back().body.loads[id] = *state.lost;
     }
     return state.forward_reader;
   }
@@ -187,10 +187,10 @@ class Partitioner {
     } else if (node.op == Op::AllGather) {
       visit_all_gather(id);
     } else if (node.op == Op::Wgrad) {
-      const int group = add_core_group(id);
-      const BufferId result = add_buffer(node.shape, node.dtype, group, true);
-      std::get<WeightGradient>(groups_[group].core).result = result;
-      finish(group, id, result);
+      const int fusion = add_core_fusion(id);
+      const BufferId result = add_buffer(node.shape, node.dtype, fusion, true);
+      std::get<WeightGradient>(fusions_[fusion].core).result = result;
+      finish(fusion, id, result);
     } else if (is_pooling(node.op)) {
       // A prologue runs at every tap, so it is only for what no other kernel could have finished.
       const Cone behind = cone(node.args[0]);
@@ -233,27 +233,28 @@ class Partitioner {
     const Node& node = graph_[id];
     const AxisRange axes{node.as<Axes>().front(), node.as<Axes>().back() + 1};
     const int index = place(node.args[0], axes);
-    Group& group = groups_[index];
-    group.reduced = axes;
-    group.direct = axes.end == length(group.shape) && elements(node.shape) == 1 && elements(group.shape) <= kMaxDirect;
-    if (group.direct) return reduce_directly(id, index);
+    Fusion& fusion = fusions_[index];
+    fusion.reduced = axes;
+    fusion.direct =
+        axes.end == length(fusion.shape) && elements(node.shape) == 1 && elements(fusion.shape) <= kMaxDirect;
+    if (fusion.direct) return reduce_directly(id, index);
     Shape shape = node.shape;
     if (node.op == Op::Moments) shape.insert(shape.begin(), 2);
     const BufferId buffer = add_buffer(shape, node.dtype, index, true);
-    group.reductions.emplace_back(id, buffer);
+    fusion.reductions.emplace_back(id, buffer);
     finish(index, id, buffer);
   }
 
   /// No kernel has the result at hand, so it goes straight to its output if it has one.
-  void reduce_directly(NodeId id, int group) {
+  void reduce_directly(NodeId id, int fusion) {
     State& state = states_[id];
     const auto suits = [&](const Destination& output) { return output.segment == segment_ && !output.in_place; };
     const auto output = std::ranges::find_if(state.outputs, suits);
     const BufferId buffer =
-        output == state.outputs.end() ? add_buffer(graph_[id].shape, graph_[id].dtype, group) : output->buffer;
+        output == state.outputs.end() ? add_buffer(graph_[id].shape, graph_[id].dtype, fusion) : output->buffer;
     if (output != state.outputs.end()) state.outputs.erase(output);
-    writers_[buffer] = group;
-    groups_[group].reductions.emplace_back(id, buffer);
+    writers_[buffer] = fusion;
+    fusions_[fusion].reductions.emplace_back(id, buffer);
     state.view = Access{.buffer = buffer, .strides = dense_strides(graph_[id].shape)};
     state.is_leaf = true;
   }
@@ -261,7 +262,7 @@ class Partitioner {
   void visit_second(NodeId id) {
     const NodeId first = graph_[id].args[0];
     if (states_[first].home < 0) place(first);
-    Body& body = groups_[states_[id].home = states_[first].home].body;
+    Body& body = fusions_[states_[id].home = states_[first].home].body;
     if (graph_[first].op == Op::Moments) {
       (body.loads[id] = body.loads.at(first)).offset = elements(graph_[id].shape);
     } else {
@@ -273,27 +274,27 @@ class Partitioner {
   void visit_all_gather(NodeId id) {
     const Node& node = graph_[id];
     const Access message = store(node.args[0]);
-    const int group = add_group(node);
-    const BufferId result = add_buffer(node.shape, node.dtype, group);
-    groups_[group].core = AllGather{message, result, node.as<Peers>().tag};
+    const int fusion = add_fusion(node);
+    const BufferId result = add_buffer(node.shape, node.dtype, fusion);
+    fusions_[fusion].core = AllGather{message, result, node.as<Peers>().tag};
     states_[id].view = Access{.buffer = result, .strides = dense_strides(node.shape)};
     states_[id].is_leaf = true;
   }
 
-  /// All partial results of a group are read by one other, where the arithmetic on them then gathers.
-  void finish(int group, NodeId id, BufferId partial) {
-    const auto [finisher, is_new] = groups_[group].finishers.try_emplace(graph_[id].shape);
-    if (is_new) finisher->second = add_group(graph_[id]);
+  /// All partial results of a fusion are read by one other, where the arithmetic on them then gathers.
+  void finish(int fusion, NodeId id, BufferId partial) {
+    const auto [finisher, is_new] = fusions_[fusion].finishers.try_emplace(graph_[id].shape);
+    if (is_new) finisher->second = add_fusion(graph_[id]);
     states_[id].home = finisher->second;
-    groups_[states_[id].home].body.loads[id] = {.buffer = partial, .strides = dense_strides(graph_[id].shape)};
+    fusions_[states_[id].home].body.loads[id] = {.buffer = partial, .strides = dense_strides(graph_[id].shape)};
   }
 
   void write(NodeId id, const Destination& output) {
-    const int group = place(id);
-    groups_[group].stores.push_back({id, output.buffer, output.strides});
+    const int fusion = place(id);
+    fusions_[fusion].stores.push_back({id, output.buffer, output.strides});
     precision_.mark_stored(id);
-    if (output.in_place || !output.strides.empty() || states_[id].view || states_[id].home != group) return;
-    writers_[output.buffer] = group;
+    if (output.in_place || !output.strides.empty() || states_[id].view || states_[id].home != fusion) return;
+    writers_[output.buffer] = fusion;
     states_[id].view = Access{.buffer = output.buffer, .strides = dense_strides(graph_[id].shape)};
   }
 
@@ -321,10 +322,10 @@ class Partitioner {
   /// Writes a node to a new dense buffer.
   Access store(NodeId id) {
     const Node& node = graph_[id];
-    const int group = keeper(id) >= 0 ? keeper(id) : place(id);
-    const int writer = states_[id].lost ? -1 : group;  // That group may be newer than those of backward.
+    const int fusion = keeper(id) >= 0 ? keeper(id) : place(id);
+    const int writer = states_[id].lost ? -1 : fusion;  // That fusion may be newer than those of backward.
     const Access access{.buffer = add_buffer(node.shape, node.dtype, writer), .strides = dense_strides(node.shape)};
-    groups_[group].stores.push_back({id, access.buffer});
+    fusions_[fusion].stores.push_back({id, access.buffer});
     precision_.mark_stored(id);
     states_[id].view = access;
     return access;
@@ -376,7 +377,7 @@ class Partitioner {
     return gradient;
   }
 
-  // Groups.
+  // Fusions.
 
   template <class Ends>
   Cone walk(NodeId root, Ends ends) {
@@ -414,20 +415,20 @@ class Partitioner {
       if (!state.is_free) homes.insert(graph_[edge].shape == graph_[id].shape ? holder : -1);
     }
     const int home = homes.size() == 1 ? *homes.begin() : -1;
-    if (home < 0 || groups_[home].segment == segment_ || !behind.cores.empty()) return false;
-    for (const NodeId edge : behind.edge) load(edge, groups_[home].body);
+    if (home < 0 || fusions_[home].segment == segment_ || !behind.cores.empty()) return false;
+    for (const NodeId edge : behind.edge) load(edge, fusions_[home].body);
     for (const NodeId inner : behind.inner) {
-      groups_[home].body.computed.insert(inner);
+      fusions_[home].body.computed.insert(inner);
       states_[inner].home = home;
     }
     return true;
   }
 
-  static bool is_full(const Group& group) {
-    return length(group.body.computed) + length(group.body.loads) > kMaxGroup || length(group.stores) > kMaxGroup;
+  static bool is_full(const Fusion& fusion) {
+    return length(fusion.body.computed) + length(fusion.body.loads) > kMaxFusion || length(fusion.stores) > kMaxFusion;
   }
 
-  /// The group that can take a cone without a core: the last that has one of its values at hand, provided that all
+  /// The fusion that can take a cone without a core: the last that has one of its values at hand, provided that all
   /// else it needs is ready by then. Otherwise -1.
   int host(const Cone& cone, const Shape& shape, std::optional<AxisRange> reduced) {
     int last = -1;
@@ -435,14 +436,14 @@ class Partitioner {
       if (graph_[id].shape == shape) last = std::max({last, states_[id].home, states_[id].last_reader});
     }
     if (last < 0 || !cone.cores.empty()) return -1;
-    const Group& group = groups_[last];
-    if (group.segment != segment_ || is_full(group)) return -1;
+    const Fusion& fusion = fusions_[last];
+    if (fusion.segment != segment_ || is_full(fusion)) return -1;
     if (reduced &&
-        (group.reduced.value_or(*reduced) != *reduced || (group.core_node >= 0 && !by_channel(*reduced, shape)))) {
+        (fusion.reduced.value_or(*reduced) != *reduced || (fusion.core_node >= 0 && !by_channel(*reduced, shape)))) {
       return -1;
     }
     const auto is_ready = [&](NodeId id) {
-      if (states_[id].is_free || (graph_[id].shape == shape && group.body.has(id))) return true;
+      if (states_[id].is_free || (graph_[id].shape == shape && fusion.body.has(id))) return true;
       return (states_[id].view ? writers_[states_[id].view->buffer] : states_[id].home) < last;
     };
     return std::ranges::all_of(cone.edge, is_ready) ? last : -1;
@@ -460,7 +461,7 @@ class Partitioner {
 
   static bool by_channel(AxisRange reduced, const Shape& shape) { return reduced == AxisRange{0, length(shape) - 1}; }
 
-  /// Returns a group that has the root's value, and that can reduce it over `reduced`.
+  /// Returns a fusion that has the root's value, and that can reduce it over `reduced`.
   int place(NodeId root, std::optional<AxisRange> reduced = {}) {
     const Node& node = graph_[root];
     Cone behind = cone(root);
@@ -472,22 +473,22 @@ class Partitioner {
       view(scaled_down(std::ranges::min(behind.cores), behind));
       behind = cone(root);
     }
-    int group = host(behind, node.shape, reduced);
-    if (group < 0) group = behind.cores.empty() ? add_group(node) : add_core_group(behind.cores[0]);
+    int fusion = host(behind, node.shape, reduced);
+    if (fusion < 0) fusion = behind.cores.empty() ? add_fusion(node) : add_core_fusion(behind.cores[0]);
 
     for (const NodeId id : behind.inner) {
-      groups_[group].body.computed.insert(id);
-      states_[id].home = group;
+      fusions_[fusion].body.computed.insert(id);
+      states_[id].home = fusion;
     }
     // What is in memory comes first, since recomputing the rest may get by with the same loads.
     std::ranges::stable_partition(behind.edge, [&](NodeId id) { return states_[id].view.has_value(); });
     for (const NodeId id : behind.edge) {
-      if (!groups_[group].body.has(id) && !recompute(id, group, reduced)) load(id, groups_[group].body);
+      if (!fusions_[fusion].body.has(id) && !recompute(id, fusion, reduced)) load(id, fusions_[fusion].body);
       if (graph_[id].shape == node.shape && !states_[id].is_free) {
-        states_[id].last_reader = std::max(states_[id].last_reader, group);
+        states_[id].last_reader = std::max(states_[id].last_reader, fusion);
       }
     }
-    return group;
+    return fusion;
   }
 
   void load(NodeId id, Body& body) {
@@ -499,42 +500,42 @@ class Partitioner {
     }
   }
 
-  /// Computes another group's value again, if that moves fewer bytes than storing and loading it.
+  /// Computes another fusion's value again, if that moves fewer bytes than storing and loading it.
   bool recompute(NodeId root, int index, std::optional<AxisRange> reduced) {
-    Group& group = groups_[index];
+    Fusion& fusion = fusions_[index];
     const Node& node = graph_[root];
-    if (states_[root].is_leaf || states_[root].view || groups_[states_[root].home].segment != segment_) return false;
+    if (states_[root].is_leaf || states_[root].view || fusions_[states_[root].home].segment != segment_) return false;
     // Stop at an earlier segment's values too: they are saved anyway.
     const Cone behind = walk(root, [&](NodeId id) {
       const State& state = states_[id];
-      return state.view || group.body.has(id) || (state.home >= 0 && groups_[state.home].segment != segment_);
+      return state.view || fusion.body.has(id) || (state.home >= 0 && fusions_[state.home].segment != segment_);
     });
     std::vector<NodeId> sources = behind.edge;
     if (!behind.cores.empty()) {
       const Node& core = graph_[behind.cores[0]];
-      const bool has_room = group.core_node < 0 && group.stores.empty() && group.reductions.empty() &&
-                            index == length(groups_) - 1 && (!reduced || by_channel(*reduced, node.shape));
+      const bool has_room = fusion.core_node < 0 && fusion.stores.empty() && fusion.reductions.empty() &&
+                            index == length(fusions_) - 1 && (!reduced || by_channel(*reduced, node.shape));
       const auto is_partial = [&](const auto& load) { return plan_.buffers[load.second.buffer].partial; };
       if (behind.cores.size() > 1 || !is_pooling_gradient(core.op) || !has_room) return false;
-      if (std::ranges::any_of(group.body.loads, is_partial)) return false;
+      if (std::ranges::any_of(fusion.body.loads, is_partial)) return false;
       sources.insert(sources.end(), core.args.begin(), core.args.end());
     }
     int64_t bits = 0;
     for (const NodeId id : sources) {
-      if (states_[id].is_free || group.body.has(id)) continue;
+      if (states_[id].is_free || fusion.body.has(id)) continue;
       if (!states_[id].view || writers_[states_[id].view->buffer] >= index) return false;
       bits += elements(plan_.buffers[states_[id].view->buffer].shape) * stored_bits(graph_[id]);
     }
     if (bits >= 2 * elements(node.shape) * stored_bits(node) || length(behind.inner) > kMaxCone) return false;
 
-    group.body.computed.insert(behind.inner.begin(), behind.inner.end());
-    for (const NodeId id : behind.edge) load(id, group.body);
-    if (!behind.cores.empty()) attach_core(group, behind.cores[0], make_core(behind.cores[0]));
+    fusion.body.computed.insert(behind.inner.begin(), behind.inner.end());
+    for (const NodeId id : behind.edge) load(id, fusion.body);
+    if (!behind.cores.empty()) attach_core(fusion, behind.cores[0], make_core(behind.cores[0]));
     return true;
   }
 
-  /// The operands' kernels must exist first: groups run in the order of their making.
-  int add_core_group(NodeId id) {
+  /// The operands' kernels must exist first: fusions run in the order of their making.
+  int add_core_fusion(NodeId id) {
     const Node& node = graph_[id];
     Body prologue;
     if (is_pooling(node.op)) {
@@ -543,21 +544,21 @@ class Partitioner {
       for (const NodeId edge : behind.edge) load(edge, prologue);
     }
     Core core = make_core(id);
-    states_[id].home = add_group(node);
-    groups_.back().prologue = std::move(prologue);
-    attach_core(groups_.back(), id, std::move(core));
+    states_[id].home = add_fusion(node);
+    fusions_.back().prologue = std::move(prologue);
+    attach_core(fusions_.back(), id, std::move(core));
     return states_[id].home;
   }
 
-  static void attach_core(Group& group, NodeId id, Core core) {
-    group.core = std::move(core);
-    group.core_node = id;
-    group.body.computed.insert(id);
+  static void attach_core(Fusion& fusion, NodeId id, Core core) {
+    fusion.core = std::move(core);
+    fusion.core_node = id;
+    fusion.body.computed.insert(id);
   }
 
-  int add_group(const Node& root) {
-    groups_.push_back({.shape = root.shape, .segment = segment_, .label = root.label});
-    return length(groups_) - 1;
+  int add_fusion(const Node& root) {
+    fusions_.push_back({.shape = root.shape, .segment = segment_, .label = root.label});
+    return length(fusions_) - 1;
   }
 
   BufferId add_buffer(const Shape& shape, DType dtype, int writer, bool partial = false) {
@@ -580,14 +581,14 @@ class Partitioner {
   const Graph& graph_;
   std::vector<State> states_;
   Precision precision_;
-  std::deque<Group> groups_;
-  std::vector<int> writers_;  ///< For each buffer, its group; -1 for an input.
-  Plan plan_;
+  std::deque<Fusion> fusions_;
+  std::vector<int> writers_;  ///< For each buffer, its fusion; -1 for an input.
+  KernelPlan plan_;
   int segment_ = 0;
 };
 
 }  // namespace
 
-Plan partition(const Graph& graph) { return Partitioner(graph).run(); }
+KernelPlan partition(const Graph& graph) { return Partitioner(graph).run(); }
 
 }  // namespace spotweld

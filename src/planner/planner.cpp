@@ -49,14 +49,15 @@ std::vector<std::string_view> rewrite_names() {
   return names;
 }
 
-Plan make_plan(const Graph& graph, const PlannerOptions& options) {
+KernelPlan make_plan(const Graph& graph, const PlannerOptions& options) {
   for (const auto& [name, on] : options.rewrites) {
     check(contains(rewrite_names(), name), "planner: there is no rewrite named \"{}\"; there are {}", name,
           fmt::join(rewrite_names(), ", "));
   }
   check(!graph.outputs().empty(), "planner: the graph has no output");
-  const Graph primitives = rewrites::split_reductions(rewrites::lower(differentiate(apply(graph, kEarly, options))));
-  Plan plan = partition(apply(primitives, kLate, options));
+  const Graph primitives =
+      rewrites::split_reductions(rewrites::decompose(differentiate(apply(graph, kEarly, options))));
+  KernelPlan plan = partition(apply(primitives, kLate, options));
   schedule(plan);
   return plan;
 }

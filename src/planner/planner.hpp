@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "graph/graph.hpp"
-#include "planner/plan.hpp"
+#include "plan/plan.hpp"
 
 namespace spotweld {
 
@@ -19,7 +19,7 @@ struct PlannerOptions {
 
 std::vector<std::string_view> rewrite_names();
 
-/// Rewrites, differentiates, lowers and partitions. The engine then sizes the buffers and calls `allocate`.
-Plan make_plan(const Graph& graph, const PlannerOptions& options);
+/// Rewrites, differentiates, decomposes and partitions. The engine then sizes the buffers and calls `allocate`.
+KernelPlan make_plan(const Graph& graph, const PlannerOptions& options);
 
 }  // namespace spotweld

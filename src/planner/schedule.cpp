@@ -99,14 +99,14 @@ class Batcher {
 };
 
 template <class Visit>
-void for_each_kernel(Plan& plan, Visit visit) {
+void for_each_kernel(KernelPlan& plan, Visit visit) {
   for (Segment& segment : plan.segments) {
     for (Step& step : segment.steps) std::ranges::for_each(step, visit);
   }
 }
 
 /// An input may be overwritten where only its writer reads it, element for element. Any other is copied first.
-Step copy_updated_inputs(Plan& plan) {
+Step copy_updated_inputs(KernelPlan& plan) {
   std::map<BufferId, const Kernel*> writers;
   for_each_kernel(plan, [&](const Kernel& kernel) {
     for (const Store& store : kernel.stores) writers[store.buffer] = &kernel;
@@ -152,7 +152,7 @@ std::vector<Step> batch(std::vector<Step> steps, int buffers) {
 
 }  // namespace
 
-void schedule(Plan& plan) {
+void schedule(KernelPlan& plan) {
   const Step copies = copy_updated_inputs(plan);
   for (Segment& segment : plan.segments) segment.steps = batch(std::move(segment.steps), length(plan.buffers));
   const std::vector<Step> first = batch({copies}, length(plan.buffers));

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "planner/plan.hpp"
+#include "plan/plan.hpp"
 
 namespace spotweld {
 
 /// Gathers small kernels into shared steps, and keeps each reader of an updated input from seeing its new value.
-void schedule(Plan& plan);
+void schedule(KernelPlan& plan);
 
 }  // namespace spotweld

@@ -1,7 +1,7 @@
 // Reading and writing through views, so that they move no data.
 #pragma once
 
-#include "planner/plan.hpp"
+#include "plan/plan.hpp"
 
 namespace spotweld {
 

@@ -71,7 +71,7 @@ def same_bits_on_few_multiprocessors():
         ]
 
     whole, x = lone_norm()
-    assert "resident" in kernel_names(whole, x)
+    assert "cooperative" in kernel_names(whole, x)
     green, wanted = copy.deepcopy(whole), [step(whole) for _ in range(5)]
     torch.cuda.synchronize()
     context, graph = green_context(), torch.cuda.CUDAGraph()
@@ -128,7 +128,7 @@ def test_a_norm_is_right_with_half_of_the_gpu_busy():
 
 
 def test_where_collectives_may_run_a_norm_does_not_wait_for_half_of_the_gpu(one_rank):
-    assert "resident" not in kernel_names(*lone_norm())
+    assert "cooperative" not in kernel_names(*lone_norm())
     assert milliseconds_beside(half_of_the_gpu()) < 50
 
 

@@ -36,7 +36,7 @@ ANSWERS = {
     "cuLibraryGetKernel": "(void** kernel) { *kernel = kernel; return 0; }",
     "cuLaunchKernelEx": """(const int* config) { __builtin_printf("attributes: %d\\n", config[12]); return 0; }""",
 }
-IMPORTS = re.findall(r"SPOTWELD_IMPORT\((\w+)", (Path(__file__).parents[2] / "src/cuda/driver.hpp").read_text())
+IMPORTS = re.findall(r"SPOTWELD_IMPORT\((\w+)", (Path(__file__).parents[2] / "src/cuda/runtime/driver.hpp").read_text())
 
 
 def refusal(ordinal=0, **variables):

@@ -23,7 +23,7 @@ def features_of(name: str, source: str) -> set[Feature]:
         if tile[1] != "wgrad":
             divisors = re.findall(r"\{\d+, \d+, -?\d+, -?\d+, (\d+)\}", source)
             found |= {("phases", str(max(map(int, divisors)) > 1)), ("products", str(len(divisors) // 2))}
-            found |= {("resident weights", str("resident" in name)), ("second stage", str(name.endswith("wgrad")))}
+            found |= {("resident weights", str("resident" in name)), ("fused wgrad", str(name.endswith("wgrad")))}
     return found
 
 

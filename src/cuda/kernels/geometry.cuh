@@ -61,19 +61,19 @@ struct Taps {
   int divisor;
 
   /// The first input that output 0 may read: the lower corner of an im2col map.
-  [[nodiscard]] constexpr int lower() const {
+  [[nodiscard]] constexpr int corner() const {
     const int least = offset + (dilation < 0 ? (size - 1) * dilation : 0);
     return (least < 0 ? least - divisor + 1 : least) / divisor;
   }
   /// How far past the corner a tap reads, for the outputs that are `phase` modulo the divisor; -1 if it skips them.
   [[nodiscard]] constexpr int shift(int tap, int phase = 0) const {
-    const int distance = phase + tap * dilation + offset - lower() * divisor;
+    const int distance = phase + tap * dilation + offset - corner() * divisor;
     return distance % divisor == 0 ? distance / divisor : -1;
   }
 };
 
-/// One convolution of a kernel, as a constant.
-struct Filter {
+/// The window of a convolution or a pooling, as a kernel's constant.
+struct StaticWindow {
   Taps h;
   Taps w;
   bool transposed;  ///< The output's channels are the weights' last axis.
@@ -87,7 +87,7 @@ enum class Route : unsigned char {
   kTile,          ///< By TMA.
   kColumn,        ///< Once, since it is the same in every row.
   kColumnVector,  ///< Likewise, neighbouring columns together.
-  kHanded,        ///< Likewise, from an earlier stage of the same launch.
+  kHanded,        ///< Likewise, from an earlier kernel of the same launch.
   kSplitSum,      ///< The sum of a weight gradient's parts, which are whole tensors one after another.
   kSum,           ///< The rest merge a reduction's parts.
   kMax,
@@ -97,7 +97,7 @@ enum class Route : unsigned char {
   kVarianceOfLast,  ///< Of the same parts as the load before it.
 };
 
-/// How the streaming skeleton's blocks cover groups x rows x columns. A reduction runs over a group's rows.
+/// How the streaming skeleton's blocks cover slices x rows x columns. A reduction runs over a slice's rows.
 struct Sweep {
   int end_block;  ///< Jobs that share a launch take consecutive blocks.
   int blocks;
@@ -105,7 +105,7 @@ struct Sweep {
   Divisor row_blocks;
   Divisor threads_across;
   int threads_down;
-  int rows;        ///< Of one group.
+  int rows;        ///< Of one slice.
   int chunks;      ///< A chunk is the rows that a block takes at once.
   int parts;       ///< Of the partial results that the program loads.
   int lanes_log2;  ///< Neighbouring threads that share the merging of those parts.
@@ -116,9 +116,9 @@ struct Sweep {
 /// The first argument of a kernel with a grid barrier. Where its blocks cannot all run at once, it is launched twice.
 enum class Halves : int { kBoth, kBeforeBarrier, kAfterBarrier };
 
-/// How the resident skeleton's blocks cover rows x columns. A block takes every `row_blocks`-th chunk, in *turns*.
+/// How the cooperative skeleton's blocks cover rows x columns. A block takes every `row_blocks`-th chunk, in *turns*.
 /// What is left over is shared out evenly in one more, so that no block keeps the others waiting at the barrier.
-struct Residence {
+struct CooperativeTiling {
   Divisor column_blocks;
   int row_blocks;
   int whole_turns;
@@ -144,8 +144,8 @@ struct ConvTiling {
   int reversed;
 };
 
-/// 64 channels of a second stage's narrow operand, and the layout of the gradient that they are part of.
-struct CrossBox {
+/// 64 channels of a fused weight gradient's narrow operand, and the layout of the gradient that they are part of.
+struct NarrowBox {
   int first_channel;
   int channels;
   int wide_stride;
@@ -171,7 +171,7 @@ constexpr int kBoxBytes = kBox * kBox * 2;
 /// The extra pixels of a tile from which every tap of a filter's row reads.
 constexpr int kHalo = 16;
 constexpr int kStreamingThreads = 256;
-constexpr int kResidentThreads = 512;
+constexpr int kCooperativeThreads = 512;
 /// The columns of a thread, where they move together.
 constexpr int kVectorWidth = 8;
 /// The widest output of a layer in a chain, in boxes.

@@ -136,11 +136,11 @@ struct alignas(64) TensorMap {
 };
 
 /// The corner of an output pixel's window.
-template <Filter kFilter>
+template <StaticWindow kWindow>
 Pixel corner_of(Pixel output) {
-  constexpr int kTop = kFilter.h.lower();
-  constexpr int kLeft = kFilter.w.lower();
-  return {output.n, output.h * kFilter.h.stride + kTop, output.w * kFilter.w.stride + kLeft};
+  constexpr int kTop = kWindow.h.corner();
+  constexpr int kLeft = kWindow.w.corner();
+  return {output.n, output.h * kWindow.h.stride + kTop, output.w * kWindow.w.stride + kLeft};
 }
 
 inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -38,8 +38,8 @@ struct ChainTiles {
 template <class P, class Tiles>
 struct ChainSlot {
   using Program = P;
-  using In = Staged<typename Program::Loads>;
-  using Out = Staged<typename Program::Stores>;
+  using In = Slotted<typename Program::Loads>;
+  using Out = Slotted<typename Program::Stores>;
   static constexpr bool kAreUsed = false;  // Nobody moves it, so there is nothing to wait for.
   static_assert(In::kTiles + In::kMasks + Program::Reductions::kSize == 0);
 
@@ -57,18 +57,18 @@ struct ChainSlot {
   }
 };
 
-template <class T, int kGroups, class Tiles, class... Layers>
+template <class T, int kWarpgroups, class Tiles, class... Layers>
 class HopperChain {
  public:
   struct Shared {
     SwizzledTile<kBox> weights[(Layers::kWeightTiles + ...)];
-    Tiles tiles[kGroups];
+    Tiles tiles[kWarpgroups];
     Barrier weights_landed;
-    Barrier x_landed[kGroups];
+    Barrier x_landed[kWarpgroups];
   };
 
   HopperChain(const TensorMap& x, int rows, int reversed)
-      : x_(x), shared_(shared_as<Shared>()), rows_(rows), reversed_(reversed), group_(warp_index() / 4) {}
+      : x_(x), shared_(shared_as<Shared>()), rows_(rows), reversed_(reversed), warpgroup_(warp_index() / 4) {}
 
   __forceinline__ void run(const Layers&... layers) const {
     if (threadIdx.x == 0) {
@@ -79,7 +79,7 @@ class HopperChain {
     __syncthreads();
     await_previous_kernel();
 
-    const int first_turn = blockIdx.x + group_ * gridDim.x;
+    const int first_turn = blockIdx.x + warpgroup_ * gridDim.x;
     load_x(first_turn);
     if (threadIdx.x == 0) {
       shared_.weights_landed.expect(sizeof(shared_.weights));
@@ -90,8 +90,8 @@ class HopperChain {
 
     u32 parity = 0;
 #pragma unroll 1
-    for (int turn = first_turn; turn < turns(); turn += kGroups * gridDim.x, parity ^= 1) {
-      shared_.x_landed[group_].wait(parity);
+    for (int turn = first_turn; turn < turns(); turn += kWarpgroups * gridDim.x, parity ^= 1) {
+      shared_.x_landed[warpgroup_].wait(parity);
       const SwizzledTile<kBox>* weights = shared_.weights;
       const SwizzledTile<kBox>* input = tiles().x;
       ((input = run_layer(layers, weights, input, turn), weights += Layers::kWeightTiles), ...);
@@ -101,14 +101,14 @@ class HopperChain {
 
  private:
   static bool leads() { return threadIdx.x % kWarpgroup == 0; }
-  [[nodiscard]] Tiles& tiles() const { return shared_.tiles[group_]; }
+  [[nodiscard]] Tiles& tiles() const { return shared_.tiles[warpgroup_]; }
   [[nodiscard]] int turns() const { return (rows_ + kBox - 1) / kBox; }
   [[nodiscard]] int first_row(int turn) const { return (reversed_ ? turns() - 1 - turn : turn) * kBox; }
-  void sync_group() const { sync_named(1 + group_, kWarpgroup); }
+  void sync_warpgroup() const { sync_named(1 + warpgroup_, kWarpgroup); }
 
   void load_x(int turn) const {
     if (!leads() || turn >= turns()) return;
-    Barrier& landed = shared_.x_landed[group_];
+    Barrier& landed = shared_.x_landed[warpgroup_];
     landed.expect(sizeof(Tiles::x));
 #pragma unroll
     for (int chunk = 0; chunk < sizeof(Tiles::x) / kBoxBytes; ++chunk) {
@@ -148,15 +148,15 @@ class HopperChain {
 #pragma unroll
     for (auto& box : sums) box.await_all();
     if (leads()) await_stores_read<0>();
-    sync_group();
-    if (weights == shared_.weights) load_x(turn + kGroups * gridDim.x);
+    sync_warpgroup();
+    if (weights == shared_.weights) load_x(turn + kWarpgroups * gridDim.x);
 
     const ChunkRows chunk = ChunkRows::dense(first_row(turn), rows_);
     unrolled<kShape.boxes>([&]<int B>() { epilogues[B].compute(sums[B].d, chunk); });
     constexpr int kFed = kShape.feeds < 0 ? 0 : kShape.feeds;
     if constexpr (kShape.feeds >= 0) epilogues[kShape.boxes - 1].template clear_spare_channels<kFed>();
     fence_async_proxy();
-    sync_group();
+    sync_warpgroup();
     unrolled<kShape.boxes>([&]<int B>() { send<kShape>(slots[B], chunk.first); });
     if (leads()) commit_stores();
     return &slots[0].template tile<typename Slot::Out, kFed>();
@@ -183,7 +183,7 @@ class HopperChain {
   Shared& shared_;
   int rows_;
   int reversed_;
-  int group_;
+  int warpgroup_;
 };
 
 }  // namespace spotweld::cuda

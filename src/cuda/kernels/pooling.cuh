@@ -9,7 +9,7 @@ namespace spotweld::cuda {
 constexpr int unroll_factor(int taps) { return taps <= 9 ? taps : 1; }
 
 /// Results: the sum; or the maximum and its tap. `Prologue` computes each element of the input.
-template <Filter kFilter, bool kMaximum, class Prologue>
+template <StaticWindow kWindow, bool kMaximum, class Prologue>
 struct Pooling {
   using Real = typename Prologue::Real;
 
@@ -23,8 +23,8 @@ struct Pooling {
 
     template <int kCount>
     void compute(const Cursor<1>& cursor, Real (&in)[1][kWidth][kCount]) const {
-      constexpr Taps kH = kFilter.h;
-      constexpr Taps kW = kFilter.w;
+      constexpr Taps kH = kWindow.h;
+      constexpr Taps kW = kWindow.w;
       const Pixel at = core.output.pixel(cursor.rows[0]);
       const int top = at.h * kH.stride + kH.offset;
       const int left = at.w * kW.stride + kW.offset;
@@ -65,10 +65,10 @@ struct Pooling {
 /// Gathers from the windows that hold the pixel, so that nothing is added in memory. `Tap` is void for sum pooling.
 /// With `kByPatch`, a thread has a patch of stride x stride pixels: they share their windows, and their taps are
 /// constants.
-template <Filter kFilter, bool kByPatch, class T, class Tap>
+template <StaticWindow kWindow, bool kByPatch, class T, class Tap>
 struct PoolingGradient {
-  static constexpr int kPatchHeight = kByPatch ? kFilter.h.stride : 1;
-  static constexpr int kPatchWidth = kByPatch ? kFilter.w.stride : 1;
+  static constexpr int kPatchHeight = kByPatch ? kWindow.h.stride : 1;
+  static constexpr int kPatchWidth = kByPatch ? kWindow.w.stride : 1;
 
   PixelGrid patches;
   Extent input;
@@ -112,15 +112,15 @@ struct PoolingGradient {
 
     template <class Real, int kCount>
     __forceinline__ void gather(Pixel patch, int u, Real (&in)[kWidth][kCount]) const {
-      constexpr int kDown = Candidate::count(kFilter.h);
-      constexpr int kAcross = Candidate::count(kFilter.w);
+      constexpr int kDown = Candidate::count(kWindow.h);
+      constexpr int kAcross = Candidate::count(kWindow.w);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) in[i][0] = 0;
 
 #pragma unroll unroll_factor(kDown* kAcross)
       for (int index = 0; index < kDown * kAcross; ++index) {
-        const Candidate h(kFilter.h, patch.h, u / kPatchWidth, index / kAcross);
-        const Candidate w(kFilter.w, patch.w, u % kPatchWidth, index % kAcross);
+        const Candidate h(kWindow.h, patch.h, u / kPatchWidth, index / kAcross);
+        const Candidate w(kWindow.w, patch.w, u % kPatchWidth, index % kAcross);
         if (kByPatch && (h.tap < 0 || w.tap < 0)) continue;
         const Pixel window{patch.n, h.window, w.window};
         const bool exists = core.output.holds(window);
@@ -130,7 +130,7 @@ struct PoolingGradient {
         int chosen[kWidth] = {};
         if constexpr (!kSame<Tap, void>) load_vector(core.argmax + offset, chosen);
         const bool holds = exists && h.tap >= 0 && w.tap >= 0;
-        const int tap = kSame<Tap, void> ? 0 : h.tap * kFilter.w.size + w.tap;
+        const int tap = kSame<Tap, void> ? 0 : h.tap * kWindow.w.size + w.tap;
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
           if (holds & (chosen[i] == tap)) in[i][0] += dy[i];

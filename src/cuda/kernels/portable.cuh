@@ -94,11 +94,11 @@ class TileProduct {
 };
 
 /// The input that one tap of a filter reads for one output pixel, or zero.
-template <Filter kFilter, class Real, class T>
+template <StaticWindow kWindow, class Real, class T>
 Real tap_input(const T* x, const Image& image, const PixelGrid& output, int row, int tap, int channel) {
-  if constexpr (kFilter.is_matrix) return widen<Real>(x[row * image.strides[2] + channel]);
-  constexpr Taps kH = kFilter.h;
-  constexpr Taps kW = kFilter.w;
+  if constexpr (kWindow.is_matrix) return widen<Real>(x[row * image.strides[2] + channel]);
+  constexpr Taps kH = kWindow.h;
+  constexpr Taps kW = kWindow.w;
   const Pixel at = output.pixel(row);
   const int h = at.h * kH.stride + tap / kW.size * kH.dilation + kH.offset;
   const int w = at.w * kW.stride + tap % kW.size * kW.dilation + kW.offset;
@@ -113,7 +113,7 @@ template <class T, class Real>
 using SumOf = typename List<Real, int>::template At<kSame<T, i8>>;
 
 /// Each batch's rows start on a new tile.
-template <class X, class W, bool kIsGrouped, Filter... kFilters>
+template <class X, class W, bool kIsGrouped, StaticWindow... kWindows>
 struct PortableConv {
   struct Product {
     Image image;
@@ -126,7 +126,7 @@ struct PortableConv {
   Divisor tiles;  // Of one batch.
   int rows;
   Divisor channels;  // Of one group.
-  Product products[sizeof...(kFilters)];
+  Product products[sizeof...(kWindows)];
 
   /// A patch is a warp's rows of a tile.
   [[nodiscard]] int patch_row(int patch, int u) const {
@@ -143,54 +143,54 @@ struct PortableConv {
     void compute(const Cursor<kPortableRows>& cursor, Real (&in)[kPortableRows][1][kCount]) const {
       const Product* product = core.products;
       if constexpr (kIsGrouped) {
-        sum_group<kFilters..., SumOf<X, Real>>(*product, cursor, in);
+        sum_group<kWindows..., SumOf<X, Real>>(*product, cursor, in);
       } else {
         TileProduct<SumOf<X, Real>> tile;
-        (add<kFilters>(tile, *product++, cursor), ...);
+        (add<kWindows>(tile, *product++, cursor), ...);
         tile.finish(in);
       }
     }
 
     /// Of one batch's or group's filter.
-    template <Filter kFilter, class Sum>
+    template <StaticWindow kWindow, class Sum>
     Sum weight(const Product& product, int filter, int out, int tap, int in) const {
-      constexpr int kTaps = kFilter.h.size * kFilter.w.size;
+      constexpr int kTaps = kWindow.h.size * kWindow.w.size;
       const int outs = core.channels.value;
       const int ins = product.depth.value;
-      return widen<Sum>(product.w[kFilter.transposed ? ((i64(filter) * ins + in) * kTaps + tap) * outs + out
+      return widen<Sum>(product.w[kWindow.transposed ? ((i64(filter) * ins + in) * kTaps + tap) * outs + out
                                                      : ((i64(filter) * outs + out) * kTaps + tap) * ins + in]);
     }
 
-    template <Filter kFilter, class Sum>
+    template <StaticWindow kWindow, class Sum>
     void add(TileProduct<Sum>& tile, const Product& product, const Cursor<kPortableRows>& cursor) const {
-      constexpr int kTaps = kFilter.h.size * kFilter.w.size;
+      constexpr int kTaps = kWindow.h.size * kWindow.w.size;
       const QuotientAndRest place = core.tiles.divide(cursor.first_row / 8);
       const auto split = [&](int k) { return kTaps == 1 ? QuotientAndRest{0, k} : product.depth.divide(k); };
       const auto input = [&](int i, int k) {
         const auto [tap, channel] = split(k);
         const int row = place.quotient * core.rows + min(place.rest * kPortableTile + i, core.rows - 1);
-        return tap_input<kFilter, Sum>(product.x, product.image, core.output, row, tap, channel);
+        return tap_input<kWindow, Sum>(product.x, product.image, core.output, row, tap, channel);
       };
       const auto filter = [&](int j, int k) {
         const auto [tap, channel] = split(k);
-        return weight<kFilter, Sum>(product, place.quotient, min(cursor.first_column + j, core.channels.value - 1), tap,
+        return weight<kWindow, Sum>(product, place.quotient, min(cursor.first_column + j, core.channels.value - 1), tap,
                                     channel);
       };
-      tile.template add<true, !kFilter.transposed>(0, kTaps * product.depth.value, input, filter);
+      tile.template add<true, !kWindow.transposed>(0, kTaps * product.depth.value, input, filter);
     }
 
-    template <Filter kFilter, class Sum, class Inputs>
+    template <StaticWindow kWindow, class Sum, class Inputs>
     void sum_group(const Product& product, const Cursor<kPortableRows>& cursor, Inputs& in) const {
       const auto [group, out] = core.channels.divide(column);
       Sum sums[kPortableRows] = {};
 #pragma unroll 1
-      for (int tap = 0; tap < kFilter.h.size * kFilter.w.size; ++tap) {
+      for (int tap = 0; tap < kWindow.h.size * kWindow.w.size; ++tap) {
 #pragma unroll 2
         for (int channel = 0; channel < product.depth.value; ++channel) {
-          const Sum w = weight<kFilter, Sum>(product, group, out, tap, channel);
+          const Sum w = weight<kWindow, Sum>(product, group, out, tap, channel);
 #pragma unroll
           for (int u = 0; u < kPortableRows; ++u) {
-            sums[u] += w * tap_input<kFilter, Sum>(product.x, product.image, core.output, cursor.rows[u], tap,
+            sums[u] += w * tap_input<kWindow, Sum>(product.x, product.image, core.output, cursor.rows[u], tap,
                                                    group * product.depth.value + channel);
           }
         }
@@ -204,8 +204,8 @@ struct PortableConv {
   };
 };
 
-/// Its rows are the filters, its columns the taps' channels, and each of the sweep's groups sums one range of pixels.
-template <class T, bool kIsGrouped, Filter kFilter>
+/// Its rows are the filters, its columns the taps' channels, and each of the sweep's slices sums one range of pixels.
+template <class T, bool kIsGrouped, StaticWindow kWindow>
 struct PortableWgrad {
   Image image;
   const T* x;
@@ -214,7 +214,7 @@ struct PortableWgrad {
   Divisor group_filters;
   PixelGrid output;
   int pixels;
-  int pixels_per_group;
+  int pixels_per_slice;
   int filters;
 
   template <int kWidth>
@@ -228,13 +228,13 @@ struct PortableWgrad {
         return widen<Real>(core.dy[i64(pixel) * core.filters + filter(i)]);
       };
       const auto input = [&](int j, int pixel, int group = 0) {
-        const int columns = kFilter.h.size * kFilter.w.size * core.channels.value;
+        const int columns = kWindow.h.size * kWindow.w.size * core.channels.value;
         const auto [tap, channel] = core.channels.divide(min(cursor.first_column + j, columns - 1));
-        return tap_input<kFilter, Real>(core.x, core.image, core.output, pixel, tap,
+        return tap_input<kWindow, Real>(core.x, core.image, core.output, pixel, tap,
                                         group * core.channels.value + channel);
       };
-      const int begin = cursor.group * core.pixels_per_group;
-      const int end = begin + min(core.pixels_per_group, core.pixels - begin);
+      const int begin = cursor.slice * core.pixels_per_slice;
+      const int end = begin + min(core.pixels_per_slice, core.pixels - begin);
       if constexpr (kIsGrouped) {
 #pragma unroll
         for (int u = 0; u < kPortableRows; ++u) {

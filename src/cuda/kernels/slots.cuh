@@ -28,10 +28,10 @@ constexpr bool kIsTile = !Port::kIsBit && (Port::kRoute == Route::kTile || Port:
 
 /// Which of a List's Ports pass through a slot, and where.
 template <class Ports>
-struct Staged;
+struct Slotted;
 
 template <class... Ports>
-struct Staged<List<Ports...>> {
+struct Slotted<List<Ports...>> {
   static constexpr int count_before(int end, auto... flags) {
     int index = 0;
     int count = 0;
@@ -53,8 +53,8 @@ struct Staged<List<Ports...>> {
 template <class P, int kCount>
 struct Slots {
   using Program = P;
-  using In = Staged<typename Program::Loads>;
-  using Out = Staged<typename Program::Stores>;
+  using In = Slotted<typename Program::Loads>;
+  using Out = Slotted<typename Program::Stores>;
   using Mask = u16[kBox][4];
   static constexpr int kSlots = kCount;
   static constexpr int kTilesEach = In::kTiles > Out::kTiles ? In::kTiles : Out::kTiles;
@@ -210,7 +210,7 @@ class Mover {
     }
   }
 
-  /// A value of one byte was staged in two.
+  /// A value of one byte takes two in its slot.
   template <class T>
   static void store_piece(T* to, const Vector<u32, 4>& piece, bool valid) {
     const auto& [a, b, c, d] = piece.values;

@@ -10,8 +10,8 @@ namespace spotweld::cuda {
 /// loads need no branches and all of a chunk's are in flight together.
 template <int kUnroll>
 struct Cursor {
-  int group;
-  int first_row;     // The block's, within the group.
+  int slice;
+  int first_row;     // The block's, within the slice.
   int first_column;  // The block's.
   int rows[kUnroll];
   int patch;  // For a core with a `patch_row`, whose threads take patches of its choosing instead of rows.
@@ -41,7 +41,7 @@ struct Job {
 
   __forceinline__ void run() const {
     const auto [line, column_block] = sweep.column_blocks.divide(blockIdx.x - (sweep.end_block - sweep.blocks));
-    const auto [group, row_block] = sweep.row_blocks.divide(line);
+    const auto [slice, row_block] = sweep.row_blocks.divide(line);
     const auto [down, across] = sweep.threads_across.divide(threadIdx.x >> sweep.lanes_log2);
     const int first_column = column_block * sweep.threads_across.value * kWidth;
     const int column = min(first_column + across * kWidth, program.columns - kWidth);
@@ -56,14 +56,14 @@ struct Job {
 #pragma unroll 1
     for (int turn = row_block; turn < sweep.chunks; turn += sweep.row_blocks.value) {
       const int chunk = sweep.reversed ? sweep.chunks - 1 - turn : turn;
-      Cursor<kUnroll> cursor{group, chunk * (kByPatch ? 1 : kUnroll) * sweep.threads_down, first_column};
+      Cursor<kUnroll> cursor{slice, chunk * (kByPatch ? 1 : kUnroll) * sweep.threads_down, first_column};
       Real in[kUnroll][kWidth][kInputs<Program>];
       bool valid[kUnroll];
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u) {
         const int row = cursor.first_row + (kByPatch ? 0 : u * sweep.threads_down) + down;
         valid[u] = is_active && row < sweep.rows;
-        cursor.rows[u] = cursor.patch = group * sweep.rows + min(row, sweep.rows - 1);
+        cursor.rows[u] = cursor.patch = slice * sweep.rows + min(row, sweep.rows - 1);
         if constexpr (kByPatch) {
           const int pixel = core.patch_row(cursor.patch, u);
           valid[u] &= pixel >= 0;
@@ -89,7 +89,7 @@ struct Job {
       if constexpr (kSame<Final, void>) {
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          store_part(mine[i], partials_pointer<I>(program), i64(group) * program.columns + column + i, row_block,
+          store_part(mine[i], partials_pointer<I>(program), i64(slice) * program.columns + column + i, row_block,
                      sweep.row_blocks.value);
         }
       } else {

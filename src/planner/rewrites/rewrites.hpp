@@ -35,7 +35,7 @@ Graph pool_first(const Graph& graph, Scope scope);
 // After it.
 
 /// Replaces composites by primitives. It cannot be switched off.
-Graph lower(const Graph& graph);
+Graph decompose(const Graph& graph);
 /// Makes each reduction a chain of reductions over neighbouring axes. It cannot be switched off.
 Graph split_reductions(const Graph& graph);
 /// Computes a strided 1x1 dgrad only at the pixels that receive something; its readers see the zeros between them.

@@ -1,0 +1,156 @@
+#include "cuda/chaining.hpp"
+
+#include "cuda/skeletons/cooperative.hpp"
+#include "cuda/skeletons/hopper.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+/// Appends a weight gradient to `kernels` if it is between their first store and a narrow tensor.
+bool append(const Context& context, Step& kernels, const Kernel& kernel, const Operand& wide, const Operand& narrow) {
+  const Kernel& first = kernels[0];
+  if (first.stores.empty() || first.stores[0].buffer != wide.access.buffer || wide.access.offset != 0) return false;
+  if (channels(first.shape) != channels(wide.shape) || rows(first.shape) != rows(wide.shape)) return false;
+  const auto* convolution = std::get_if<Convolution>(&first.core);
+  if (convolution == nullptr || context.plan.dtype(convolution->products[0].x) != context.plan.dtype(narrow))
+    return false;
+  kernels.push_back(kernel);
+  if (is_hopper_conv(context, kernels)) return true;
+  kernels.pop_back();
+  return false;
+}
+
+/// Moves a weight gradient into the step of the convolution that makes its wide operand.
+std::vector<Step> fuse_wgrads(const Context& context, std::vector<Step> old) {
+  std::vector<int> written_at(context.plan.buffers.size(), -1);
+  std::vector<Step> steps;
+  for (Step& step : old) {
+    int at = length(steps);
+    const auto* gradient = std::get_if<WeightGradient>(&step[0].core);
+    if (gradient != nullptr && gradient->window == Window{} && is_hopper_wgrad(context, step[0])) {
+      const auto [older, newer] = std::minmax(gradient->x, gradient->dy, [&](const Operand& a, const Operand& b) {
+        return written_at[a.access.buffer] < written_at[b.access.buffer];
+      });
+      const int host = written_at[newer.access.buffer];
+      if (host > written_at[older.access.buffer] && append(context, steps[host], step[0], newer, older)) at = host;
+    }
+    for (const Kernel& kernel : step) {
+      for (const BufferId id : writes(kernel)) written_at[id] = at;
+    }
+    if (at == length(steps)) steps.push_back(std::move(step));
+  }
+  return steps;
+}
+
+bool feeds(const Kernel& from, const Kernel& to) {
+  return std::ranges::any_of(writes(from), [&](BufferId id) { return contains(reads(to), id); });
+}
+
+bool feeds(const Step& from, const Step& to) {
+  return std::ranges::any_of(from, [&](const Kernel& writer) {
+    return std::ranges::any_of(to, [&](const Kernel& reader) { return feeds(writer, reader); });
+  });
+}
+
+bool is_plain(const Step& step) { return !step.empty() && !step[0].has_core(); }
+
+/// A step between two layers that only prepares weights moves in front of their chain.
+std::vector<Step> chain_layers(const Context& context, std::vector<Step> old) {
+  std::vector<Step> steps;
+  for (Step& step : old) {
+    int host = length(steps) - 1;
+    if (host > 0 && is_plain(steps[host]) && !feeds(steps[host - 1], steps[host])) --host;
+    if (host >= 0 && !is_plain(steps[host]) && !is_plain(step)) {
+      Step chain = steps[host];
+      chain.insert(chain.end(), step.begin(), step.end());
+      if (is_hopper_chain(context, chain)) {
+        step = std::move(chain);
+        steps.erase(steps.begin() + host);
+      }
+    }
+    steps.push_back(std::move(step));
+  }
+  return steps;
+}
+
+/// Takes a reduction, its finisher and their user out of three neighbouring steps. Empty if there are none.
+Step take_passes(const Context& context, std::span<Step, 3> steps) {
+  for (auto reduce = steps[0].begin(); reduce != steps[0].end(); ++reduce) {
+    const auto follows = [&](const Kernel& kernel) { return feeds(*reduce, kernel); };
+    if (reduce->reductions.empty() || std::ranges::count_if(steps[1], follows) != 1) continue;
+    const auto finish = std::ranges::find_if(steps[1], follows);
+    const auto apply = std::ranges::find_if(steps[2], [&](const Kernel& kernel) { return feeds(*finish, kernel); });
+    if (apply == steps[2].end()) continue;
+    Step kernels{*reduce, *finish, *apply};
+    if (!is_cooperative(context, kernels)) continue;
+    steps[0].erase(reduce);
+    steps[1].erase(finish);
+    steps[2].erase(apply);
+    return kernels;
+  }
+  return {};
+}
+
+/// What else the first two steps hold runs before the passes, or beside them if it is a single element.
+std::vector<Step> join_passes(const Context& context, std::vector<Step> steps) {
+  for (int at = 0; at + 2 < length(steps); ++at) {
+    const std::span<Step, 3> three(&steps[at], 3);
+    if (!std::ranges::all_of(three, is_plain)) continue;
+    Step kernels = take_passes(context, three);
+    if (kernels.empty()) continue;
+    for (Step& step : three.first<2>()) {
+      std::erase_if(step, [&](const Kernel& kernel) {
+        const auto waits = [&](const Kernel& other) { return &other != &kernel && feeds(kernel, other); };
+        if (!is_single(context.plan, kernel) || std::ranges::any_of(kernels, waits) ||
+            std::ranges::any_of(three[1], waits))
+          return false;
+        kernels.push_back(kernel);
+        return true;
+      });
+    }
+    at += 2;
+    steps.insert(steps.begin() + at, std::move(kernels));
+  }
+  std::erase_if(steps, [](const Step& step) { return step.empty(); });
+  return steps;
+}
+
+/// The convolution alone, which leaves its sums in a buffer. Nothing if that does not help.
+std::optional<Kernel> without_epilogue(Context& context, const Kernel& kernel) {
+  const auto* convolution = std::get_if<Convolution>(&kernel.core);
+  if (convolution == nullptr || !is_half(context.plan.dtype(convolution->products[0].x))) return {};
+  if (is_hopper_conv(context, {&kernel, 1})) return {};
+  Kernel bare{.shape = kernel.shape, .core = kernel.core, .program = {.core_results = 1}, .label = kernel.label};
+  if (!is_hopper_conv(context, {&bare, 1})) return {};
+  bare.stores = {{0, length(context.plan.buffers)}};
+  context.plan.buffers.push_back({.shape = kernel.shape, .bytes = elements(kernel.shape) * size_of(DType::Float32)});
+  context.layouts.emplace_back();
+  return bare;
+}
+
+}  // namespace
+
+void split_epilogues(Context& context) {
+  for (Segment& segment : context.plan.segments) {
+    for (auto step = segment.steps.begin(); step != segment.steps.end(); ++step) {
+      Kernel& kernel = step->front();
+      auto bare = without_epilogue(context, kernel);
+      if (!bare) continue;
+      // The first load takes the register of the core's result.
+      kernel.core = {};
+      kernel.program.core_results = 0;
+      kernel.program.loads.insert(kernel.program.loads.begin(),
+                                  {.buffer = bare->stores[0].buffer, .strides = dense_strides(kernel.shape)});
+      step = segment.steps.insert(step, {*std::move(bare)});
+    }
+  }
+}
+
+void chain_kernels(Context& context) {
+  for (Segment& segment : context.plan.segments) {
+    segment.steps = chain_layers(context, fuse_wgrads(context, std::move(segment.steps)));
+    if (!context.shares_gpu) segment.steps = join_passes(context, std::move(segment.steps));
+  }
+}
+
+}  // namespace spotweld::cuda

@@ -1,0 +1,309 @@
+#include "cuda/codegen/program.hpp"
+
+#include <limits>
+
+#include "base/check.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+/// An access's strides, then each guard's steps.
+std::vector<const std::vector<int64_t>*> coefficients(const Access& access) {
+  std::vector<const std::vector<int64_t>*> all{&access.strides};
+  for (const Guard& guard : access.guards) all.push_back(&guard.coordinate.steps);
+  return all;
+}
+
+bool depends_on(const Access& access, int axis) {
+  return std::ranges::any_of(coefficients(access), [&](const auto* steps) { return (*steps)[axis] != 0; });
+}
+
+/// Neighbouring axes that an access walks as one. Each costs a division, unless it is the only one.
+std::vector<AxisRange> runs(const Access& access, const Shape& shape, AxisRange axes) {
+  std::vector<AxisRange> result;
+  for (int axis = axes.begin; axis < axes.end; ++axis) {
+    if (shape[axis] == 1) continue;
+    const auto continues = [&](const auto* steps) {
+      return (*steps)[result.back().end - 1] == (*steps)[axis] * shape[axis];
+    };
+    if (!result.empty() && std::ranges::all_of(coefficients(access), continues)) {
+      result.back().end = axis + 1;
+    } else {
+      result.push_back({axis, axis + 1});
+    }
+  }
+  return result;
+}
+
+/// The largest offset of an element that an access hits.
+int64_t reach(const Access& access, const Shape& shape) {
+  int64_t offset = 0;
+  for (int axis = 0; axis < length(shape); ++axis) offset += access.strides[axis] * (shape[axis] - 1);
+  for (const Guard& guard : access.guards) offset += guard.stride * (guard.extent - 1);
+  return offset;
+}
+
+bool is_vector(const Buffer& buffer, const Access& access, const Matrix& matrix, int width) {
+  const auto column_runs = runs(access, matrix.shape, {matrix.split, length(matrix.shape)});
+  if (width == 1 || column_runs.empty() || !buffer.aligned || access.offset % width != 0) return false;
+  const auto [begin, end] = column_runs.back();
+  const auto keeps_alignment = [&](int64_t stride) { return stride % width == 0; };
+  const auto spares = [&](const Guard& guard) {
+    return guard.coordinate.steps[end - 1] == 0 && keeps_alignment(guard.stride);
+  };
+  return access.strides[end - 1] == 1 && product(matrix.shape, begin, end) % width == 0 &&
+         std::all_of(access.strides.begin(), access.strides.begin() + begin, keeps_alignment) &&
+         std::ranges::all_of(access.guards, spares);
+}
+
+/// `otherwise` is the type of a port without a buffer.
+std::string port(const Context& context, BufferId buffer, Route route, std::string_view otherwise) {
+  constexpr std::array kRoutes{"Element", "Vector", "Tile", "Column", "ColumnVector", "Handed",        "SplitSum",
+                               "Sum",     "Max",    "Min",  "Mean",   "Variance",     "VarianceOfLast"};
+  const std::string_view type = buffer < 0                             ? otherwise
+                                : context.plan.buffers[buffer].is_bits ? "Bit"
+                                                                       : type_name(context.plan.buffers[buffer].dtype);
+  return fmt::format("Port<{}, Route::k{}>", type, kRoutes[static_cast<int>(route)]);
+}
+
+bool moves_as_vector(const Context& context, const Access& access, const Matrix& matrix, int width) {
+  return access.buffer >= 0 && (context.plan.buffers[access.buffer].is_bits ||
+                                is_vector(context.plan.buffers[access.buffer], access, matrix, width));
+}
+
+Route load_route(const Context& context, const Access& access, const Matrix& matrix, int width) {
+  if (access.buffer >= 0 && context.plan.buffers[access.buffer].partial) {
+    return access.offset == 0 ? context.layouts[access.buffer].merge : Route::kVariance;
+  }
+  bool by_row = access.buffer >= 0 && context.plan.buffers[access.buffer].is_bits;
+  for (int axis = 0; axis < matrix.split; ++axis) by_row |= depends_on(access, axis);
+  if (moves_as_vector(context, access, matrix, width)) return by_row ? Route::kVector : Route::kColumnVector;
+  return by_row ? Route::kElement : Route::kColumn;
+}
+
+}  // namespace
+
+std::vector<Access> sources(const Kernel& kernel) {
+  std::vector<Access> all = kernel.program.loads;
+  for (const int axis : kernel.program.indices) {
+    all.push_back({.strides = Strides(kernel.shape.size())});
+    all.back().strides[axis] = kernel.shape[axis] > 1 ? 1 : 0;
+  }
+  return all;
+}
+
+Access destination(const Kernel& kernel, const Store& store) {
+  return {.buffer = store.buffer, .strides = store.strides.empty() ? dense_strides(kernel.shape) : store.strides};
+}
+
+Routes routes_of(const Context& context, const Kernel& kernel, const Matrix& matrix, int width) {
+  Routes routes;
+  BufferId last = -1;
+  for (const Access& source : sources(kernel)) {
+    const Route route = load_route(context, source, matrix, width);
+    routes.loads.push_back(route == Route::kVariance && source.buffer == last ? Route::kVarianceOfLast : route);
+    last = source.buffer;
+  }
+  for (const Store& store : kernel.stores) {
+    routes.stores.push_back(moves_as_vector(context, destination(kernel, store), matrix, width) ? Route::kVector
+                                                                                                : Route::kElement);
+  }
+  return routes;
+}
+
+ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix matrix, const Routes& routes)
+    : plan_(context.plan), kernel_(kernel), matrix_(std::move(matrix)) {
+  const Program& program = kernel.program;
+  std::vector<std::string> loads;
+  std::vector<std::string> stores;
+  std::vector<std::string> reductions;
+  std::vector<std::string_view> finals;
+  std::string locations;
+  const auto add_port = [&](std::vector<std::string>& ports, const Access& access, Route route,
+                            std::string_view otherwise) {
+    const bool is_bits = access.buffer >= 0 && context.plan.buffers[access.buffer].is_bits;
+    if (route != Route::kTile && route < Route::kHanded && !is_bits) {
+      locations +=
+          fmt::format("    if constexpr (I == {}) {{\n{}    }}\n", loads.size() + stores.size(), locate(access));
+    }
+    ports.push_back(port(context, access.buffer, route, otherwise));
+  };
+  for (const Access& source : sources(kernel)) add_port(loads, source, routes.loads[loads.size()], "Index");
+  for (const Store& store : kernel.stores)
+    add_port(stores, destination(kernel, store), routes.stores[stores.size()], "Real");
+  for (const auto& [op, value, buffer] : kernel.reductions) {
+    reductions.emplace_back(op == Op::Sum   ? "Sum<Real>"
+                            : op == Op::Max ? "Max<Real>"
+                            : op == Op::Min ? "Min<Real>"
+                                            : "Moments<Real>");
+    if (kernel.direct) finals.push_back(type_name(plan_.buffers[buffer].dtype));
+  }
+
+  // pack() writes the fields in this order.
+  std::string fields = "  int rows, columns;\n";
+  const auto add_field = [&](std::string_view type, std::string_view name, size_t count) {
+    fields += count > 0 ? fmt::format("  {} {}[{}];\n", type, name, count) : "";
+  };
+  add_field("const void*", "loads", program.loads.size());
+  add_field("void*", "stores", stores.size());
+  add_field("void*", "partials", reductions.size());
+  add_field("i64", "numbers", numbers_.size());
+  add_field("Real", "constants", program.scalars.size() + program.constants.size());
+  add_field("Divisor", "divisors", divisors_.size());
+
+  body_ =
+      fmt::format(R"(  using Real = {};
+  using Loads = List<{}>;
+  using Stores = List<{}>;
+  using Reductions = List<{}>;
+  using Finals = List<{}>;
+  static constexpr int kCoreResults = {};
+
+{}
+  template <int I>
+  __forceinline__ Location locate(int row, int column) const {{
+{}  }}
+
+  __forceinline__ void run(const Real* in, Real* out) const {{
+{}  }}
+)",
+                  type_name(kernel.real), fmt::join(loads, ", "), fmt::join(stores, ", "), fmt::join(reductions, ", "),
+                  fmt::join(finals, ", "), program.core_results, fields, locations, run());
+}
+
+std::string ProgramCode::definition(std::string_view name) const {
+  return fmt::format("struct alignas(8) {} {{\n{}}};\n", name, body_);
+}
+
+void ProgramCode::pack(Arguments& arguments) const {
+  arguments.align(8);
+  arguments.add(to_index(matrix_.rows()));
+  arguments.add(to_index(matrix_.columns()));
+  for (const Access& load : kernel_.program.loads) {
+    const Buffer& buffer = plan_.buffers[load.buffer];
+    arguments.add_pointer(load.buffer, buffer.partial ? 0 : load.offset * size_of(buffer.dtype));
+  }
+  for (const Store& store : kernel_.stores) {
+    if (store.buffer >= 0) {
+      arguments.add_pointer(store.buffer);
+    } else {
+      arguments.add(int64_t{0});
+    }
+  }
+  for (const Reduction& reduction : kernel_.reductions) arguments.add_pointer(reduction.buffer);
+  for (const int64_t number : numbers_) arguments.add(number);
+  for (const int scalar : kernel_.program.scalars) arguments.add_scalar(scalar, kernel_.real);
+  for (const double constant : kernel_.program.constants) {
+    if (kernel_.real == DType::Float64) {
+      arguments.add(constant);
+    } else {
+      arguments.add(static_cast<float>(constant));
+    }
+  }
+  std::vector<Divisor> divisors(divisors_.size());
+  for (const auto& [axes, position] : divisors_)
+    divisors[position] = make_divisor(product(matrix_.shape, axes.first, axes.second));
+  for (const Divisor& divisor : divisors) arguments.add(divisor);
+  arguments.align(8);
+}
+
+std::string ProgramCode::locate(const Access& access) {
+  std::string text;
+  std::vector<int> axes;  // The last axis of each run that matters, whose coordinate is `i<axis>`.
+  const int rank = length(matrix_.shape);
+  for (const auto& [index, range] :
+       {std::pair("row", AxisRange{0, matrix_.split}), {"column", {matrix_.split, rank}}}) {
+    const auto all = runs(access, matrix_.shape, range);
+    for (const AxisRange& run : all) {
+      if (!depends_on(access, run.end - 1)) continue;
+      std::string value = index;
+      if (run != all.back()) value = fmt::format("{}.divide({}).quotient", divisor(run.end, range.end), value);
+      if (run != all.front()) value = fmt::format("{}.divide({}).rest", divisor(run.begin, run.end), value);
+      text += fmt::format("      const int i{} = {};\n", axes.emplace_back(run.end - 1), value);
+    }
+  }
+
+  const std::string_view type =
+      reach(access, matrix_.shape) <= std::numeric_limits<std::uint32_t>::max() ? "u32" : "i64";
+  const auto times = [&](int64_t stride, const std::string& index) {
+    return stride == 0 ? "" : stride == 1 ? " + " + index : fmt::format(" + {}({}) * {}", type, number(stride), index);
+  };
+  // Guards that do not divide fold into the strides. The row's and the column's sums stay apart, so that each is
+  // shared by many elements.
+  Strides strides = access.strides;
+  int64_t origin = 0;
+  for (const auto& [coordinate, extent, stride] : access.guards) {
+    if (coordinate.divisor > 1) continue;
+    origin += coordinate.offset * stride;
+    for (const int axis : axes) strides[axis] += coordinate.steps[axis] * stride;
+  }
+  std::array<std::string, 2> sums{fmt::format("{}({})", type, access.guards.empty() ? "0" : number(origin)), "0"};
+  for (const int axis : axes) sums[axis < matrix_.split ? 0 : 1] += times(strides[axis], fmt::format("i{}", axis));
+  std::string offset = fmt::format("({}) + ({})", sums[0], sums[1]);
+  std::string hit = "true";
+  for (int g = 0; g < length(access.guards); ++g) {
+    const auto& [coordinate, extent, stride] = access.guards[g];
+    text += fmt::format("      const u32 g{} = {}", g, to_index(coordinate.offset));
+    for (const int axis : axes) {
+      if (coordinate.steps[axis] != 0) text += fmt::format(" + {} * i{}", coordinate.steps[axis], axis);
+    }
+    text += ";\n";
+    // A negative coordinate wraps around, to above any extent.
+    hit += fmt::format(" & (g{} < u32({}))", g, number(to_index(extent * coordinate.divisor)));
+    if (coordinate.divisor == 1) continue;
+    hit += fmt::format(" & (g{} % {} == 0)", g, coordinate.divisor);
+    offset += times(stride, fmt::format("(g{} / {})", g, coordinate.divisor));
+  }
+  return text + fmt::format("      return {{{}, bool({})}};\n", offset, hit);
+}
+
+std::string ProgramCode::run() const {
+  const Program& program = kernel_.program;
+  const auto value = [&](Register r) {
+    if (r < program.first_scalar()) return fmt::format("in[{}]", r);
+    if (r < program.first_instruction()) return fmt::format("constants[{}]", r - program.first_scalar());
+    return fmt::format("v{}", r);
+  };
+  // A literal zero lets the compiler simplify, and no other constant is sure to stay the same from size to size.
+  const auto operand = [&](Register r) {
+    const bool is_constant = r >= program.first_constant() && r < program.first_instruction();
+    return is_constant && to_number(program.constants[r - program.first_constant()]).bits == 0 ? "0" : value(r);
+  };
+
+  std::string text;
+  Register result = program.first_instruction();
+  for (const auto& [op, args, dtype] : program.code) {
+    std::vector<std::string> operands;
+    operands.reserve(arity(op));
+    for (int i = 0; i < arity(op); ++i)
+      operands.push_back(fmt::format("{} = {}", static_cast<char>('a' + i), operand(args[i])));
+    const std::string expression =
+        op == Op::Cast ? fmt::format("round_to<{}>(a)", type_name(dtype)) : std::string(formula(op));
+    text += fmt::format("    [[maybe_unused]] Real {0}; {{ const Real {1}; {0} = {2}; }}\n", value(result++),
+                        fmt::join(operands, ", "), expression);
+  }
+
+  int output = 0;
+  for (auto [source, buffer, strides] : kernel_.stores) {
+    // A store rounds by itself, two values at a time.
+    const Instruction* last =
+        source >= program.first_instruction() ? &program.code[source - program.first_instruction()] : nullptr;
+    if (last != nullptr && last->op == Op::Cast && buffer >= 0 && last->dtype == plan_.buffers[buffer].dtype)
+      source = last->args[0];
+    text += fmt::format("    out[{}] = {};\n", output++, operand(source));
+  }
+  for (const Reduction& reduction : kernel_.reductions)
+    text += fmt::format("    out[{}] = {};\n", output++, operand(reduction.value));
+  return text;
+}
+
+std::string ProgramCode::number(int64_t value) {
+  numbers_.push_back(value);
+  return fmt::format("numbers[{}]", numbers_.size() - 1);
+}
+
+std::string ProgramCode::divisor(int begin, int end) {
+  return fmt::format("divisors[{}]", divisors_.try_emplace({begin, end}, length(divisors_)).first->second);
+}
+
+}  // namespace spotweld::cuda

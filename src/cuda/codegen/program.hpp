@@ -1,0 +1,58 @@
+// Generates a program's struct, which kernels/program.cuh describes. Sizes and strides stay out of its source, so
+// that a new image size rarely compiles.
+#pragma once
+
+#include <map>
+
+#include "cuda/codegen/launch.hpp"
+
+namespace spotweld::cuda {
+
+/// A kernel's elements as a matrix: its columns are the axes from `split` on.
+struct Matrix {
+  Shape shape;
+  int split = 0;
+
+  [[nodiscard]] int64_t rows() const { return product(shape, 0, split); }
+  [[nodiscard]] int64_t columns() const { return product(shape, split, length(shape)); }
+};
+
+/// With the channels as its columns.
+inline Matrix matrix_of(const Kernel& kernel) { return {kernel.shape, length(kernel.shape) - 1}; }
+
+struct Routes {
+  std::vector<Route> loads;  ///< Of `sources`.
+  std::vector<Route> stores;
+};
+
+/// A program's loads, then its indices as accesses without a buffer.
+std::vector<Access> sources(const Kernel& kernel);
+Access destination(const Kernel& kernel, const Store& store);
+
+/// The fastest routes for a thread that has `width` neighbouring columns.
+Routes routes_of(const Context& context, const Kernel& kernel, const Matrix& matrix, int width);
+
+class ProgramCode {
+ public:
+  /// Uses the kernel's program, stores and reductions. A store without a buffer is a result for the skeleton.
+  ProgramCode(const Context& context, const Kernel& kernel, Matrix matrix, const Routes& routes);
+
+  /// Equal programs give equal text.
+  [[nodiscard]] std::string definition(std::string_view name) const;
+  void pack(Arguments& arguments) const;
+
+ private:
+  std::string locate(const Access& access);
+  [[nodiscard]] std::string run() const;
+  std::string number(int64_t value);
+  std::string divisor(int begin, int end);
+
+  const KernelPlan& plan_;
+  const Kernel& kernel_;
+  Matrix matrix_;
+  std::vector<int64_t> numbers_;
+  std::map<std::pair<int, int>, int> divisors_;  ///< From a range of axes to its position.
+  std::string body_;
+};
+
+}  // namespace spotweld::cuda

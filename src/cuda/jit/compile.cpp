@@ -1,0 +1,154 @@
+#include "cuda/jit/compile.hpp"
+
+#include <atomic>
+#include <fstream>
+#include <future>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "base/check.hpp"
+#include "base/environment.hpp"
+#include "base/math.hpp"
+#include "cuda/jit/cache.hpp"
+#include "cuda/jit/headers.hpp"
+#include "cuda/jit/nvrtc.hpp"
+#include "cuda/jit/progress.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+/// The binaries that this process has seen. Equal sources share one, so a device loads it once.
+class MemoryCache {
+ public:
+  std::shared_ptr<const Binary> find(const std::string& key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = binaries_.find(key);
+    return found == binaries_.end() ? nullptr : found->second;
+  }
+
+  /// If another thread compiled the same source meanwhile, the first binary stays.
+  void store(const std::string& key, Binary binary) {
+    const std::scoped_lock lock(mutex_);
+    binaries_.try_emplace(key, std::make_shared<const Binary>(std::move(binary)));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<std::string, std::shared_ptr<const Binary>> binaries_;
+};
+
+MemoryCache& offered() {
+  static MemoryCache cache;
+  return cache;
+}
+
+/// Writes a file into SPOTWELD_DUMP_DIR, if that is set.
+void dump(const std::string& name, std::string_view bytes) {
+  const auto folder = environment("SPOTWELD_DUMP_DIR");
+  if (!folder) return;
+  std::error_code ignored;
+  std::filesystem::create_directories(*folder, ignored);
+  std::ofstream file(std::filesystem::path(*folder) / name, std::ios::binary);
+  check(!(file << bytes).flush().fail(), "cuda: cannot write {} into SPOTWELD_DUMP_DIR ({})", name, *folder);
+}
+
+/// Calls `work` for each index on all cores, and rethrows a failure.
+template <class Work>
+void on_all_cores(std::size_t count, const Work& work) {
+  std::atomic<std::size_t> next = 0;
+  const auto drain = [&] {
+    try {
+      for (std::size_t index = next++; index < count; index = next++) work(index);
+    } catch (...) {
+      next = count;
+      throw;
+    }
+  };
+  std::vector<std::future<void>> helpers;
+  const std::size_t threads = std::min<std::size_t>(count, std::thread::hardware_concurrency());
+  try {
+    for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, drain));
+  } catch (const std::system_error&) {
+    // The system allows no more threads, so fewer do the work.
+  }
+  drain();
+  for (auto& helper : helpers) helper.get();
+}
+
+/// Gives `keep` each source's binary, from the disk cache or else from NVRTC.
+template <class Keep>
+void find_or_compile(std::span<const Source* const> sources, std::string_view architecture, const Keep& keep) {
+  const DiskCache disk;
+  const std::string toolchain = describe_toolchain(architecture);
+  const auto stem_of = [&](const Source& source) {
+    return fmt::format("{}.{:016x}.{}", source.name, fingerprint(source.text), architecture);
+  };
+  const auto finish = [&](const Source& source, Binary binary) {
+    dump(stem_of(source) + ".log", binary.log);
+    dump(stem_of(source) + ".cubin", binary.cubin);
+    keep(source, std::move(binary));
+  };
+
+  for (const Header& header : kernel_headers()) dump(header.name, header.text);
+  std::vector<const Source*> cold;
+  for (const Source* source : sources) {
+    dump(stem_of(*source) + ".cu", source->text);  // First, as it matters most when it does not compile.
+    if (std::optional<Binary> binary = disk.find(toolchain + source->text)) {
+      finish(*source, *std::move(binary));
+    } else {
+      cold.push_back(source);
+    }
+  }
+  if (cold.empty()) return;
+
+  Progress progress(length(cold));
+  on_all_cores(cold.size(), [&](std::size_t index) {
+    Binary binary = run_nvrtc(*cold[index], architecture);
+    disk.store(toolchain + cold[index]->text, binary);
+    finish(*cold[index], std::move(binary));
+    progress.advance();
+  });
+  disk.trim();
+}
+
+}  // namespace
+
+std::uint64_t digest(const Source& source, std::string_view architecture) {
+  static const std::uint64_t headers = [] {
+    std::string all;
+    for (const Header& header : kernel_headers()) all.append(header.name).append(header.text);
+    return fingerprint(all);
+  }();
+  return fingerprint(fmt::format("{:016x}\n{}\n{}", headers, architecture, source.text));
+}
+
+void offer(std::uint64_t digest, Binary binary) { offered().store(std::to_string(digest), std::move(binary)); }
+
+std::vector<std::shared_ptr<const Binary>> compile(std::span<const Source> sources, std::string_view architecture) {
+  static MemoryCache memory;
+  const auto key_of = [&](const Source& source) { return fmt::format("{}\n{}", architecture, source.text); };
+
+  std::unordered_set<std::string_view> distinct;
+  std::vector<const Source*> missing;
+  for (const Source& source : sources) {
+    if (!distinct.insert(source.text).second || memory.find(key_of(source))) continue;
+    if (const auto binary = offered().find(std::to_string(digest(source, architecture)))) {
+      memory.store(key_of(source), *binary);
+    } else {
+      missing.push_back(&source);
+    }
+  }
+  if (!missing.empty()) {
+    find_or_compile(missing, architecture,
+                    [&](const Source& source, Binary binary) { memory.store(key_of(source), std::move(binary)); });
+  }
+
+  std::vector<std::shared_ptr<const Binary>> binaries;
+  binaries.reserve(sources.size());
+  for (const Source& source : sources) binaries.push_back(memory.find(key_of(source)));
+  return binaries;
+}
+
+}  // namespace spotweld::cuda

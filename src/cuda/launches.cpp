@@ -1,0 +1,128 @@
+#include "cuda/launches.hpp"
+
+#include "base/check.hpp"
+#include "base/environment.hpp"
+#include "base/parse.hpp"
+#include "cuda/chaining.hpp"
+#include "cuda/jit/compile.hpp"
+#include "cuda/skeletons/cooperative.hpp"
+#include "cuda/skeletons/hopper.hpp"
+#include "cuda/skeletons/streaming.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+/// Packs a condition into bits if every kernel that has it walks it in order, eight channels or more at a time.
+void pack_masks(Context& context) {
+  KernelPlan& plan = context.plan;
+  for (BufferId id = plan.externals; id < length(plan.buffers); ++id) {
+    if (!plan.buffers[id].is_borrowed) plan.buffers[id].is_bits = plan.buffers[id].dtype == DType::Bool;
+  }
+  for (const Segment& segment : plan.segments) {
+    for (const Step& step : segment.steps) {
+      for (const Kernel& kernel : step) {
+        const bool can_pack = is_hopper_conv(context, {&kernel, 1}) || streams_channel_bytes(context, kernel);
+        const auto require = [&](BufferId id, bool in_order) {
+          Buffer& buffer = plan.buffers[id];
+          buffer.is_bits &= buffer.is_borrowed || (can_pack && in_order && rows(buffer.shape) == rows(kernel.shape) &&
+                                                   channels(buffer.shape) == channels(kernel.shape));
+        };
+        for_each_access(kernel, [&](const Access& access) { require(access.buffer, is_dense(access, kernel.shape)); });
+        for (const Store& store : kernel.stores) require(store.buffer, store.strides.empty());
+      }
+    }
+  }
+  for (BufferId id = plan.externals; id < length(plan.buffers); ++id) {
+    Buffer& buffer = plan.buffers[id];
+    if (buffer.is_bits) buffer.bytes = rows(buffer.shape) * ceil_div(channels(buffer.shape), 64) * 8;
+  }
+}
+
+Launch make_launch(Context& context, const Step& step) {
+  if (all_gather_of(step) != nullptr) return {.source = {.name = "spotweld_all_gather"}};
+  int64_t bytes = 0;
+  for (const BufferId id : touches(step))
+    bytes += context.plan.buffers[id].partial ? 0 : context.plan.buffers[id].bytes;
+  if (bytes > 8 << 20) context.reversed = !context.reversed;
+
+  if (is_cooperative(context, step)) return launch_cooperative(context, step);
+  if (is_hopper_chain(context, step)) return launch_hopper_chain(context, step);
+  if (is_hopper_conv(context, step)) return launch_hopper_conv(context, step);
+  if (is_hopper_wgrad(context, step[0])) return launch_hopper_wgrad(context, step[0]);
+  return launch_streaming(context, step);
+}
+
+bool has_kernel(const Launch& launch) { return !launch.source.text.empty(); }
+
+/// The choice of steps that have not been tuned: SPOTWELD_TILE_RANK, for fitting the cost models and for tests.
+int default_choice() {
+  const std::string text = environment("SPOTWELD_TILE_RANK").value_or("0");
+  const int choice = parse_integer<int>(text).value_or(-1);
+  check(choice >= 0, R"(cuda: SPOTWELD_TILE_RANK must be a whole number, got "{}")", text);
+  return choice;
+}
+
+Selection lay_out(const KernelPlan& plan, const Hardware& hardware, const Tuning& tuning, int64_t max_parts) {
+  Selection selection{plan};
+  Context context{.plan = selection.plan,
+                  .hardware = hardware,
+                  .layouts = std::vector<PartLayout>(plan.buffers.size()),
+                  .max_parts = max_parts,
+                  .shares_gpu = tuning.shares_gpu};
+  split_epilogues(context);
+  for (Segment& segment : selection.plan.segments) {
+    for (Step& step : segment.steps) {
+      for (Kernel& kernel : step) follow_stores(selection.plan, kernel);
+    }
+  }
+  pack_masks(context);
+  chain_kernels(context);
+  for (const Segment& segment : selection.plan.segments) {
+    for (const Step& step : segment.steps) {
+      const size_t index = selection.launches.size();
+      context.choice = index < tuning.choices.size() ? std::max(0, tuning.choices[index]) : default_choice();
+      selection.launches.push_back(make_launch(context, step));
+    }
+  }
+  allocate(selection.plan);
+  return selection;
+}
+
+}  // namespace
+
+Selection select_launches(const KernelPlan& plan, const Hardware& hardware, const Tuning& tuning) {
+  // Trades parts, and with them parallelism, for workspace.
+  for (int64_t max_parts = 1024;; max_parts /= 2) {
+    Selection selection = lay_out(plan, hardware, tuning, max_parts);
+    if (tuning.workspace_limit < 0 || selection.workspace_bytes() <= tuning.workspace_limit || max_parts == 1)
+      return selection;
+  }
+}
+
+int64_t workspace_bytes(const KernelPlan& plan, const Hardware& hardware, const Tuning& tuning) {
+  return select_launches(plan, hardware, tuning).workspace_bytes();
+}
+
+void build(std::span<Selection> all, const Hardware& hardware, Device* device) {
+  std::vector<Source> sources;
+  for (const Selection& selection : all) {
+    for (const Launch& launch : selection.launches) {
+      if (has_kernel(launch)) sources.push_back(launch.source);
+    }
+  }
+  const auto binaries = compile(sources, hardware.architecture());
+
+  std::optional<Device::Scope> scope;
+  if (device != nullptr) scope.emplace(*device);
+  auto binary = binaries.begin();
+  for (Selection& selection : all) {
+    for (const Launch& launch : selection.launches) {
+      const auto& own = selection.binaries.emplace_back(has_kernel(launch) ? *binary++ : nullptr);
+      if (device == nullptr) continue;
+      selection.functions.push_back(own ? device->load(own, launch.source.name, launch.shape.shared_bytes)
+                                        : Function{});
+    }
+  }
+}
+
+}  // namespace spotweld::cuda

@@ -1,0 +1,45 @@
+// The Hopper launchers, and what they share: what TMA can load, and its maps.
+#pragma once
+
+#include "cuda/codegen/program.hpp"
+
+namespace spotweld::cuda {
+
+/// The time of things that overlap, though never perfectly: their 4-norm.
+double overlapped(std::initializer_list<double> times);
+
+/// In adds.
+double arithmetic_cost(const Program& program);
+/// Up to this, a thread can have several chunks' values under way without running out of registers.
+constexpr double kLightArithmetic = 5.5;
+
+/// Whether a tensor is 8- or 16-bit rows of whole 16-byte pieces, on a GPU that has wgmma. SPOTWELD_PORTABLE=1 says no.
+bool suits_hopper(const Context& context, const Operand& operand);
+
+/// Whether an im2col map can slide the window over `x`, for so many outputs down and across.
+bool fits_im2col(const Operand& x, const StaticWindow& window, int64_t height, int64_t width);
+
+/// The width of a row of outputs, gaps included, at which each tap of a filter's row is the same pixels shifted.
+/// Nothing if the window does not allow that.
+std::optional<int64_t> halo_width(const Operand& x, const StaticWindow& window, int64_t height, int64_t width);
+
+void add_matrix_map(Arguments& arguments, const KernelPlan& plan, const Access& dense, const Shape& shape,
+                    int box_rows);
+void add_im2col_map(Arguments& arguments, const KernelPlan& plan, const Operand& x, const StaticWindow& window,
+                    int64_t height, int64_t width, int pixels);
+
+void add_filter_map(Arguments& arguments, const KernelPlan& plan, const Product& product);
+/// As `Slots::Arguments`.
+void add_epilogue(Arguments& arguments, const KernelPlan& plan, const Kernel& kernel, const Routes& routes,
+                  const ProgramCode& program);
+
+/// The kernels are a convolution, then any weight gradients that read its first store.
+bool is_hopper_conv(const Context& context, std::span<const Kernel> kernels);
+Launch launch_hopper_conv(Context& context, const Step& kernels);
+/// Each layer is a narrow matrix product of the one before.
+bool is_hopper_chain(const Context& context, std::span<const Kernel> layers);
+Launch launch_hopper_chain(Context& context, const Step& layers);
+bool is_hopper_wgrad(const Context& context, const Kernel& kernel);
+Launch launch_hopper_wgrad(Context& context, const Kernel& kernel);
+
+}  // namespace spotweld::cuda

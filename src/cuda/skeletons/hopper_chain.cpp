@@ -1,0 +1,152 @@
+#include "base/check.hpp"
+#include "cuda/codegen/program.hpp"
+#include "cuda/skeletons/hopper.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+constexpr int kMaxChainStores = 2;
+constexpr int kMaxChainChunks = 4;
+
+const Product& only_product(const Kernel& kernel) { return std::get<Convolution>(kernel.core).products[0]; }
+int boxes_of(const Shape& shape) { return to_index(ceil_div(channels(shape), kBox)); }
+
+/// Dense 16-bit stores leave by TMA, masks in words, and any others element by element.
+Routes layer_routes(const Context& context, const Kernel& kernel) {
+  Routes routes = routes_of(context, kernel, matrix_of(kernel), kVectorWidth);
+  int tiles = 0;
+  for (int i = 0; i < length(kernel.stores); ++i) {
+    const auto& [value, buffer, strides] = kernel.stores[i];
+    if (context.plan.buffers[buffer].is_bits) continue;
+    const bool is_tile = routes.stores[i] == Route::kVector && is_half(context.plan.buffers[buffer].dtype) &&
+                         strides.empty() && tiles++ < kMaxChainStores;
+    routes.stores[i] = is_tile ? Route::kTile : Route::kElement;
+  }
+  return routes;
+}
+
+bool is_narrow_layer(const Context& context, const Kernel& kernel) {
+  const auto* convolution = std::get_if<Convolution>(&kernel.core);
+  if (convolution == nullptr || convolution->products.size() > 1) return false;
+  const Product& product = only_product(kernel);
+  const auto is_column = [](Route route) { return route == Route::kColumn || route == Route::kColumnVector; };
+  return product.window == Window{} && product.batches == 1 && is_half(context.plan.dtype(product.x)) &&
+         boxes_of(product.x.shape) <= kMaxChainChunks && boxes_of(kernel.shape) <= kChainBoxes &&
+         kernel.reductions.empty() && is_hopper_conv(context, {&kernel, 1}) &&
+         std::ranges::all_of(layer_routes(context, kernel).loads, is_column);
+}
+
+/// The store of `kernel` that is all of `next`'s operand, row for row; or -1.
+int feeding_store(const Context& context, const Kernel& kernel, const Kernel& next) {
+  const Operand& x = only_product(next).x;
+  const int store = store_of(kernel, x.access.buffer);
+  const bool is_whole =
+      x.access.offset == 0 && rows(x.shape) == rows(kernel.shape) && channels(x.shape) == channels(kernel.shape);
+  return store >= 0 && is_whole && layer_routes(context, kernel).stores[store] == Route::kTile ? store : -1;
+}
+
+struct ChainRoom {
+  int chunks = 0;
+  int stores = 1;
+  int masks = 0;
+  int weight_tiles = 0;
+
+  ChainRoom(const Context& context, std::span<const Kernel> layers)
+      : chunks(boxes_of(only_product(layers[0]).x.shape)) {
+    for (const Kernel& layer : layers) {
+      const auto routes = layer_routes(context, layer).stores;
+      stores = std::max(stores, to_index(std::ranges::count(routes, Route::kTile)));
+      masks = std::max(masks, to_index(std::ranges::count(routes, Route::kVector)));
+      weight_tiles += boxes_of(only_product(layer).x.shape) * boxes_of(layer.shape);
+    }
+  }
+
+  [[nodiscard]] int bytes(int warpgroups) const {
+    constexpr int kBarrierBytes = 1024;
+    const int each = (chunks + stores * kChainBoxes) * kBoxBytes + std::max(masks, 1) * kChainBoxes * kBox * 8;
+    return weight_tiles * kBoxBytes + warpgroups * each + kBarrierBytes;
+  }
+};
+
+/// How often the whole plan reads a buffer.
+int count_reads(const KernelPlan& plan, BufferId buffer) {
+  int count = 0;
+  for (const Segment& segment : plan.segments) {
+    for (const Step& step : segment.steps) {
+      for (const Kernel& kernel : step) {
+        for_each_access(kernel, [&](const Access& access) { count += access.buffer == buffer ? 1 : 0; });
+      }
+    }
+  }
+  return count;
+}
+
+}  // namespace
+
+bool is_hopper_chain(const Context& context, std::span<const Kernel> layers) {
+  const auto is_narrow = [&](const Kernel& layer) { return is_narrow_layer(context, layer); };
+  if (layers.size() < 2 || !std::ranges::all_of(layers, is_narrow)) return false;
+  std::vector<BufferId> made;
+  for (int i = 1; i < length(layers); ++i) {
+    std::ranges::copy(writes(layers[i - 1]), std::back_inserter(made));
+    int from_chain = 0;
+    for_each_access(layers[i], [&](const Access& access) { from_chain += contains(made, access.buffer) ? 1 : 0; });
+    if (from_chain != 1 || feeding_store(context, layers[i - 1], layers[i]) < 0) return false;
+    if (context.plan.dtype(only_product(layers[i]).x) != context.plan.dtype(only_product(layers[0]).x)) return false;
+  }
+  // A lone warpgroup would have nothing to hide its waits behind.
+  return ChainRoom(context, layers).bytes(2) <= context.hardware.shared_bytes;
+}
+
+Launch launch_hopper_chain(Context& context, const Step& layers) {
+  KernelPlan& plan = context.plan;
+  const ChainRoom room(context, layers);
+  const auto is_light = [](const Kernel& layer) { return arithmetic_cost(layer.program) <= kLightArithmetic; };
+  const int warpgroups =
+      room.bytes(3) <= context.hardware.shared_bytes && std::ranges::all_of(layers, is_light) ? 3 : 2;
+  const Operand& x = only_product(layers[0]).x;
+  const int64_t blocks = std::min<int64_t>(ceil_div(rows(x.shape), kBox), context.hardware.multiprocessors);
+  Launch launch{.shape = {to_index(blocks), warpgroups * 128, room.bytes(warpgroups)}};
+  Arguments& arguments = launch.arguments;
+  add_matrix_map(arguments, plan, x.access, x.shape, kBox);
+
+  std::string definitions;
+  std::string fields;
+  std::vector<std::string> types;
+  std::vector<std::string> values;
+  for (int i = 0; i < length(layers); ++i) {
+    const Kernel& layer = layers[i];
+    const Product& product = only_product(layer);
+    const Routes routes = layer_routes(context, layer);
+    const ProgramCode program(context, layer, matrix_of(layer), routes);
+    add_filter_map(arguments, plan, product);
+    add_epilogue(arguments, plan, layer, routes, program);
+
+    const int feeds = i + 1 < length(layers) ? feeding_store(context, layer, layers[i + 1]) : -1;
+    const BufferId fed = feeds < 0 ? -1 : layer.stores[feeds].buffer;
+    const bool sends_it = fed < plan.externals || count_reads(plan, fed) > 1;
+    if (!sends_it) plan.buffers[fed].bytes = 1;  // Never stored, but its tensor map needs an address.
+    definitions += fmt::format("{0}using Layer{1} = Layer<Program{1}, LayerShape{{{2}, {3}, {4}, {5}, {6}}}>;\n\n",
+                               program.definition(fmt::format("Program{}", i)), i, boxes_of(product.x.shape),
+                               boxes_of(layer.shape), static_window(product).transposed, feeds, sends_it);
+    fields += fmt::format("  Layer{0} layer{0};\n", i);
+    types.push_back(fmt::format("Layer{}", i));
+    values.push_back(fmt::format("args.layer{}", i));
+  }
+  arguments.add(to_index(rows(x.shape)));
+  arguments.add(context.reversed ? 1 : 0);
+  arguments.align(alignof(TensorMap));
+
+  definitions += fmt::format(
+      "using Kernel = HopperChain<{}, {}, ChainTiles<{}, {}, {}>, {}>;\n"
+      "struct Arguments {{\n  TensorMap x;\n{}  int rows, reversed;\n}};\n"
+      "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
+      type_name(plan.dtype(x)), warpgroups, room.chunks, room.stores, room.masks, fmt::join(types, ", "), fields,
+      arguments.size(), launch.shape.shared_bytes);
+  launch.source = make_source(fmt::format("chain_{}", layers.size()), "hopper_chain.cuh", definitions,
+                              fmt::format("{}, 1", launch.shape.threads),
+                              fmt::format("Kernel(args.x, args.rows, args.reversed).run({})", fmt::join(values, ", ")));
+  return launch;
+}
+
+}  // namespace spotweld::cuda

@@ -1,0 +1,263 @@
+#include "cuda/skeletons/streaming.hpp"
+
+#include <bit>
+#include <deque>
+
+#include "base/check.hpp"
+#include "cuda/skeletons/streaming_cores.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+/// The columns of a thread that merges a weight gradient's parts: 16 bytes of fp32.
+constexpr int kSplitSumWidth = 4;
+
+bool is_contraction(const Kernel& kernel) {
+  return std::holds_alternative<Convolution>(kernel.core) || std::holds_alternative<WeightGradient>(kernel.core);
+}
+
+/// Gathering a window's taps or single bytes, or summing in fp64, takes more registers than two blocks could have.
+bool has_large_core(const KernelPlan& plan, const Kernel& kernel) {
+  const auto* convolution = std::get_if<Convolution>(&kernel.core);
+  const auto is_large = [&](const Product& product) {
+    return product.window != Window{} || is_quantized(plan.dtype(product.x));
+  };
+  return (convolution != nullptr && std::ranges::any_of(convolution->products, is_large)) ||
+         (is_contraction(kernel) && kernel.real == DType::Float64);
+}
+
+/// Its rows and columns must then be the mask's.
+bool loads_bits(const KernelPlan& plan, const Kernel& kernel) {
+  return std::ranges::any_of(kernel.program.loads,
+                             [&](const Access& load) { return plan.buffers[load.buffer].is_bits; });
+}
+
+struct Columns {
+  int split = 0;
+  int width = 1;
+};
+
+Columns choose_columns(const Context& context, const Kernel& kernel) {
+  const int rank = length(kernel.shape);
+  const auto fills_vectors = [&](int split) { return product(kernel.shape, split, rank) % kVectorWidth == 0; };
+  int split = kernel.reductions.empty() ? rank - 1 : kernel.reduced.end;
+  if (kernel.reductions.empty() && !kernel.has_core() && !loads_bits(context.plan, kernel)) {
+    // Odd channels: more axes may still add up to whole vectors.
+    int wider = split;
+    while (wider > 0 && !fills_vectors(wider)) --wider;
+    if (fills_vectors(wider) && product(kernel.shape, wider, rank) < int64_t{1} << 30) split = wider;
+  }
+  if (kernel.real != DType::Float32 || is_contraction(kernel)) return {split, 1};
+  for (const Access& load : kernel.program.loads) {
+    // Parts are fp32, and several lanes merge each element's.
+    if (!context.plan.buffers[load.buffer].partial) continue;
+    const bool is_split = context.layouts[load.buffer].merge == Route::kSplitSum;
+    const bool fits = fills_vectors(split) && live_values(kernel, split, kSplitSumWidth, 1) <= 32;
+    return {split, is_split && fits ? kSplitSumWidth : 1};
+  }
+  return {split,
+          fills_vectors(split) && live_values(kernel, split, kVectorWidth, 1) <= kRoomForOneBlock ? kVectorWidth : 1};
+}
+
+/// One kernel of a step.
+class Job {
+ public:
+  Job(Context& context, const Kernel& original) : kernel_(original) {
+    if (const auto* gradient = std::get_if<WeightGradient>(&original.core)) {
+      const int64_t slices = ceil_div(rows(gradient->dy.shape), pixels_per_slice(context, original));
+      kernel_.shape = {slices, original.shape[0], elements(original.shape) / original.shape[0]};
+      kernel_.reduced = {1, 2};
+      kernel_.program.core_results = 1;
+      kernel_.stores = {{0, gradient->result}};
+      context.set_parts(gradient->result, slices, Route::kSplitSum);
+    }
+    const auto [split, width] = choose_columns(context, kernel_);
+    const Matrix matrix{kernel_.shape, split};
+    const Routes routes = routes_of(context, kernel_, matrix, width);
+    for (const Access& load : kernel_.program.loads)
+      sweep_.parts = std::max(sweep_.parts, context.layouts[load.buffer].parts);
+    const int unroll = choose_unroll(split, width);
+    cover(context, matrix, width, unroll);
+    context.set_parts(kernel_, sweep_.row_blocks.value);
+
+    core = core_code(context, original, width);
+    program_.emplace(context, kernel_, matrix, routes);
+    definitions = fmt::format("{}{}using Type = Job<{}, Program, {}, {}>;\n", core.definitions,
+                              program_->definition("Program"), core.type, width, unroll);
+    fits_twice =
+        live_values(kernel_, split, width, unroll) <= kRoomForTwoBlocks && !has_large_core(context.plan, kernel_);
+    const int values = std::max(is_contraction(kernel_) ? 2 * kPortableDepth * kPortablePitch : 0,
+                                kernel_.reductions.empty() ? 0 : 3 * width * kStreamingThreads);
+    shared_bytes = values * size_of(kernel_.real);
+    if (!kernel_.reductions.empty() && core.type == "NoCore") core.name = "reduce";
+    if (sweep_.parts > 0) core.name = "finish";
+  }
+
+  /// Appends the job to a launch.
+  void pack(Launch& launch) {
+    sweep_.end_block = launch.shape.blocks = to_index(int64_t{launch.shape.blocks} + sweep_.blocks);
+    launch.arguments.add(sweep_);
+    launch.arguments.align(8);
+    core.pack(launch.arguments);
+    program_->pack(launch.arguments);
+  }
+
+  CoreCode core;
+  std::string definitions;
+  bool fits_twice = true;
+  int shared_bytes = 0;
+
+ private:
+  /// Enough rows at once to cover the memory's latency.
+  [[nodiscard]] int choose_unroll(int split, int width) const {
+    if (const auto patches = patches_of(kernel_)) return patches->rows_each;
+    if (is_contraction(kernel_)) return kPortableRows;
+    if (width == kSplitSumWidth && kernel_.reductions.empty())
+      return sweep_.parts <= kSplitBatch / 4 ? 4 : sweep_.parts <= kSplitBatch / 2 ? 2 : 1;
+    if (sweep_.parts > 0 || split == 0 || kernel_.has_core()) return 1;
+    // A small tensor needs its rows to fill the chip.
+    int unroll = elements(kernel_.shape) < 1 << 20 ? 1 : 4;
+    while (unroll > 1 && live_values(kernel_, split, width, unroll) > kRoomForTwoBlocks) unroll /= 2;
+    return unroll;
+  }
+
+  /// Enough that each loads its share of the parts in one go, and more while threads are few.
+  [[nodiscard]] int64_t merging_lanes(const Matrix& matrix, int width) const {
+    const auto spare = static_cast<uint64_t>(kStreamingThreads / elements(matrix.shape));
+    if (kernel_.direct) return std::clamp<int64_t>(std::bit_floor(spare), 1, 32);
+    const int64_t share = width == 1 ? 4 : elements(matrix.shape) <= 8192 ? 5 : kSplitBatch;
+    return std::min<int64_t>(std::bit_ceil<uint64_t>(ceil_div(sweep_.parts, share)), 32);
+  }
+
+  /// Whether the kernel reads or writes a tensor down its columns. A tall, narrow warp then shares sectors both ways.
+  [[nodiscard]] bool transposes(int split) const {
+    const auto runs_down = [&](const auto& access) {
+      return split > 0 && !access.strides.empty() && access.strides[split - 1] == 1 && access.strides.back() > 1;
+    };
+    return std::ranges::any_of(kernel_.program.loads, runs_down) || std::ranges::any_of(kernel_.stores, runs_down);
+  }
+
+  void cover(const Context& context, const Matrix& matrix, int width, int unroll) {
+    const bool reduces = !kernel_.reductions.empty();
+    const int64_t lanes = unroll > 1 ? 1 : merging_lanes(matrix, width);
+    const int64_t threads = kStreamingThreads / lanes;
+    // A tall block has fewer parts to merge later.
+    const int64_t widest = std::min<int64_t>(threads, is_contraction(kernel_)    ? kPortableTile
+                                                      : transposes(matrix.split) ? std::max(2, 16 / width)
+                                                      : reduces                  ? 32
+                                                                                 : threads);
+    const int64_t vectors = matrix.columns() / width;
+    const int64_t column_blocks = ceil_div(vectors, widest);
+    const int64_t across = is_contraction(kernel_) ? kPortableTile : ceil_div(vectors, column_blocks);
+    const int64_t slices = product(kernel_.shape, 0, kernel_.reduced.begin);
+    const auto patch = patches_of(kernel_);
+    const int64_t rows = patch ? patch->count : matrix.rows() / slices;
+    const int64_t down = is_contraction(kernel_) ? threads / across : std::min(threads / across, rows);
+    const int64_t chunks = ceil_div(rows, patch ? down : down * unroll);
+    // A reducing block stays for many chunks. A core's blocks stay for a few, which shares out their set-up.
+    const int64_t one_wave =
+        std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / (slices * column_blocks));
+    const bool pools = !is_contraction(kernel_) && kernel_.has_core();
+    const int64_t row_blocks = std::min(chunks, kernel_.direct ? 1
+                                                : reduces      ? std::min(one_wave, context.max_parts)
+                                                : pools        ? 12 * one_wave
+                                                               : chunks);
+
+    sweep_.blocks = to_index(slices * row_blocks * column_blocks);
+    sweep_.column_blocks = make_divisor(column_blocks);
+    sweep_.row_blocks = make_divisor(row_blocks);
+    sweep_.threads_across = make_divisor(across);
+    sweep_.threads_down = to_index(down);
+    sweep_.rows = to_index(rows);
+    sweep_.chunks = to_index(chunks);
+    sweep_.lanes_log2 = std::countr_zero<uint64_t>(lanes);
+    // A clamped thread repeats another's reads, perhaps from another block.
+    const bool is_exact = across * column_blocks == vectors && across * down == threads && rows % (down * unroll) == 0;
+    sweep_.discards = width == kSplitSumWidth && across % 8 == 0 && is_exact ? 1 : 0;
+    sweep_.reversed = context.reversed ? 1 : 0;
+  }
+
+  Kernel kernel_;
+  Sweep sweep_{};
+  std::optional<ProgramCode> program_;
+};
+
+}  // namespace
+
+int live_values(const Kernel& kernel, int split, int width, int unroll) {
+  int count = 0;
+  const auto add_loads = [&](const Program& program, int rows_at_once) {
+    for (const Access& load : program.loads) {
+      const bool by_row = std::any_of(load.strides.begin(), load.strides.begin() + split, std::identity{});
+      count += by_row || !load.guards.empty() ? (rows_at_once + 1) / 2 + 1 : 1;
+    }
+  };
+  add_loads(kernel.program, unroll);
+  if (const auto* pooling = std::get_if<Pooling>(&kernel.core)) add_loads(pooling->prologue, 4);
+  for (const Reduction& reduction : kernel.reductions) count += reduction.op == Op::Moments ? 3 : 1;
+  return (count + kernel.program.core_results) * width * size_of(kernel.real) / 4;
+}
+
+bool streams_channel_bytes(const Context& context, const Kernel& kernel) {
+  const auto [split, width] = choose_columns(context, kernel);
+  return width == kVectorWidth && split == length(kernel.shape) - 1;
+}
+
+void follow_stores(const KernelPlan& plan, Kernel& kernel) {
+  const int rank = length(kernel.shape);
+  if (kernel.has_core() || merges_parts(plan, kernel) || loads_bits(plan, kernel)) return;
+  if (!kernel.reductions.empty() && kernel.reduced != AxisRange{0, rank - 1}) return;
+  const auto strided = std::ranges::find_if(kernel.stores, [](const Store& store) { return !store.strides.empty(); });
+  if (strided == kernel.stores.end()) return;
+  const int axis = static_cast<int>(std::ranges::find(strided->strides, 1) - strided->strides.begin());
+  if (axis >= rank - 2) return;
+
+  const auto move = [&](std::vector<int64_t>& values) {
+    std::rotate(values.begin() + axis, values.begin() + axis + 1, values.end() - 1);
+  };
+  for (Store& store : kernel.stores) {
+    store.strides = destination(kernel, store).strides;
+    move(store.strides);
+  }
+  for (Access& load : kernel.program.loads) {
+    move(load.strides);
+    for (Guard& guard : load.guards) move(guard.coordinate.steps);
+  }
+  for (int& index : kernel.program.indices)
+    index = index == axis ? rank - 2 : index > axis && index < rank - 1 ? index - 1 : index;
+  move(kernel.shape);
+}
+
+Launch launch_streaming(Context& context, const Step& step) {
+  // Jobs with the same code share it, and sorting by it gives like steps the same kernel.
+  std::deque<Job> jobs;
+  std::map<std::string, std::vector<Job*>> by_code;
+  for (const Kernel& kernel : step) {
+    Job& job = jobs.emplace_back(context, kernel);
+    by_code[job.definitions].push_back(&job);
+  }
+
+  Launch launch{.shape = {.blocks = 0, .threads = kStreamingThreads}};
+  std::string definitions;
+  std::string fields;
+  std::vector<std::string> calls;
+  bool fits_twice = true;
+  for (const auto& [code, members] : by_code) {
+    definitions += fmt::format("namespace job{} {{\n{}}}\n\n", calls.size(), code);
+    fields += fmt::format("  job{0}::Type jobs{0}[{1}];\n", calls.size(), members.size());
+    calls.push_back(fmt::format("run_jobs(args.jobs{})", calls.size()));
+    for (Job* job : members) {
+      job->pack(launch);
+      fits_twice &= job->fits_twice;
+      launch.shape.shared_bytes = std::max(launch.shape.shared_bytes, job->shared_bytes);
+    }
+  }
+  definitions += fmt::format("struct Arguments {{\n{}}};\nstatic_assert(sizeof(Arguments) == {});\n", fields,
+                             launch.arguments.size());
+  launch.source = make_source(jobs.size() > 1 ? "batch" : jobs[0].core.name, jobs[0].core.header, definitions,
+                              fmt::format("kStreamingThreads, {}", fits_twice ? 2 : 1),
+                              fmt::format("{}", fmt::join(calls, " || ")));
+  return launch;
+}
+
+}  // namespace spotweld::cuda

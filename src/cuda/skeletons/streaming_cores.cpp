@@ -1,0 +1,136 @@
+#include "cuda/skeletons/streaming_cores.hpp"
+
+#include "base/check.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+void add_pointer(Arguments& arguments, const KernelPlan& plan, const Operand& operand) {
+  arguments.add_pointer(operand.access.buffer, operand.access.offset * size_of(plan.dtype(operand)));
+}
+
+Image make_image(const Operand& x) {
+  const Strides& strides = x.access.strides;
+  return {make_extent(x.shape), to_index(x.shape[3]), {strides[0], strides[1], strides[2]}};
+}
+
+PixelGrid grid_of(const Shape& shape) { return shape.size() == 4 ? make_grid(shape[1], shape[2]) : make_grid(1, 1); }
+
+CoreCode code(const Context& /*context*/, const Kernel& /*kernel*/, std::monostate /*core*/, int /*width*/) {
+  return {};
+}
+
+CoreCode code(const Context& context, const Kernel& kernel, const Pooling& pooling, int width) {
+  const auto inner = std::make_shared<Kernel>(
+      Kernel{.shape = pooling.input, .real = kernel.real, .program = pooling.prologue, .stores = {{pooling.value}}});
+  const Matrix matrix{pooling.input, 3};
+  const ProgramCode prologue(context, *inner, matrix, routes_of(context, *inner, matrix, width));
+  return {.name = pooling.maximum ? "max_pool" : "sum_pool",
+          .header = "pooling.cuh",
+          .definitions = prologue.definition("Prologue"),
+          .type = fmt::format("Pooling<{}, {}, Prologue>", to_source(static_window({pooling.window})), pooling.maximum),
+          .pack = [&kernel, inner, prologue](Arguments& arguments) {
+            arguments.add(grid_of(kernel.shape));
+            arguments.add(make_extent(inner->shape));
+            prologue.pack(arguments);
+          }};
+}
+
+std::array<int64_t, 2> pooling_patch(const Kernel& kernel) {
+  const auto& [h, w] = std::get<PoolingGradient>(kernel.core).window;
+  const bool fits = h.stride * w.stride <= 4 && h.span() * w.span() <= 9 && kernel.real == DType::Float32;
+  return fits ? std::array{h.stride, w.stride} : std::array<int64_t, 2>{1, 1};
+}
+
+CoreCode code(const Context& context, const Kernel& kernel, const PoolingGradient& gradient, int /*width*/) {
+  const KernelPlan& plan = context.plan;
+  const auto [height, width] = pooling_patch(kernel);
+  const bool by_patch = height == gradient.window[0].stride && width == gradient.window[1].stride;
+  const PixelGrid patches = make_grid(ceil_div(kernel.shape[1], height), ceil_div(kernel.shape[2], width));
+  return {.name = gradient.argmax ? "max_pool_grad" : "sum_pool_grad",
+          .header = "pooling.cuh",
+          .type = fmt::format("PoolingGradient<{}, {}, {}, {}>", to_source(static_window({gradient.window})), by_patch,
+                              type_name(plan.dtype(gradient.dy)),
+                              gradient.argmax ? type_name(plan.dtype(*gradient.argmax)) : "void"),
+          .pack = [&, patches](Arguments& arguments) {
+            arguments.add(patches);
+            arguments.add(make_extent(kernel.shape));
+            arguments.add(make_extent(gradient.dy.shape));
+            arguments.add(to_index(channels(kernel.shape)));
+            add_pointer(arguments, plan, gradient.dy);
+            add_pointer(arguments, plan, gradient.argmax.value_or(gradient.dy));
+          }};
+}
+
+CoreCode code(const Context& context, const Kernel& kernel, const Convolution& convolution, int /*width*/) {
+  const KernelPlan& plan = context.plan;
+  const Product& first = convolution.products[0];
+  std::vector<std::string> windows;
+  for (const Product& product : convolution.products) windows.push_back(to_source(static_window(product)));
+  return {.name = "portable_conv",
+          .header = "portable.cuh",
+          .type = fmt::format("PortableConv<{}, {}, {}, {}>", type_name(plan.dtype(first.x)),
+                              type_name(plan.dtype(first.w)), first.groups > 1, fmt::join(windows, ", ")),
+          .pack = [&](Arguments& arguments) {
+            arguments.add(grid_of(kernel.shape));
+            arguments.add(make_divisor(ceil_div(rows(kernel.shape) / first.batches, kPortableTile)));
+            arguments.add(to_index(rows(kernel.shape) / first.batches));
+            arguments.add(make_divisor(channels(kernel.shape) / first.groups));
+            for (const Product& product : convolution.products) {
+              check_fits_index(taps(product.window) * channels(product.x.shape));
+              arguments.add(make_image(product.x));
+              add_pointer(arguments, plan, product.x);
+              add_pointer(arguments, plan, product.w);
+              arguments.add(make_divisor(channels(product.x.shape) / product.groups));
+              arguments.align(8);
+            }
+          }};
+}
+
+CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient& gradient, int /*width*/) {
+  const KernelPlan& plan = context.plan;
+  return {.name = "portable_wgrad",
+          .header = "portable.cuh",
+          .type = fmt::format("PortableWgrad<{}, {}, {}>", type_name(plan.dtype(gradient.x)), gradient.groups > 1,
+                              to_source(static_window({gradient.window}))),
+          .pack = [&](Arguments& arguments) {
+            arguments.add(make_image(gradient.x));
+            add_pointer(arguments, plan, gradient.x);
+            add_pointer(arguments, plan, gradient.dy);
+            arguments.add(make_divisor(channels(gradient.x.shape) / gradient.groups));
+            arguments.add(make_divisor(kernel.shape[0] / gradient.groups));
+            arguments.add(grid_of(gradient.dy.shape));
+            arguments.add(to_index(rows(gradient.dy.shape)));
+            arguments.add(to_index(pixels_per_slice(context, kernel)));
+            arguments.add(to_index(kernel.shape[0]));
+          }};
+}
+
+CoreCode code(const Context&, const Kernel&, const AllGather&, int) { fail("cuda: an all-gather has no kernel"); }
+
+}  // namespace
+
+CoreCode core_code(const Context& context, const Kernel& kernel, int width) {
+  return std::visit([&](const auto& core) { return code(context, kernel, core, width); }, kernel.core);
+}
+
+std::optional<Patches> patches_of(const Kernel& kernel) {
+  const Shape& shape = kernel.shape;
+  if (const auto* convolution = std::get_if<Convolution>(&kernel.core)) {
+    const int64_t batches = convolution->products[0].batches;
+    return Patches{batches * round_up(rows(shape) / batches, kPortableTile) / kPortableRows, kPortableRows};
+  }
+  if (!std::holds_alternative<PoolingGradient>(kernel.core)) return {};
+  const auto [height, width] = pooling_patch(kernel);
+  return Patches{shape[0] * ceil_div(shape[1], height) * ceil_div(shape[2], width), to_index(height * width)};
+}
+
+int64_t pixels_per_slice(const Context& context, const Kernel& kernel) {
+  const int64_t tiles =
+      ceil_div(kernel.shape[0], kPortableTile) * ceil_div(elements(kernel.shape) / kernel.shape[0], kPortableTile);
+  const int64_t slices =
+      std::clamp<int64_t>(int64_t{2} * context.hardware.multiprocessors / tiles, 1, context.max_parts);
+  return round_up(ceil_div(rows(std::get<WeightGradient>(kernel.core).dy.shape), slices), kPortableDepth);
+}
+
+}  // namespace spotweld::cuda

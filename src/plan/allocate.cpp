@@ -1,0 +1,117 @@
+#include <map>
+#include <optional>
+
+#include "plan/plan.hpp"
+
+namespace spotweld {
+namespace {
+
+/// The free ranges of a block of memory.
+class Block {
+ public:
+  /// Best fit.
+  std::optional<int64_t> reuse(int64_t bytes) {
+    auto best = free_.end();
+    for (auto range = free_.begin(); range != free_.end(); ++range) {
+      if (range->second >= bytes && (best == free_.end() || range->second < best->second)) best = range;
+    }
+    if (best == free_.end()) return {};
+    const auto [offset, size] = *best;
+    free_.erase(best);
+    if (size > bytes) free_[offset + bytes] = size - bytes;
+    return offset;
+  }
+
+  int64_t grow(int64_t bytes) {
+    if (!free_.empty() && free_.rbegin()->first + free_.rbegin()->second == size_) {
+      size_ = free_.rbegin()->first;
+      free_.erase(size_);
+    }
+    size_ += bytes;
+    return size_ - bytes;
+  }
+
+  void release(int64_t offset, int64_t bytes) {
+    if (const auto next = free_.find(offset + bytes); next != free_.end()) {
+      bytes += next->second;
+      free_.erase(next);
+    }
+    auto previous = free_.lower_bound(offset);
+    if (previous != free_.begin() && (--previous)->first + previous->second == offset) {
+      previous->second += bytes;
+    } else {
+      free_[offset] = bytes;
+    }
+  }
+
+  [[nodiscard]] int64_t size() const { return size_; }
+
+ private:
+  std::map<int64_t, int64_t> free_;
+  int64_t size_ = 0;
+};
+
+int64_t padded_bytes(const Buffer& buffer) { return round_up(buffer.bytes, kBlockAlignment); }
+
+/// Places a segment's scratch buffers. `timeline` lists the buffers of each step, starting at the border to the other
+/// segment, where the saved block is full. From there on it empties, and scratch moves in.
+int64_t sweep(KernelPlan& plan, const std::vector<std::vector<BufferId>>& timeline, std::vector<bool> placed) {
+  std::vector<int> last(plan.buffers.size());
+  for (int time = 0; time < length(timeline); ++time) {
+    for (const BufferId id : timeline[time]) last[id] = time;
+  }
+  Block saved;
+  Block workspace;
+  for (int time = 0; time < length(timeline); ++time) {
+    for (const BufferId id : timeline[time]) {
+      if (placed[id]) continue;
+      placed[id] = true;
+      Buffer& buffer = plan.buffers[id];
+      auto offset = saved.reuse(padded_bytes(buffer));
+      buffer.place = offset ? Place::Saved : Place::Workspace;
+      if (!offset) offset = workspace.reuse(padded_bytes(buffer));
+      buffer.offset = offset ? *offset : workspace.grow(padded_bytes(buffer));
+    }
+    for (const BufferId id : timeline[time]) {
+      const Buffer& buffer = plan.buffers[id];
+      if (last[id] == time)
+        (buffer.place == Place::Saved ? saved : workspace).release(buffer.offset, padded_bytes(buffer));
+    }
+  }
+  return workspace.size();
+}
+
+}  // namespace
+
+void allocate(KernelPlan& plan) {
+  std::array<std::vector<std::vector<BufferId>>, 2> timelines;
+  for (int segment = 0; segment < length(plan.segments); ++segment) {
+    for (const Step& step : plan.segments[segment].steps) {
+      std::erase_if(timelines[segment].emplace_back(touches(step)),
+                    [&](BufferId id) { return id < plan.externals || plan.buffers[id].is_borrowed; });
+    }
+  }
+
+  std::vector<bool> in_backward(plan.buffers.size());
+  for (const auto& buffers : timelines[1]) {
+    for (const BufferId id : buffers) in_backward[id] = true;
+  }
+  // In the order of their making, so that the space not yet written and the space done with are each in one piece.
+  std::vector<bool> is_saved(plan.buffers.size());
+  for (const auto& buffers : timelines[0]) {
+    for (const BufferId id : buffers) {
+      if (!in_backward[id] || is_saved[id]) continue;
+      is_saved[id] = true;
+      plan.buffers[id].place = Place::Saved;
+      plan.buffers[id].offset = plan.saved_bytes;
+      plan.saved_bytes += padded_bytes(plan.buffers[id]);
+    }
+  }
+
+  std::ranges::reverse(timelines[0]);
+  for (int segment = 0; segment < length(plan.segments); ++segment) {
+    plan.segments[segment].workspace_bytes = sweep(plan, timelines[segment], is_saved);
+  }
+}
+
+}  // namespace spotweld

@@ -1,0 +1,160 @@
+// Backward is linear in its seeds. So a value that depends on missing seeds, and on no other, is zero, whatever else
+// goes into it. It is dropped and not computed, since zero times an infinite activation would be NaN.
+#include "plan/prune.hpp"
+
+#include "base/check.hpp"
+
+namespace spotweld {
+namespace {
+
+/// The seeds that reach a value. That of a result is the greatest of its operands'.
+enum class Flow : std::uint8_t { None, Missing, Given };
+
+class Pruner {
+ public:
+  Pruner(int buffers, const Pruning& pruning) : flows_(buffers), needed_(buffers) {
+    for (const BufferId id : pruning.given) flows_.at(id) = Flow::Given;
+    for (const BufferId id : pruning.missing) flows_.at(id) = Flow::Missing;
+    for (const BufferId id : pruning.wanted) needed_.at(id) = true;
+  }
+
+  /// Call it for each kernel, in order.
+  void follow(const Kernel& kernel) {
+    const Flow core = flow_of_core(kernel);
+    const std::vector<Flow> flows = flows_of(kernel.program, core);
+    for (const BufferId id : writes(kernel)) flows_[id] = core;
+    for (const Store& store : kernel.stores) flows_[store.buffer] = flows[store.value];
+    for (const Reduction& reduction : kernel.reductions) flows_[reduction.buffer] = flows[reduction.value];
+  }
+
+  /// Then in reverse. Returns whether anything is left of the kernel.
+  bool trim(Kernel& kernel) {
+    if (std::ranges::none_of(writes(kernel), [&](BufferId id) -> bool { return needed_[id]; })) return false;
+    std::erase_if(kernel.stores, [&](const Store& store) { return !needed_[store.buffer]; });
+    std::erase_if(kernel.reductions, [&](const Reduction& reduction) { return !needed_[reduction.buffer]; });
+    if (kernel.reductions.empty()) {
+      kernel.reduced = {};
+      kernel.direct = false;
+    }
+
+    std::vector<Register*> results;
+    for (Store& store : kernel.stores) results.push_back(&store.value);
+    for (Reduction& reduction : kernel.reductions) results.push_back(&reduction.value);
+    if (!results.empty()) {
+      kernel.program = trimmed(kernel.program, flow_of_core(kernel), results);
+      if (kernel.program.core_results == 0) kernel.core = {};
+    }
+    if (auto* convolution = std::get_if<Convolution>(&kernel.core)) {
+      std::erase_if(convolution->products, [&](const Product& product) {
+        return std::max(flows_[product.x.access.buffer], flows_[product.w.access.buffer]) == Flow::Missing;
+      });
+    } else if (auto* pooling = std::get_if<Pooling>(&kernel.core)) {
+      pooling->prologue = trimmed(pooling->prologue, Flow::None, {&pooling->value});
+    }
+    for (const BufferId id : reads(kernel)) needed_[id] = true;
+    return true;
+  }
+
+ private:
+  [[nodiscard]] Flow flow_of_core(const Kernel& kernel) const {
+    const Kernel bare{.core = kernel.core};
+    Flow flow = Flow::None;
+    for_each_access(bare, [&](const Access& access) { flow = std::max(flow, flows_[access.buffer]); });
+    return flow;
+  }
+
+  /// For each register.
+  [[nodiscard]] std::vector<Flow> flows_of(const Program& program, Flow core) const {
+    std::vector<Flow> flows(program.core_results, core);
+    for (const Access& load : program.loads) flows.push_back(flows_[load.buffer]);
+    flows.resize(program.first_instruction());
+    for (const auto& [op, args, dtype] : program.code) {
+      Flow flow = Flow::None;
+      for (int i = 0; i < arity(op); ++i) flow = std::max(flow, flows[args[i]]);
+      flows.push_back(flow);
+    }
+    return flows;
+  }
+
+  /// The part of a program that `results` need, which are renumbered.
+  [[nodiscard]] Program trimmed(Program old, Flow core, const std::vector<Register*>& results) const {
+    const std::vector<Flow> flows = flows_of(old, core);
+    const auto is_zero = [&](Register r) { return flows[r] == Flow::Missing; };
+    for (int i = 0; i < length(old.code); ++i) {
+      auto& [op, args, dtype] = old.code[i];
+      const Register result = old.first_instruction() + i;
+      if (is_zero(result)) {
+        old.code[i] = {.op = Op::Copy, .args = {result}};  // Needs nothing, and is not kept.
+      } else if (op == Op::Fma && (is_zero(args[0]) || is_zero(args[1]))) {
+        old.code[i] = {.op = Op::Copy, .args = {args[2]}};
+      }
+    }
+    std::vector<Register> roots(results.size());
+    std::ranges::transform(results, roots.begin(), [](const Register* result) { return *result; });
+    const std::vector<bool> needed = old.needed_for(roots);
+
+    Program program;
+    std::vector<Register> renamed(old.registers());
+    const auto is_kept = [&](Register r) { return needed[r] && !is_zero(r); };
+    const auto keep = [&](auto member, Register first) {
+      for (int i = 0; i < length(old.*member); ++i) {
+        if (!is_kept(first + i)) continue;
+        renamed[first + i] = program.registers();
+        (program.*member).push_back((old.*member)[i]);
+      }
+    };
+    for (Register r = 0; r < old.core_results; ++r) {
+      renamed[r] = r;
+      if (is_kept(r)) program.core_results = old.core_results;
+    }
+    keep(&Program::loads, old.first_load());
+    keep(&Program::indices, old.first_index());
+    keep(&Program::scalars, old.first_scalar());
+    keep(&Program::constants, old.first_constant());
+    const Register zero = program.registers();
+    for (Register r = 0; r < old.registers(); ++r) {
+      if (!needed[r] || !is_zero(r)) continue;
+      renamed[r] = zero;
+      if (program.registers() == zero) program.constants.push_back(0);
+    }
+    keep(&Program::code, old.first_instruction());
+    for (auto& [op, args, dtype] : program.code) {
+      for (int i = 0; i < arity(op); ++i) args[i] = renamed[args[i]];
+    }
+    for (Register* result : results) *result = renamed[*result];
+    return program;
+  }
+
+  std::vector<Flow> flows_;  ///< For each buffer.
+  std::vector<bool> needed_;
+};
+
+}  // namespace
+
+KernelPlan prune(KernelPlan plan, const KernelPlan& placed, const Pruning& pruning) {
+  check(plan.segments.size() == 2, "prune: the plan has no backward segment");
+  for (const Step& step : plan.segments[0].steps) {
+    for (const BufferId id : touches(step)) {
+      if (id >= plan.externals) (plan.buffers[id] = placed.buffers[id]).is_borrowed = true;
+    }
+  }
+  plan.segments[0] = {};
+  plan.saved_bytes = placed.saved_bytes;
+
+  Pruner pruner(length(plan.buffers), pruning);
+  std::vector<Step>& steps = plan.segments[1].steps;
+  for (const Step& step : steps) {
+    for (const Kernel& kernel : step) pruner.follow(kernel);
+  }
+  for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+    Step left;
+    for (Kernel& kernel : *step) {
+      if (pruner.trim(kernel)) left.push_back(std::move(kernel));
+    }
+    *step = std::move(left);
+  }
+  std::erase_if(steps, [](const Step& step) { return step.empty(); });
+  return plan;
+}
+
+}  // namespace spotweld
