@@ -73,19 +73,22 @@ class Torch(Library):
     def device(self, x: Any) -> int:
         return int(x.get_device()) if x.is_cuda else CPU if x.is_cpu else UNKNOWN
 
+    @functools.cached_property
+    def _private(self) -> Any:
+        return importlib.import_module("spotweld._torch")
+
     def check(self, name: str, x: Any) -> None:
-        torch = self.module
+        torch, private = self.module, self._private
         if x.requires_grad and torch.is_grad_enabled():
             raise Error(f"run: {name} requires a gradient, which a plan does not record; detach it, or use no_grad")
         if x.layout is not torch.strided or x.is_nested:
             raise Error(f"run: {name} must be strided, got {'a nested tensor' if x.is_nested else x.layout}")
         # A trace would hold the outputs' allocation and none of the kernels.
-        if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        if private.is_traced():
             raise Error(f"run: {name} is being traced, and a trace cannot hold a plan")
-        if not torch._C._has_storage(x) or isinstance(x, torch._subclasses.FakeTensor):
+        if not private.has_storage(x) or isinstance(x, private.FakeTensor):
             raise Error(f"run: {name} has no memory of its own; it is fake, or inside a transform of torch.func")
-        forward = torch.autograd.forward_ad
-        if forward._current_level >= 0 and forward.unpack_dual(x).tangent is not None:
+        if private.is_forward_mode() and torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
             raise Error(f"run: {name} has a tangent, which a plan does not carry; detach it")
 
     def view(self, x: Any) -> tuple[Any, int, Sequence[int]]:
@@ -103,7 +106,7 @@ class Torch(Library):
         return self.module.from_dlpack(_dlpack.ForwardStrides(x))
 
     def stream(self, device: int) -> int:
-        return 0 if device == CPU else int(self.module._C._cuda_getCurrentRawStream(device))
+        return 0 if device == CPU else int(self._private.current_stream(device))
 
 
 class NumPy(Library):

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import datetime
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed import ProcessGroup, distributed_c10d
+from torch.distributed import ProcessGroup
 
-from spotweld import _buckets
+from spotweld import _buckets, _torch
+from spotweld._torch import world as world
 
 # Waits for the halos from the rank above and the rank below. With NCCL it is the current stream that waits.
 Arrival = Callable[[], Sequence[Tensor]]
@@ -21,11 +21,6 @@ _aligned: weakref.WeakKeyDictionary[ProcessGroup, dict[int, ProcessGroup]] = wea
 
 # Newer versions of PyTorch keep the second name only for old code.
 _all_gather: Callable[..., Any] = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
-
-
-def world() -> ProcessGroup | None:
-    """The default group, if there is one. A traced forward may ask too, since this calls nothing."""
-    return distributed_c10d._world._default_pg
 
 
 def aligned_group(size: int) -> ProcessGroup | None:
@@ -46,7 +41,7 @@ def aligned_group(size: int) -> ProcessGroup | None:
         return everyone
     groups = _aligned.setdefault(everyone, {})
     if size not in groups:
-        groups[size] = distributed.new_subgroups(size, timeout=_timeout(everyone))[0]
+        groups[size] = distributed.new_subgroups(size, timeout=_torch.timeout(everyone))[0]
     return groups[size]
 
 
@@ -59,7 +54,7 @@ def all_gather(group: ProcessGroup, message: Tensor, gathered: Tensor, async_op:
 def all_gather_integers(group: ProcessGroup, values: Sequence[int], device: torch.device) -> list[list[int]]:
     """Every rank's `values`. They pass through `device` only if the group cannot send from the CPU."""
     cpu = torch.device("cpu")
-    message = torch.tensor(values, device=cpu if cpu in group._device_types else device)
+    message = torch.tensor(values, device=cpu if cpu in _torch.device_types(group) else device)
     gathered = message.new_empty(group.size(), len(values))
     all_gather(group, message, gathered.view(-1))
     return gathered.tolist()
@@ -74,7 +69,7 @@ def send_halos(group: ProcessGroup, peers: Sequence[int | None], up: Tensor, dow
     _buckets.require_held()
     device = up.device
     # Unlike its collectives, gloo's send and recv take only CPU tensors.
-    via_cpu = device.type != "cpu" and group._get_backend(device).name() == "gloo"
+    via_cpu = device.type != "cpu" and _torch.backend(group, device).name() == "gloo"
     sent = [halo.contiguous().cpu() if via_cpu else halo.contiguous() for halo in (up, down)]
     received, operations = [], []
     for peer, message, like in zip(peers, sent, sent[::-1], strict=True):
@@ -91,9 +86,3 @@ def send_halos(group: ProcessGroup, peers: Sequence[int | None], up: Tensor, dow
         return [halo.to(device) for halo in received]
 
     return arrive
-
-
-def _timeout(group: ProcessGroup) -> datetime.timedelta | None:
-    """A new group would otherwise get PyTorch's default. Not every backend tells."""
-    options = getattr(group._get_backend(torch.device(group._device_types[0])), "options", None)
-    return getattr(options, "_timeout", None)

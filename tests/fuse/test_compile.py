@@ -1,7 +1,9 @@
 """`torch.compile(spotweld.fuse(model))`: plans run inside the compiled graph, and the compiler takes the rest."""
 
 import copy
+import importlib
 import itertools
+import sys
 import warnings
 from types import FunctionType
 
@@ -64,18 +66,32 @@ def test_inductor_describes_a_chain_of_plans_briefly(monkeypatch):
             x = (dense(grouped(x)) + x).relu()
         return x
 
-    texts, create = [], FallbackKernel.create
+    texts, create = [], FallbackKernel.create.__func__
 
-    def create_and_describe(*args, **kwargs):
+    def create_and_describe(kind, *args, **kwargs):
         texts.append(str(args))
-        assert OperatorIssue.operator_str(args[0], args[1:], kwargs) == str(args[0])
-        return create(*args, **kwargs)
+        return create(kind, *args, **kwargs)
 
-    monkeypatch.setattr(FallbackKernel, "create", create_and_describe)
+    monkeypatch.setattr(FallbackKernel, "create", classmethod(create_and_describe))
+    monkeypatch.setattr(OperatorIssue, "operator_str", None)  # It describes an operator that is new to Inductor.
     layers = [nn.ModuleList(nn.Conv2d(4, 4, 1, groups=groups, bias=False) for _ in range(6)) for groups in (2, 1)]
     models = compiled_twins(Net(forward, grouped=layers[0], dense=layers[1]), "inductor")
     assert_same(*models, randn(3, 4, 5, 5))
     assert len(texts) == 6 and len(texts[-1]) < 2 * len(texts[1])
+
+
+def test_without_the_bridge_the_compiler_gets_the_plain_model(monkeypatch, plans):
+    bridge = importlib.import_module("spotweld._fuse.dynamo")
+    with monkeypatch.context() as patch:
+        patch.setattr(bridge, "traced_forward", bridge.traced_forward)  # To be put back.
+        patch.delattr(bridge, "internals")
+        for name in ("internals", "marking"):
+            patch.delitem(sys.modules, f"{bridge.__name__}.{name}")
+        with monkeypatch.context() as older, pytest.warns(UserWarning, match="gets the plain model.*skip_code"):
+            older.delattr(torch._dynamo.eval_frame, "skip_code")
+            importlib.reload(bridge)
+        assert_same(*compiled_twins(block()), randn(3, 4, 5, 5))
+    assert not plans
 
 
 def test_changes_of_mode_and_weights(plans):

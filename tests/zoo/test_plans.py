@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from families import FAMILIES, Family, images
+from spotweld._fuse.plan import Plan
 from torch import nn
 from torch.utils._pytree import tree_map_only
 from torchvision import models, ops
 
 import spotweld
 from spotweld import _core
-from spotweld._fuse.plan import Plan
 
 SNAPSHOT = Path(__file__).with_suffix(".jsonl")
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 import spotweld
 from spotweld._cli.models import find_model
+from spotweld._torch import tree_leaves
 
 _WARM_UP = 4  # Spotweld records a CUDA graph at a plan's third call.
 

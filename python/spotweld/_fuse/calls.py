@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from spotweld import _ranks
-from spotweld._fuse.lowering import overlap
+from spotweld import _torch
 from spotweld._fuse.primitives import norm, operands, rows
 
 # Questions that a trace answers, and the property of the forward's tensors that decides each answer.
@@ -64,14 +61,6 @@ def plain_forward(module: nn.Module) -> Callable[..., Any]:
     return sync_norm_layer if type(module) is nn.SyncBatchNorm else type(module).forward
 
 
-def modes() -> tuple[object, ...]:
-    """The settings that change what every call does. A trace belongs to one state of them."""
-    cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    world = _ranks.world()
-    return torch.is_grad_enabled(), cuda, cpu, world and weakref.ref(world), overlap.bucket_bytes()
-
-
 def name(function: Any) -> str:
     """A property such as `shape` arrives as its getter."""
     return str(function.__self__.__name__ if function.__name__ == "__get__" else function.__name__)
@@ -94,7 +83,7 @@ def returns_tensor(function: Callable[..., Any]) -> bool:
         annotated = function.__annotations__.get("return")
         if annotated is not None:
             return annotated in (Tensor, "Tensor")
-    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{function.__name__}")
+    schemas = _torch.schemas(f"aten::{function.__name__}")
     results = {
         tuple(str(result.type) for result in schema.returns)
         for schema in schemas

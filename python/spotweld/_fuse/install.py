@@ -8,8 +8,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from spotweld import _core
-from spotweld._fuse.region import Region, is_disabled, is_patched, region_of, set_region
+from spotweld import _core, _torch
+from spotweld._fuse.modes import is_disabled
+from spotweld._fuse.region import Region, is_patched, region_of, set_region
 from spotweld._fuse.strict import StrictRegion
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,7 +34,7 @@ def fuse(
     for module in model.modules():
         if module in excluded:
             _remove_region(module)
-        elif (module is model or module._modules or module._parameters or module._buffers) and _takes_region(module):
+        elif (module is model or _holds_anything(module)) and _takes_region(module):
             below = module.named_modules(remove_duplicate=False) if excluded else ()
             set_region(module, kind(module, rewrites, tuple(path for path, child in below if child in excluded)))
     return model
@@ -50,6 +51,10 @@ def unfuse(model: Model) -> Model:
 def require_module(caller: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def _holds_anything(module: nn.Module) -> bool:
+    return bool(_torch.children(module) or _torch.parameters(module) or _torch.buffers(module))
 
 
 def _takes_region(module: nn.Module) -> bool:

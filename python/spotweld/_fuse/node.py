@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from spotweld import _buckets, _core, _ranks
-from spotweld._fuse.lowering.layout import Sizes
-from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline
+from spotweld import _buckets, _core, _ranks, _torch
+from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline, Sizes
 
 _BLOCK_ALIGNMENT = 256
 _MAX_PRUNED = 16
@@ -50,7 +49,7 @@ class _Segment(NamedTuple):
     """One call of an executable."""
 
     executable: _core.Executable
-    index: int
+    number: int
     uses: list[int]  # The numbers of the tensors that it takes.
     workspace_bytes: int
 
@@ -141,7 +140,7 @@ class FusedNode:
         seeds = [grads[output] for output in self.backward.seeded]
         given = [seed is not None for seed in seeds]
         # The whole pass works in the saved block, which a graph that will be used again must keep.
-        is_whole = wanted is None and all(given) and not torch._C._autograd._get_current_graph_task_keep_graph()
+        is_whole = wanted is None and all(given) and not _torch.keeps_graph()
         sweep = self._whole if is_whole else self._prune(given, wanted)
         if saved is not None and saved.data_ptr() % _BLOCK_ALIGNMENT:  # As a hook may have unpacked it.
             saved = self._block(self.saved_bytes).copy_(saved)
@@ -153,14 +152,14 @@ class FusedNode:
 
     def wanted(self, ctx: Any) -> list[bool] | None:
         """Which gradients the running backward pass asks for, unless that is as good as all."""
-        if torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]  # It has named no inputs.
+        if _torch.wants_all_gradients():
             return None
         nodes = [node for node, _ in ctx.next_functions]
         # Each yes costs 20 us, and the first weight's gradient takes most of the pass anyway. But ranks must agree.
         first_weight = 1 if len(nodes) > 1 and self.backward.leaves[0] == 0 else 0
-        if not self._collectives and is_wanted(nodes[first_weight]):
+        if not self._collectives and _torch.is_wanted(nodes[first_weight]):
             return None
-        return list(map(is_wanted, nodes))
+        return list(map(_torch.is_wanted, nodes))
 
     def _prune(self, given: list[bool], wanted: Sequence[bool] | None) -> _Sweep:
         key = (*given, wanted and tuple(wanted))
@@ -198,7 +197,7 @@ class FusedNode:
             stream = 0
             _core.set_cpu_threads(torch.get_num_threads())
         else:
-            stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+            stream = _torch.current_stream(self._device.index)
         executable.run(
             index,
             [pointers[use] for use in uses],
@@ -214,9 +213,8 @@ class FusedNode:
 
     def allocate(self, specs: list[Spec]) -> list[Tensor]:
         index = self._device.index
-        if index is not None and index == torch._C._cuda_getDevice():
-            # Inductor's way to allocate skips the dispatcher. That counts, with a gradient for every parameter.
-            return list(starmap(torch._C._dynamo.guards._empty_strided_cuda, specs))  # type: ignore[attr-defined]
+        if index is not None and index == _torch.current_gpu():
+            return list(starmap(_torch.empty_on_current_gpu, specs))
         return [torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=self._device) for spec in specs]
 
     def _block(self, size: int) -> Tensor:
@@ -243,14 +241,6 @@ class FusedNode:
         return copy
 
 
-def is_wanted(node: torch.autograd.graph.Node) -> bool:
-    """Whether the running backward pass has a use for the gradient that goes to a node."""
-    try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
-    except RuntimeError:  # Its answer for a leaf that `autograd.grad` returns.
-        return True
-
-
 def require_first_derivative() -> None:
     if torch.is_grad_enabled():
         raise _core.Error("backward: a fused model has no second derivatives, so create_graph must be False")
@@ -268,5 +258,4 @@ class _Fused(torch.autograd.Function):
         return None, *ctx.node.differentiate(ctx.saved_tensors, grads, ctx.node.wanted(ctx))
 
 
-# `Function.apply` would first walk over every argument in Python, for transforms that never get this far.
-_apply: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, _Fused).apply
+_apply: Callable[..., tuple[Tensor, ...]] = _torch.direct_apply(_Fused)  # No transform gets this far.

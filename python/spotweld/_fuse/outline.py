@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from spotweld._fuse.lowering.layout import Sizes
 from spotweld._fuse.program import Refusal
 
 TENSOR_ALIGNMENT = 16
+Sizes = tuple[int, ...]
 
 
 class Outline(NamedTuple):

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext
 
-from spotweld._fuse import calls
-from spotweld._fuse.inspection.observer import active_observer
+from spotweld._fuse import calls, modes
 from spotweld._fuse.interpreter import Interpreter
 from spotweld._fuse.program import Refusal, is_constant
 from spotweld._fuse.tracing.guard import Guard
@@ -25,12 +22,10 @@ from spotweld._fuse.tracing.trace import FusedForward, Tracer
 
 MAX_TRACES = 8
 _RETRY_PERIOD = 64  # Of the calls that find no trace, once a region has given up on tracing each.
-DISABLED = "SPOTWELD_DISABLE is set"
 _KEPT = "_spotweld_region"  # The attribute in which a module keeps its region while a wrapper is its forward.
 
-
-def is_disabled() -> bool:
-    return os.environ.get("SPOTWELD_DISABLE", "") not in ("", "0")
+# Regions hand their calls to it, by its method `call`.
+active_observer: ContextVar[Any] = ContextVar("active_observer", default=None)
 
 
 class _Trace(NamedTuple):
@@ -110,7 +105,7 @@ class Region(FusedForward):
         if torch.compiler.is_dynamo_compiling():
             from spotweld._fuse.dynamo import traced_forward
 
-            return traced_forward(self, args, kwargs)
+            return traced_forward(self.module, self.rewrites, self.exclude, args, kwargs)
         return self._run(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -125,10 +120,10 @@ class Region(FusedForward):
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Interpreter | str, list[Any]]:
         """The interpreter for a call and its first registers, or the reason why there is none."""
-        if _is_intercepted():
+        if modes.is_intercepted():
             return "a PyTorch transform, tracer or mode is active", []
         tensors: list[Tensor] = []
-        key: list[object] = [calls.modes(), *kwargs]
+        key: list[object] = [modes.current(), *kwargs]
         for arg in (*args, *kwargs.values()):
             kind = type(arg)
             if (kind is Tensor or kind is nn.Parameter) and not arg.is_nested:
@@ -150,8 +145,8 @@ class Region(FusedForward):
                         self._misses -= 1
                     return trace.outcome, values
 
-        if is_disabled():  # A model that was saved fused, or a layer that fuses itself.
-            return DISABLED, []
+        if modes.is_disabled():  # A model that was saved fused, or a layer that fuses itself.
+            return modes.DISABLED, []
         # Tracing at every call would cost more than fusion saves.
         self._misses = min(self._misses + 1, 2 * MAX_TRACES)
         if self._misses > MAX_TRACES:
@@ -235,18 +230,3 @@ def _subclass(kind: type[Region], module: type) -> type[Region]:
         code = Region.__call__.__code__.replace(co_name=f"fused_{module.__name__}")
         known[kind] = type(kind.__name__, (kind,), {"__call__": FunctionType(code, globals())})
     return known[kind]
-
-
-def is_transformed() -> bool:
-    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
-
-
-def _is_intercepted() -> bool:
-    """Whether something wants to see each op, which a plan would hide from it."""
-    modes = torch._C._len_torch_function_stack()
-    return bool(
-        is_transformed()
-        or torch._C._get_tracing_state()
-        or torch._C._len_torch_dispatch_stack()
-        or (modes and any(type(torch._C._get_function_stack_at(i)) is not DeviceContext for i in range(modes)))
-    )

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from spotweld import _core
-from spotweld._fuse import calls
+from spotweld._fuse import modes
 from spotweld._fuse.inspection.backup import Backup
-from spotweld._fuse.inspection.observer import Observer, active_observer, is_convolution_or_norm
+from spotweld._fuse.inspection.observer import Observer, is_convolution_or_norm
 from spotweld._fuse.inspection.report import Unfused, list_unfused
 from spotweld._fuse.interpreter import EXCLUDED
 from spotweld._fuse.lowering.speed import SLOWER
 from spotweld._fuse.program import Op
-from spotweld._fuse.region import Region, is_disabled
+from spotweld._fuse.region import Region, active_observer
 
 
 class StrictRegion(Region):
@@ -24,11 +24,11 @@ class StrictRegion(Region):
     _passed: object = None
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or active_observer.get() or is_disabled():
+        if torch.compiler.is_compiling() or active_observer.get() or modes.is_disabled():
             return super()._run(args, kwargs)
         # Copying the buffers at every call would be too slow, and a call like the last one seldom fails.
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
-        situation = calls.modes(), self.module.training, [(x.dtype, x.device) for x in tensors]
+        situation = modes.current(), self.module.training, [(x.dtype, x.device) for x in tensors]
         backup = Backup(() if situation == self._passed else self.module.modules())
 
         audit = _Audit(self.module)

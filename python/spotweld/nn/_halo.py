@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from spotweld import _buckets
+from spotweld import _buckets, _torch
 from spotweld._fuse.primitives.rows import add_row, take_rows
 from spotweld._fuse.program import Refusal
 from spotweld._fuse.tracing.recorder import is_recording
@@ -101,6 +101,6 @@ class _Arrive(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, y: Tensor, above: Tensor, below: Tensor) -> tuple[Tensor | None, ...]:
         # A backward pass that stops at the convolution's weight would never wait for them.
-        if ctx.departure is not None and torch._C._will_engine_execute_node(ctx.departure):
+        if ctx.departure is not None and _torch.is_wanted(ctx.departure):
             ctx.transfer.start(above, below)
         return None, None, y

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from spotweld import _torch
 from spotweld._fuse.region import LayerRegion, region_of, set_region
 from spotweld._fuse.tracing.recorder import is_recording
 
@@ -38,7 +39,7 @@ class Layer(nn.Module):
         """A process group cannot be copied, so the copy shares it."""
         memo.update({id(value): value for value in vars(self).values() if isinstance(value, ProcessGroup)})
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo), _compiled_call_impl=None)
+        vars(twin).update(copy.deepcopy(vars(self), memo), **{_torch.COMPILED_CALL: None})
         return twin
 
     def _replicate_for_data_parallel(self) -> Any:

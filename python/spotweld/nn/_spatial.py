@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional
 from torch.types import Device
 
-from spotweld import _ranks
+from spotweld import _ranks, _torch
 from spotweld._fuse.primitives import norm
 from spotweld._fuse.primitives.rows import take_rows
 from spotweld.nn import _halo
@@ -146,7 +146,7 @@ class _Part(Layer):
 
     def __init__(self, block: nn.Module, formula: Callable[..., Any]) -> None:
         super().__init__()
-        self._modules = block._modules
+        vars(self)[_torch.CHILDREN] = _torch.children(block)
         self.formula = formula
 
     def forward(self, *args: Any) -> Any:
@@ -165,5 +165,5 @@ def _interior(block: Any, slab: Tensor, skip: int) -> Any:
 def _tail(block: Any, x: Tensor, y: Tensor, above: Tensor | None, below: Tensor | None, skip: int, drop: bool) -> Any:
     y = _halo.mend_seams(take_rows(y, 1) if drop else y, block.conv2.weight, block.conv2.stride[1], above, below)
     y = block.bn3(block.conv3(block.bn2(y).relu()))
-    downsample = block._modules.get("downsample")
+    downsample = _torch.children(block).get("downsample")
     return (y + (x if downsample is None else downsample(take_rows(x, skip) if skip else x))).relu()

@@ -4,9 +4,17 @@ Dynamo traces and guards the plain forward. `marking` notes which nodes of its g
 each unbroken run of those into a program, and `operators` shows that program's plans to the backend as opaque ops.
 """
 
-from spotweld._fuse.dynamo.inductor import shorten_descriptions
-from spotweld._fuse.dynamo.marking import traced_forward
+import warnings
+from typing import Any
+
+from spotweld._fuse import calls
 
 __all__ = ["traced_forward"]
 
-shorten_descriptions()
+try:
+    from spotweld._fuse.dynamo.marking import traced_forward
+except (AttributeError, ImportError) as error:
+    warnings.warn(f"Spotweld cannot fuse under this torch.compile, which gets the plain model: {error}", stacklevel=1)
+
+    def traced_forward(module: Any, switches: Any, exclude: Any, args: Any, kwargs: Any) -> Any:  # type: ignore[misc]
+        return calls.plain_forward(module)(module, *args, **kwargs)

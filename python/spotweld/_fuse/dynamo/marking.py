@@ -9,33 +9,31 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import fx
-from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.eval_frame import skip_code
-from torch._guards import CompileContext
+from torch import fx, nn
 
 from spotweld._fuse import calls
-from spotweld._fuse.dynamo import runs
-from spotweld._fuse.region import Region, is_disabled
+from spotweld._fuse.dynamo import internals, runs
+from spotweld._fuse.dynamo.internals import ComptimeContext, comptime
+from spotweld._fuse.modes import is_disabled
 
 # For each graph that is being traced, the last op before each fused forward that has not yet returned.
 _open: weakref.WeakKeyDictionary[fx.Graph, list[str | None]] = weakref.WeakKeyDictionary()
 
 
-def traced_forward(region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def traced_forward(module: nn.Module, switches: dict[str, bool], exclude: object, args: Any, kwargs: Any) -> Any:
     """Dynamo traces this function, and calls those in `comptime` instead of tracing them."""
-    forward = calls.plain_forward(region.module)
-    if region.exclude:  # Its other children mark their own nodes.
-        return forward(region.module, *args, **kwargs)
-    rewrites = tuple(region.rewrites.items())  # noqa: F841 (`_leave` reads it)
+    forward = calls.plain_forward(module)
+    if exclude:  # Its other children mark their own nodes.
+        return forward(module, *args, **kwargs)
+    rewrites = tuple(switches.items())  # noqa: F841 (`_leave` reads it)
     comptime(_enter)
-    result = forward(region.module, *args, **kwargs)
+    result = forward(module, *args, **kwargs)
     comptime(_leave)
     return result
 
 
 # After a graph break Dynamo would compile it apart, and all models would share its limit of graphs.
-skip_code(traced_forward.__code__)
+internals.skip_code(traced_forward.__code__)
 
 
 def _enter(context: ComptimeContext) -> None:
@@ -46,7 +44,7 @@ def _enter(context: ComptimeContext) -> None:
 
 def _leave(context: ComptimeContext) -> None:
     graph = context.graph()
-    output = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
+    output = internals.translator(context).output
     # After a graph break, the forward began in another graph. An exported program must run without this process.
     if not _open.get(graph) or output.export or torch.compiler.is_exporting() or is_disabled():
         return
@@ -75,7 +73,6 @@ def _may_fix_sizes(inputs: list[Any]) -> bool:
     So the sizes are fixed again, unless the user asked for dynamic ones. Half of Dynamo's recompilations are left for
     other causes, since under `fullgraph` it is an error to run out.
     """
-    config, compilation = torch._dynamo.config, CompileContext.current_compile_id()
-    earlier = (compilation and compilation.frame_compile_id) or 0
-    marked = any(getattr(tensor, "_dynamo_dynamic_indices", None) for tensor in inputs)
+    config, earlier = internals.config, internals.earlier_compilations()
+    marked = any(map(internals.is_marked_dynamic, inputs))
     return config.assume_static_by_default and not marked and earlier < config.recompile_limit // 2

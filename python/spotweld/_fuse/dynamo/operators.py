@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spotweld._fuse.dynamo import internals
 from spotweld._fuse.node import FusedNode, Spec, require_first_derivative
 
 _library = torch.library.Library("spotweld", "FRAGMENT")  # type: ignore[no-untyped-call]
@@ -109,7 +110,9 @@ def _operator(direction: str, results: int) -> Any:
     _library.define(schema, tags=torch.Tag.needs_exact_strides)  # type: ignore[no-untyped-call]
     _library.impl(name, unlisted(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"spotweld::{name}", unlisted(trace), lib=_library)
-    return getattr(torch.ops.spotweld, name).default
+    operator = getattr(torch.ops.spotweld, name).default
+    internals.show_to_inductor(operator)
+    return operator
 
 
 @functools.cache

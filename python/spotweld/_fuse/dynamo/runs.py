@@ -9,10 +9,11 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from torch import Tensor, autograd, fx
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
+from spotweld import _torch
 from spotweld._fuse import calls
+from spotweld._fuse.dynamo import internals
 from spotweld._fuse.dynamo.symbolic import symbolic
 from spotweld._fuse.lowering import overlap
 from spotweld._fuse.lowering.ops import LOWERINGS, is_contraction
@@ -71,7 +72,7 @@ def replace(module: fx.GraphModule, may_fix_sizes: bool) -> None:
 
 def _differentiates(node: fx.Node) -> bool:
     """A graph that does may want what no plan gives: a gradient from inside it, a second one, or a tangent."""
-    return node.target is autograd.grad or getattr(node.target, "__name__", None) == "_enter_dual_level"
+    return node.target is autograd.grad or getattr(node.target, "__name__", None) == internals.ENTER_DUAL_LEVEL
 
 
 def _is_identity(node: fx.Node) -> bool:
@@ -99,8 +100,8 @@ def _call(node: fx.Node, may_fix_sizes: bool) -> _Call | None:
         return None
     if node.meta.get("custom"):  # An annotation, such as the op's stream, which a plan would lose.
         return None
-    examples = [each.meta.get(EXAMPLE) for each in (node, *node.all_input_nodes)]
-    if not all(type(example) is FakeTensor and is_strided(example) for example in examples):
+    examples: list[Any] = [each.meta.get(EXAMPLE) for each in (node, *node.all_input_nodes)]
+    if not all(type(example) is _torch.FakeTensor and is_strided(example) for example in examples):
         return None
     if (free_unbacked_symbols if may_fix_sizes else free_symbols)(examples):
         return None

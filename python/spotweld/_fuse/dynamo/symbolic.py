@@ -7,21 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from spotweld._fuse import calls
-from spotweld._fuse.dynamo import operators
+from spotweld import _torch
+from spotweld._fuse import modes
+from spotweld._fuse.dynamo import internals, operators
 from spotweld._fuse.lowering import ops
 from spotweld._fuse.lowering.builder import Builder
 from spotweld._fuse.lowering.stretch import Stretch, find_stretch
 from spotweld._fuse.outline import Outline, is_strided
 from spotweld._fuse.primitives import operands
 from spotweld._fuse.program import Op, Program, Refusal, evaluate, fill
-from spotweld._fuse.region import is_transformed
 
-_TRACED = (FakeTensor, FunctionalTensor)
+_TRACED = (_torch.FakeTensor, internals.FunctionalTensor)
 _PLAIN = (Tensor, nn.Parameter, *_TRACED)
 _STORAGE_SPACING = 1 << 48
 
@@ -32,7 +29,7 @@ def symbolic(program: Program, rewrites: Mapping[str, bool]) -> Callable[..., An
 
     def choose(position: int, values: list[Any]) -> Stretch | None:
         outlines = _outlines(values, program, position)
-        key = position, calls.modes(), tuple(outlines)
+        key = position, modes.current(), tuple(outlines)
         if key not in choices:
             try:
                 choices[key] = find_stretch(program, position, outlines, rewrites, _worth_fusing)
@@ -65,7 +62,7 @@ def _may_plan(tensors: Sequence[Tensor]) -> bool:
     if not any(type(tensor) in _TRACED for tensor in tensors):
         return False
     # Precompiled code is loaded without being traced again, in a process that lacks the plans.
-    if is_transformed() or should_bundle_autograd_cache():
+    if _torch.is_transformed() or internals.is_precompiling():
         return False
     return all(type(tensor) in _PLAIN and is_strided(tensor) for tensor in tensors)
 
@@ -105,12 +102,12 @@ def _outlines(values: list[Any], program: Program, position: int) -> list[Outlin
     starts: dict[int, int] = {}
 
     def outline(tensor: Tensor) -> Outline:
-        start = starts.setdefault(tensor.untyped_storage()._cdata, (len(starts) + 1) * _STORAGE_SPACING)
+        start = starts.setdefault(internals.storage_id(tensor.untyped_storage()), (len(starts) + 1) * _STORAGE_SPACING)
         shape, strides = tuple(map(_example, tensor.shape)), tuple(map(_example, tensor.stride()))
         address = start + _example(tensor.storage_offset()) * tensor.element_size()
         return Outline(shape, strides, tensor.dtype, tensor.device, tensor.requires_grad, address)
 
-    with torch._C.DisableTorchFunction():
+    with _torch.without_torch_function():
         return [
             outline(value) if value is not None and program.last_use[register] >= position else None
             for register, value in enumerate(values)

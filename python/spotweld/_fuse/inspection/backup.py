@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from spotweld import _torch
+
 
 class Backup:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
@@ -19,7 +21,7 @@ class Backup:
 
     def restore(self) -> None:
         for module, name, buffer, before in self._entries:
-            module._buffers[name] = buffer
+            _torch.buffers(module)[name] = buffer
             if buffer.shape != before.shape:
                 buffer.data = before
             elif not torch.equal(buffer, before):

@@ -2,16 +2,41 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from spotweld._fuse.inspection.drawing import draw
 from spotweld._fuse.inspection.observer import Observer
 from spotweld._fuse.inspection.rehearsal import rehearse
-from spotweld._fuse.inspection.report import Fused, Kernel, Report, Unfused
+from spotweld._fuse.inspection.report import Fused, Kernel, Unfused, kernel_row, list_unfused, plan_title, table
 from spotweld._fuse.install import require_module
 from spotweld._fuse.lowering.stretch import Stretch
 from spotweld._fuse.program import Op
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    _steps: list[Fused | Unfused]
+
+    @property
+    def plans(self) -> list[Fused]:
+        return [step for step in self._steps if isinstance(step, Fused)]
+
+    @property
+    def unfused(self) -> list[Unfused]:
+        return [step for step in self._steps if isinstance(step, Unfused)]
+
+    def svg(self) -> str:
+        """A drawing of each plan's kernels and the tensors between them, and of PyTorch's ops between the plans."""
+        return draw(self._steps)
+
+    def __repr__(self) -> str:
+        header = ("pass", "kernel", "MB", "ops", "modules")
+        parts = [table(plan_title(p, n), header, map(kernel_row, p.kernels)) for n, p in enumerate(self.plans, 1)]
+        unfused = list_unfused("In PyTorch", self.unfused) if self.unfused else "Nothing stays in PyTorch."
+        return "\n\n".join([*(parts or ["Nothing is fused."]), unfused])
 
 
 def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:

@@ -8,27 +8,23 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
+from torch.overrides import TorchFunctionMode
 
+from spotweld import _torch
 from spotweld._fuse import calls
 from spotweld._fuse.inspection.report import Unfused
 from spotweld._fuse.interpreter import EXCLUDED, Interpreter
 from spotweld._fuse.lowering.stretch import Stretch
 from spotweld._fuse.primitives import norm
 from spotweld._fuse.program import Op, is_within, join
-
-if TYPE_CHECKING:
-    from spotweld._fuse.region import Region
+from spotweld._fuse.region import Region, active_observer
 
 _CONVOLUTIONS = {"convolution", *(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3))}
 _NORMS = {"batch_norm", "batch_norm_elemt", "group_norm", "instance_norm", "layer_norm", "rms_norm"}
-
-active_observer: ContextVar[Observer | None] = ContextVar("active_observer", default=None)
 
 
 def is_convolution_or_norm(function: Callable[..., Any]) -> bool:
@@ -96,7 +92,7 @@ class Observer:
     def _tripped(self, reason: str, op: str) -> None:
         # Hooks would tell which module is running too, but they would keep its parents from being traced.
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        caller = next((f.f_locals["self"] for f in frames if f.f_code is nn.Module._call_impl.__code__), self.module)
+        caller = next((f.f_locals["self"] for f in frames if f.f_code is _torch.CALL_CODE), self.module)
         path = self._paths.get(id(caller), self.path())
         excluded = is_within(path, map(self.path, self._region.exclude if self._region else ()))
         self.unfused(Unfused(path, op, EXCLUDED if excluded else reason))
@@ -117,9 +113,7 @@ class _Tripwire(TorchFunctionMode):
     @staticmethod
     def lifted() -> AbstractContextManager[object]:
         """A region would take a tripwire for someone who wants to see each op."""
-        modes = torch._C._len_torch_function_stack()
-        on_top = modes and type(torch._C._get_function_stack_at(modes - 1)) is _Tripwire
-        return _pop_mode_temporarily() if on_top else nullcontext()
+        return _torch.without_top_function_mode() if type(_torch.top_function_mode()) is _Tripwire else nullcontext()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

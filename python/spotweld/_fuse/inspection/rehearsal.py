@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import FunctionType
@@ -12,11 +11,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from spotweld import _torch
 from spotweld._fuse.inspection.backup import Backup
 from spotweld._fuse.inspection.observer import Observer
 from spotweld._fuse.install import fuse, unfuse
+from spotweld._fuse.modes import DISABLED, is_disabled
 from spotweld._fuse.program import map_leaves
-from spotweld._fuse.region import DISABLED, LayerRegion, is_disabled, region_of, set_region
+from spotweld._fuse.region import LayerRegion, region_of, set_region
 
 AnyObserver = TypeVar("AnyObserver", bound=Observer)
 
@@ -49,22 +50,17 @@ def copy_module(model: nn.Module) -> nn.Module:
     twin = copy.deepcopy(model, {id(x): copy_tensors(x) for x in attributes if not getattr(x, "is_leaf", False)})
     originals = dict(model.named_modules())
     for path, module in twin.named_modules():
-        if _is_compiled(module):
-            vars(module)["forward"] = module._orig_mod.__call__
+        if (original := _torch.compiled_original(module)) is not None:
+            vars(module)["forward"] = original.__call__
         elif path in originals and (region := region_of(originals[path])) and not region_of(module):
             set_region(module, region.for_copy(module))  # A GraphModule's copy has lost it.
     return twin
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    """Whether `torch.compile` made it. Importing Dynamo to ask would be slow."""
-    return isinstance(module, getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ()))
-
-
 def _behind_closures(model: nn.Module) -> Iterator[nn.Module]:
     """A copy shares a function that has replaced a forward, and through it calls the original's modules."""
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), FunctionType) and not _is_compiled(module):
+        if isinstance(vars(module).get("forward"), FunctionType) and _torch.compiled_original(module) is None:
             yield from module.modules()
 
 

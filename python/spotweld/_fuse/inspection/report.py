@@ -1,4 +1,4 @@
-"""What `explain` returns: which kernels a model runs, and what stays in PyTorch."""
+"""The parts of what `explain` returns: which kernels a model runs, and what stays in PyTorch."""
 
 from __future__ import annotations
 
@@ -44,31 +44,6 @@ class Unfused:
     reason: str
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
-    _steps: list[Fused | Unfused]
-
-    @property
-    def plans(self) -> list[Fused]:
-        return [step for step in self._steps if isinstance(step, Fused)]
-
-    @property
-    def unfused(self) -> list[Unfused]:
-        return [step for step in self._steps if isinstance(step, Unfused)]
-
-    def svg(self) -> str:
-        """A drawing of each plan's kernels and the tensors between them, and of PyTorch's ops between the plans."""
-        from spotweld._fuse.inspection.drawing import draw  # It imports this module.
-
-        return draw(self._steps)
-
-    def __repr__(self) -> str:
-        header = ("pass", "kernel", "MB", "ops", "modules")
-        parts = [_table(plan_title(plan, n), header, map(_row, plan.kernels)) for n, plan in enumerate(self.plans, 1)]
-        unfused = list_unfused("In PyTorch", self.unfused) if self.unfused else "Nothing stays in PyTorch."
-        return "\n\n".join([*(parts or ["Nothing is fused."]), unfused])
-
-
 def plan_title(plan: Fused, number: int) -> str:
     size = megabytes(sum(kernel.bytes for kernel in plan.kernels))
     return f"Plan {number}, in {module_name(plan.module)}: {len(plan.ops)} ops, {len(plan.kernels)} kernels, {size} MB"
@@ -84,7 +59,7 @@ def shortened(text: str, room: int) -> str:
 
 
 def list_unfused(title: str, items: Iterable[Unfused]) -> str:
-    return _table(title, ("module", "op", "why"), ((module_name(item.module), item.op, item.reason) for item in items))
+    return table(title, ("module", "op", "why"), ((module_name(item.module), item.op, item.reason) for item in items))
 
 
 def module_name(path: str) -> str:
@@ -95,12 +70,12 @@ def megabytes(count: int) -> str:
     return f"{count / 1e6:.2f}"
 
 
-def _row(kernel: Kernel) -> tuple[str, ...]:
+def kernel_row(kernel: Kernel) -> tuple[str, ...]:
     cells = (shortened(text, _MAX_CELL) for text in kernel_contents(kernel))
     return "backward" if kernel.backward else "forward", kernel.name, megabytes(kernel.bytes), *cells
 
 
-def _table(title: str, header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
+def table(title: str, header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
     lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     aligns = [">" if name == "MB" else "<" for name in header]

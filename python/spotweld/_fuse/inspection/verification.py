@@ -15,9 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from spotweld import _core, _ranks
+from spotweld import _core, _ranks, _torch
 from spotweld._fuse import calls
 from spotweld._fuse.inspection import tolerance
 from spotweld._fuse.inspection.observer import Observer
@@ -64,11 +63,11 @@ class _Verifier(Observer):
         self._names = {id(tensor): self.path(name) for name, tensor in tensors}
         with same_random_numbers(values):
             plain_args, plain_kwargs = copy_tensors((args, kwargs))
-            wanted = tree_leaves(_plain_copy(self.module).forward(*plain_args, **plain_kwargs))
+            wanted = _torch.tree_leaves(_plain_copy(self.module).forward(*plain_args, **plain_kwargs))
         with same_random_numbers(values):
             registers = copy_tensors(values) + [None] * (len(program.last_use) - len(values))
             _in_pytorch(program.ops, registers)
-            results = tree_leaves(fill(program.result, registers.__getitem__))
+            results = _torch.tree_leaves(fill(program.result, registers.__getitem__))
         if len(results) != len(wanted) or not all(map(tolerance.agree, results, wanted)):
             raise _core.Error(
                 f"verify: {module_name(self.path())} differs from PyTorch: its forward depends on something that a "

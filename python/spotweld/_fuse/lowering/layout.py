@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-Sizes = tuple[int, ...]
+from spotweld._fuse.outline import Sizes as Sizes
+
 Order = tuple[int, ...]  # Axes, from the outermost in memory to the innermost.
 
 # Each new size is planned anew, and a network asks the same few questions in block after block.

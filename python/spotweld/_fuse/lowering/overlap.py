@@ -6,23 +6,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from spotweld import _buckets
+from spotweld import _buckets, _torch
 from spotweld._fuse.program import Op, Program
 
 MAX_PARTS = 8  # Each cut costs a call, and a pass over the tensors that cross it.
-
-
-def bucket_bytes() -> int:
-    """The size of DDP's buckets while its forward is running, and otherwise 0."""
-    ddp = _buckets.active_ddp()
-    # Checkpointing runs a forward again outside DDP's, and expects it to save the same tensors.
-    if ddp is None or not torch.is_grad_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(False):
-        return 0
-    return max(int(ddp.bucket_bytes_cap), 1)
 
 
 def next_cut(program: Program, start: int, tensors: Sequence[Any]) -> int:
@@ -32,7 +22,7 @@ def next_cut(program: Program, start: int, tensors: Sequence[Any]) -> int:
     parameters, and begins at a convolution or a linear layer where the fewest activations are alive: a block's border.
     """
     cut = len(program.ops)
-    ddp, size = _buckets.active_ddp(), bucket_bytes()
+    ddp, size = _torch.active_ddp(), _buckets.bucket_bytes()
     if ddp is None or size == 0 or any(map(_holds_buckets, program.ops)):
         return cut
     size = max(size, sum(weight.nbytes for weight in ddp.parameters() if weight.requires_grad) // MAX_PARTS)

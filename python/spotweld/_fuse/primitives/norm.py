@@ -11,8 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from spotweld import _buckets, _ranks
-from spotweld._fuse.node import is_wanted
+from spotweld import _buckets, _ranks, _torch
 
 STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
@@ -165,7 +164,7 @@ class _SyncNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, g: Tensor, *_unused: Tensor) -> tuple[Tensor | None, ...]:
         x, count, mean, inverse_std, scale = ctx.saved_tensors
-        needed = [ctx.needs_input_grad[0] and is_wanted(ctx.next_functions[0][0]), *ctx.needs_input_grad[1:]]
+        needed = [ctx.needs_input_grad[0] and _torch.is_wanted(ctx.next_functions[0][0]), *ctx.needs_input_grad[1:]]
         g, normal = g.to(mean.dtype), (x - _spread(mean, x)).mul_(_spread(inverse_std, x))
         dx, dgain, dbias = None, (g * normal).sum(ctx.axes), g.sum(ctx.axes)
         # A plan too leaves the collective out if no gradient needs it.

@@ -10,23 +10,13 @@ from typing import Any
 
 from torch import nn
 
+from spotweld import _torch
 from spotweld._fuse.program import is_constant, map_leaves
 
 ABSENT = object()
 
-# Tracing never reads these, and comparing them would double the guard's time.
-_IDLE = [
-    "_forward_hooks_always_called",
-    "_forward_hooks_with_kwargs",
-    "_forward_pre_hooks_with_kwargs",
-    "_load_state_dict_post_hooks",
-    "_load_state_dict_pre_hooks",
-    "_non_persistent_buffers_set",
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-]
 # PyTorch's layers have many numbers, these and their `__constants__`, and pass them only where equal ones act alike.
-_OPTIONS = ("training", "transposed", "_reversed_padding_repeated_twice")
+_OPTIONS = ("training", "transposed", _torch.PADDING)
 
 
 class _AnyOfType:
@@ -63,7 +53,7 @@ def _pattern(value: object) -> object:
 
 
 def _attribute_pattern(name: str, value: object, options: tuple[str, ...]) -> object:
-    if name in _IDLE:
+    if name in _torch.BOOKKEEPING:  # Comparing these would double the guard's time.
         return value
     # A plain dictionary compares with an ordered one, such as that of the hooks, much faster than its like does.
     if type(value) is OrderedDict and not value:
@@ -94,10 +84,10 @@ class Guard:
         options = (*_OPTIONS, *getattr(type(module), "__constants__", ()))
         self._dicts.append(state)
         self._patterns.append({name: _attribute_pattern(name, value, options) for name, value in state.items()})
-        self.watch_name(state, "_parameters")
-        self.watch_name(state, "_buffers")
-        if len(module._modules) > 1:
-            self.watch_keys(module._modules)
+        self.watch_name(state, _torch.PARAMETERS)
+        self.watch_name(state, _torch.BUFFERS)
+        if len(_torch.children(module)) > 1:
+            self.watch_keys(_torch.children(module))
 
     def watch_keys(self, items: Mapping[str, Any]) -> None:
         self._ordered.append(items)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode
 
-from spotweld._fuse import calls
+from spotweld import _torch
+from spotweld._fuse import calls, modes
 from spotweld._fuse.program import (
     Container,
     Op,
@@ -33,7 +34,7 @@ _SPLITS = {getattr(owner, name) for owner in (torch, Tensor) for name in ("chunk
 
 def is_recording() -> bool:
     """Whether the caller is running inside a trace."""
-    return isinstance(_get_current_function_mode(), Recorder)  # type: ignore[no-untyped-call]
+    return isinstance(_torch.top_function_mode(), Recorder)
 
 
 class Recorder(TorchFunctionMode):
@@ -43,7 +44,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.label = ""
         self.dependence = Dependence()
-        self._modes = calls.modes()
+        self._modes = modes.current()
         self._given: list[tuple[torch.Size, torch.dtype]] = []
         self._symbols: list[Tensor] = []
         self._registers: dict[int, Register] = {}
@@ -60,12 +61,12 @@ class Recorder(TorchFunctionMode):
         return symbol
 
     def record(self, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        if calls.modes() != self._modes:
+        if modes.current() != self._modes:
             raise Refusal("it switches grad mode or autocast")
         reads: list[int] = []
         owner = args[:1] if function in calls.LAYERS else ()
         operands, options = self._template((args[len(owner) :], kwargs), reads)
-        with torch._C.DisableTorchFunction():
+        with _torch.without_torch_function():
             result = self._symbols[reads[0]] if calls.is_in_place(name, kwargs) else self._symbol()
         writes = self._registers[id(result)].index
         self._ops.append(Op(function, (*owner, *operands), options, reads, writes, name, self.label))
@@ -87,7 +88,7 @@ class Recorder(TorchFunctionMode):
             name, kwargs = calls.name(func), kwargs or {}
             if name in calls.QUERIES:
                 return func(self._asked(name, args, sys._getframe(1)), *args[1:], **kwargs)
-            if func is torch._assert and is_constant(args):
+            if name == "_assert" and is_constant(args):
                 return func(*args, **kwargs)
             if calls.is_identity(func, kwargs):
                 return args[0]

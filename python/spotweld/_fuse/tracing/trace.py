@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spotweld import _torch
 from spotweld._fuse import calls
 from spotweld._fuse.primitives import norm
 from spotweld._fuse.program import Program, Refusal, is_constant, join, map_leaves
@@ -19,9 +20,7 @@ from spotweld._fuse.tracing.purity import Purity, changeable
 from spotweld._fuse.tracing.recorder import Recorder
 from spotweld._fuse.tracing.sealed import Sealed, Settings
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
-_REBUILT = {"_buffers", "_modules", "_non_persistent_buffers_set", "_parameters", "forward", *_HOOKS}
+_REBUILT = {_torch.BUFFERS, _torch.CHILDREN, _torch.PARAMETERS, "forward", *_torch.HOOKS}
 
 
 class FusedForward:
@@ -43,7 +42,7 @@ class Tracer:
         """`args` and `kwargs` hold tensors and constants. If the forward raises, that is the refusal's cause."""
         args = [self._symbol(arg) if isinstance(arg, Tensor) else arg for arg in args]
         kwargs = {name: self._symbol(arg) if isinstance(arg, Tensor) else arg for name, arg in kwargs.items()}
-        for hooks in _GLOBAL_HOOKS:
+        for hooks in _torch.GLOBAL_HOOKS:
             self.guard.watch_dict(hooks)
         forward = self._stand_in(module, "").forward
         before = self._state()
@@ -66,23 +65,21 @@ class Tracer:
             self.guard.watch_module(module)
             self._purity.add_class(type(module))
             twin = self._stand_ins[id(module)] = object.__new__(type(module))
-            vars(twin).update(
-                self._attributes(vars(module), path),
-                _parameters=self._attributes(module._parameters, path),
-                _buffers=self._attributes(module._buffers, path),
-                _modules={name: self._child(child, join(path, name)) for name, child in module._modules.items()},
-                forward=functools.partial(self._call, module, twin, path),
-                **{name: {} for name in _HOOKS},
-            )
+            state, children = vars(twin), _torch.children(module)
+            state.update(self._attributes(vars(module), path), **{name: {} for name in _torch.HOOKS})
+            for holder in (_torch.PARAMETERS, _torch.BUFFERS):
+                state[holder] = self._attributes(vars(module)[holder], path)
+            state[_torch.CHILDREN] = {name: self._child(child, join(path, name)) for name, child in children.items()}
+            state["forward"] = functools.partial(self._call, module, twin, path)
         return self._stand_ins[id(module)]
 
     def _child(self, module: nn.Module | None, path: str) -> object:
         if module is None:
             return None
         state = vars(module)
-        if any(_GLOBAL_HOOKS) or any(state.get(name) for name in _HOOKS):
+        if any(_torch.GLOBAL_HOOKS) or any(state.get(name) for name in _torch.HOOKS):
             reason = "has a hook"
-        elif isinstance(module, torch.jit.ScriptModule) or module._compiled_call_impl is not None:
+        elif isinstance(module, torch.jit.ScriptModule) or state.get(_torch.COMPILED_CALL) is not None:
             reason = "is compiled"
         elif "forward" in state and not isinstance(state["forward"], FusedForward):
             reason = "has a forward that is not its class's"

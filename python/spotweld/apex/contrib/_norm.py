@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from spotweld import _ranks
+from spotweld import _ranks, _torch
 from spotweld._fuse.primitives import norm
 from spotweld.nn._layer import Layer
 
 
-class RankGroupNorm(Layer, _BatchNorm):
+class RankGroupNorm(Layer, _torch.BatchNorm):
     """Takes its statistics from a block of consecutive ranks, and averages its parameters' gradients over them."""
 
     def __init__(self, ranks: int, *args: Any) -> None:

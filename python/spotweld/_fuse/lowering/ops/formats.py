@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from spotweld import _core
+from spotweld import _core, _torch
 from spotweld._fuse.lowering import layout
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.lowering.layout import Order, Sizes
@@ -45,7 +45,7 @@ def norm_strides(device: torch.device, x: Value, vectors: Sequence[Value | None]
 
 def _norm_in_cudnn(device: torch.device, x: Value, vectors: Sequence[Value | None], options: norm.Options) -> bool:
     like = [v and torch.empty((), dtype=v.dtype, device=device).expand(v.shape) for v in (x, *vectors)]
-    backend = torch._C._select_batch_norm_backend(*like, options.training, options.eps)  # type: ignore[attr-defined]
+    backend = _torch.batch_norm_backend(*like, options.training, options.eps)
     return options.group is None and backend.name == "Cudnn"
 
 

@@ -11,6 +11,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from spotweld import _torch
 from spotweld.nn import _batch_norm
 from spotweld.nn._arguments import require_image, require_positive
 from spotweld.nn._layer import Layer, call_fused
@@ -63,7 +64,7 @@ def as_nchw(x: Tensor, nhwc: bool) -> Tensor:
 
 def current_weight(conv: nn.Conv2d) -> Tensor:
     """For a convolution whose module is not called. Pruning and the older weight norms renew theirs in a hook."""
-    for hook in conv._forward_pre_hooks.values():
+    for hook in _torch.pre_hooks(conv).values():
         if isinstance(hook, (BasePruningMethod, SpectralNorm, WeightNorm)):
             hook(conv, ())
     return conv.weight
@@ -172,7 +173,9 @@ class Bottleneck(Layer):
 
     def _stage(self, i: int, x: Tensor) -> Tensor:
         conv, norm = self._stages[i]
-        y: Tensor = conv._conv_forward(x, as_nchw(current_weight(conv), True), None) if self.explicit_nhwc else conv(x)
+        y: Tensor = (
+            _torch.convolve(conv, x, as_nchw(current_weight(conv), True), None) if self.explicit_nhwc else conv(x)
+        )
         if self._has_scales:
             return affine(y, getattr(self, f"_scale{i}"), getattr(self, f"_bias{i}"))
         normalized: Tensor = norm(y)
