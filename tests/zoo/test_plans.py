@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from families import FAMILIES, Family, images
-from spotweld._fuse.plan import Plan
 from torch import nn
 from torch.utils._pytree import tree_map_only
 from torchvision import models, ops
 
 import spotweld
 from spotweld import _core
+from spotweld._fuse.node import FusedNode
 
 SNAPSHOT = Path(__file__).with_suffix(".jsonl")
 
@@ -50,7 +50,7 @@ def narrowed(inputs):
 @pytest.mark.xdist_group("snapshot")
 @pytest.mark.parametrize("name", MODELS)
 def test_plans_are_no_worse(name, monkeypatch, request):
-    monkeypatch.setattr(Plan, "forward", lambda node, _: ([y.zero_() for y in node.allocate(node.outputs)], None))
+    monkeypatch.setattr(FusedNode, "forward", lambda node, _: ([y.zero_() for y in node.allocate(node.outputs)], None))
     model, inputs = MODELS[name].make(), narrowed(MODELS[name].inputs())
     if name not in FAMILIES:
         model.to(memory_format=torch.channels_last)
