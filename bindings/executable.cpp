@@ -27,7 +27,7 @@ std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
                                     const std::map<std::string, bool>& rewrites, bool shares_gpu, bool load) {
   const nb::gil_scoped_release unlocked;
   const api::Target target(device);
-  KernelPlan plan = make_plan(graph, {.tensor_cores = target.has_tensor_cores(), .rewrites = rewrites});
+  KernelPlan plan = make_plan(graph, {.target = target.info(), .rewrites = rewrites});
   if (!target.hardware) return cpu::make_executable(std::move(plan));
   auto executable = cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {.shares_gpu = shares_gpu});
   if (load) executable->load();
@@ -99,7 +99,7 @@ std::vector<std::pair<std::string, double>> estimate(const Executable& self) {
   for (int segment = 0; segment < length(self.plan().segments); ++segment) {
     const std::vector<Step>& steps = self.plan().segments[segment].steps;
     for (int step = 0; step < length(steps); ++step)
-      all.emplace_back(steps[step][0].label, self.step_microseconds(segment, step));
+      all.emplace_back(steps[step].kernels[0].label, self.step_microseconds(segment, step));
   }
   return all;
 }

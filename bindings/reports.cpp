@@ -5,9 +5,11 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "api/target.hpp"
 #include "bindings.hpp"
 #include "cuda/jit/cache.hpp"
 #include "cuda/jit/nvrtc.hpp"
@@ -25,7 +27,7 @@ std::vector<std::set<int>> step_sources(const Executable& executable) {
   for (const Segment& segment : plan.segments) {
     for (const Step& step : segment.steps) {
       std::set<int> earlier;
-      for (const Kernel& kernel : step) {
+      for (const Kernel& kernel : step.kernels) {
         for (const BufferId id : reads(kernel)) earlier.insert(writers[id]);
         for (const BufferId id : writes(kernel)) writers[id] = length(sources);
       }
@@ -35,6 +37,15 @@ std::vector<std::set<int>> step_sources(const Executable& executable) {
     }
   }
   return sources;
+}
+
+std::vector<std::string_view> tensor_core_types(std::string_view device) {
+  api::Target target(device);
+  if (target.hardware) target.hardware->portable = false;  // Whoever asks for the portable kernel wants it to run.
+  std::vector<std::string_view> names;
+  std::ranges::transform(target.info().tensor_core_types, std::back_inserter(names),
+                         [](DType type) { return name(type); });
+  return names;
 }
 
 int count_gpus() {
@@ -51,6 +62,7 @@ void bind_reports(nanobind::module_& m) {
   m.def("driver_version", [] { return std::pair(cuda::driver().version / 1000, cuda::driver().version % 1000 / 10); });
   m.def("gpu_count", &count_gpus);
   m.def("gpu_capability", [](int ordinal) { return cuda::Device::get(ordinal).hardware().capability; });
+  m.def("tensor_core_types", &tensor_core_types);
   m.def("cache_usage", [] {
     const cuda::CacheUsage usage = cuda::DiskCache().usage();
     return std::tuple(usage.folder.empty() ? std::nullopt : std::optional(usage.folder), usage.entries, usage.bytes,

@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kMaxVariants = 64;
 
 KernelPlan plan_for(const Lowering& lowering, const Target& target) {
-  return make_plan(lowering.lowered().graph, {.tensor_cores = target.has_tensor_cores()});
+  return make_plan(lowering.lowered().graph, {.target = target.info()});
 }
 
 /// Asking for room to align the workspace lets callers pass any pointer.
@@ -119,7 +119,8 @@ Compiled::Pointer Compiled::autotuned() const {
   const Target& target = settings_.target;
   if (!target.hardware) return shared_from_this();
   check(target.gpu != nullptr, "autotune: this plan was compiled for an architecture, not for a device");
-  const std::vector<int> choices = cuda::autotune(plan_for(Lowering(records_, {}), target), *target.gpu);
+  const std::vector<int> choices =
+      cuda::autotune(plan_for(Lowering(records_, {}), target), *target.hardware, *target.gpu);
   remember_tuning(checksum(records_), target.stamp(), choices);
   return std::make_shared<Compiled>(records_, Settings{target, settings_.workspace_limit, choices});
 }

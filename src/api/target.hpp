@@ -13,8 +13,8 @@ struct Target {
   /// Takes "cpu", "cuda", "cuda:N" or "sm_NN". Throws if there is no such GPU.
   explicit Target(std::string_view device);
 
-  /// Whether Spotweld has kernels for its tensor cores.
-  [[nodiscard]] bool has_tensor_cores() const { return hardware && hardware->capability == 90; }
+  /// For the planner.
+  [[nodiscard]] TargetInfo info() const;
   /// The release and the architecture. `stamp` starts with it.
   [[nodiscard]] std::string kernel_stamp() const;
   /// All that decides whether a tuning result still holds.

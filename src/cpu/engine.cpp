@@ -101,7 +101,7 @@ class CpuExecutable final : public Executable {
   }
 
   [[nodiscard]] std::string step_name(int segment, int step) const override {
-    return std::string("spotweld_") + std::visit(CoreName{}, plan_.segments.at(segment).steps.at(step).front().core);
+    return std::string("spotweld_") + std::visit(CoreName{}, plan_.segments.at(segment).steps.at(step).kernels[0].core);
   }
 
  private:
@@ -112,7 +112,7 @@ class CpuExecutable final : public Executable {
         memory.all_gather(*collective);
         continue;
       }
-      for (const Kernel& kernel : step) {
+      for (const Kernel& kernel : step.kernels) {
         kernel.real == DType::Float64 ? run_kernel<double>(kernel, buffers) : run_kernel<float>(kernel, buffers);
       }
     }

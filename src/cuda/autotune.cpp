@@ -52,7 +52,7 @@ int64_t extent_bytes(const Buffer& buffer) {
 
 }  // namespace
 
-std::vector<int> autotune(const KernelPlan& plan, Device& device) {
+std::vector<int> autotune(const KernelPlan& plan, const Hardware& hardware, Device& device) {
   constexpr int kCandidates = 8;
   constexpr float kWorthwhile = 0.98F;  // Within the noise, the cost model's choice stands.
   const Device::Scope scope(device);
@@ -62,13 +62,13 @@ std::vector<int> autotune(const KernelPlan& plan, Device& device) {
     externals[id] = blocks.emplace_back(allocate_block(extent_bytes(plan.buffers[id]))).get();
   const std::vector<double> scalars(plan.scalars.size(), 1);
 
-  const int steps = length(select_launches(plan, device.hardware(), {}).launches);
+  const int steps = length(select_launches(plan, hardware, {}).launches);
   std::vector<Selection> variants;
   variants.reserve(kCandidates);
   for (int choice = 0; choice < kCandidates; ++choice) {
-    variants.push_back(select_launches(plan, device.hardware(), {.choices = std::vector(steps, choice)}));
+    variants.push_back(select_launches(plan, hardware, {.choices = std::vector(steps, choice)}));
   }
-  build(variants, device.hardware(), &device);
+  build(variants, hardware, &device);
 
   std::vector<int> choices(steps);
   std::vector<float> best(steps);

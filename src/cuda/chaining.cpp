@@ -7,7 +7,8 @@ namespace spotweld::cuda {
 namespace {
 
 /// Appends a weight gradient to `kernels` if it is between their first store and a narrow tensor.
-bool append(const Context& context, Step& kernels, const Kernel& kernel, const Operand& wide, const Operand& narrow) {
+bool append(const Context& context, std::vector<Kernel>& kernels, const Kernel& kernel, const Operand& wide,
+            const Operand& narrow) {
   const Kernel& first = kernels[0];
   if (first.stores.empty() || first.stores[0].buffer != wide.access.buffer || wide.access.offset != 0) return false;
   if (channels(first.shape) != channels(wide.shape) || rows(first.shape) != rows(wide.shape)) return false;
@@ -26,15 +27,16 @@ std::vector<Step> fuse_wgrads(const Context& context, std::vector<Step> old) {
   std::vector<Step> steps;
   for (Step& step : old) {
     int at = length(steps);
-    const auto* gradient = std::get_if<WeightGradient>(&step[0].core);
-    if (gradient != nullptr && gradient->window == Window{} && is_hopper_wgrad(context, step[0])) {
+    const auto* gradient = std::get_if<WeightGradient>(&step.kernels[0].core);
+    if (gradient != nullptr && gradient->window == Window{} && is_hopper_wgrad(context, step.kernels[0])) {
       const auto [older, newer] = std::minmax(gradient->x, gradient->dy, [&](const Operand& a, const Operand& b) {
         return written_at[a.access.buffer] < written_at[b.access.buffer];
       });
       const int host = written_at[newer.access.buffer];
-      if (host > written_at[older.access.buffer] && append(context, steps[host], step[0], newer, older)) at = host;
+      if (host > written_at[older.access.buffer] && append(context, steps[host].kernels, step.kernels[0], newer, older))
+        at = host;
     }
-    for (const Kernel& kernel : step) {
+    for (const Kernel& kernel : step.kernels) {
       for (const BufferId id : writes(kernel)) written_at[id] = at;
     }
     if (at == length(steps)) steps.push_back(std::move(step));
@@ -47,12 +49,12 @@ bool feeds(const Kernel& from, const Kernel& to) {
 }
 
 bool feeds(const Step& from, const Step& to) {
-  return std::ranges::any_of(from, [&](const Kernel& writer) {
-    return std::ranges::any_of(to, [&](const Kernel& reader) { return feeds(writer, reader); });
+  return std::ranges::any_of(from.kernels, [&](const Kernel& writer) {
+    return std::ranges::any_of(to.kernels, [&](const Kernel& reader) { return feeds(writer, reader); });
   });
 }
 
-bool is_plain(const Step& step) { return !step.empty() && !step[0].has_core(); }
+bool is_plain(const Step& step) { return !step.kernels.empty() && !step.kernels[0].has_core(); }
 
 /// A step between two layers that only prepares weights moves in front of their chain.
 std::vector<Step> chain_layers(const Context& context, std::vector<Step> old) {
@@ -61,10 +63,10 @@ std::vector<Step> chain_layers(const Context& context, std::vector<Step> old) {
     int host = length(steps) - 1;
     if (host > 0 && is_plain(steps[host]) && !feeds(steps[host - 1], steps[host])) --host;
     if (host >= 0 && !is_plain(steps[host]) && !is_plain(step)) {
-      Step chain = steps[host];
-      chain.insert(chain.end(), step.begin(), step.end());
+      std::vector<Kernel> chain = steps[host].kernels;
+      chain.insert(chain.end(), step.kernels.begin(), step.kernels.end());
       if (is_hopper_chain(context, chain)) {
-        step = std::move(chain);
+        step.kernels = std::move(chain);
         steps.erase(steps.begin() + host);
       }
     }
@@ -74,18 +76,19 @@ std::vector<Step> chain_layers(const Context& context, std::vector<Step> old) {
 }
 
 /// Takes a reduction, its finisher and their user out of three neighbouring steps. Empty if there are none.
-Step take_passes(const Context& context, std::span<Step, 3> steps) {
-  for (auto reduce = steps[0].begin(); reduce != steps[0].end(); ++reduce) {
+std::vector<Kernel> take_passes(const Context& context, std::span<Step, 3> steps) {
+  for (auto reduce = steps[0].kernels.begin(); reduce != steps[0].kernels.end(); ++reduce) {
     const auto follows = [&](const Kernel& kernel) { return feeds(*reduce, kernel); };
-    if (reduce->reductions.empty() || std::ranges::count_if(steps[1], follows) != 1) continue;
-    const auto finish = std::ranges::find_if(steps[1], follows);
-    const auto apply = std::ranges::find_if(steps[2], [&](const Kernel& kernel) { return feeds(*finish, kernel); });
-    if (apply == steps[2].end()) continue;
-    Step kernels{*reduce, *finish, *apply};
+    if (reduce->reductions.empty() || std::ranges::count_if(steps[1].kernels, follows) != 1) continue;
+    const auto finish = std::ranges::find_if(steps[1].kernels, follows);
+    const auto apply =
+        std::ranges::find_if(steps[2].kernels, [&](const Kernel& kernel) { return feeds(*finish, kernel); });
+    if (apply == steps[2].kernels.end()) continue;
+    std::vector<Kernel> kernels{*reduce, *finish, *apply};
     if (!is_cooperative(context, kernels)) continue;
-    steps[0].erase(reduce);
-    steps[1].erase(finish);
-    steps[2].erase(apply);
+    steps[0].kernels.erase(reduce);
+    steps[1].kernels.erase(finish);
+    steps[2].kernels.erase(apply);
     return kernels;
   }
   return {};
@@ -96,22 +99,22 @@ std::vector<Step> join_passes(const Context& context, std::vector<Step> steps) {
   for (int at = 0; at + 2 < length(steps); ++at) {
     const std::span<Step, 3> three(&steps[at], 3);
     if (!std::ranges::all_of(three, is_plain)) continue;
-    Step kernels = take_passes(context, three);
+    std::vector<Kernel> kernels = take_passes(context, three);
     if (kernels.empty()) continue;
     for (Step& step : three.first<2>()) {
-      std::erase_if(step, [&](const Kernel& kernel) {
+      std::erase_if(step.kernels, [&](const Kernel& kernel) {
         const auto waits = [&](const Kernel& other) { return &other != &kernel && feeds(kernel, other); };
         if (!is_single(context.plan, kernel) || std::ranges::any_of(kernels, waits) ||
-            std::ranges::any_of(three[1], waits))
+            std::ranges::any_of(three[1].kernels, waits))
           return false;
         kernels.push_back(kernel);
         return true;
       });
     }
     at += 2;
-    steps.insert(steps.begin() + at, std::move(kernels));
+    steps.insert(steps.begin() + at, Step{std::move(kernels)});
   }
-  std::erase_if(steps, [](const Step& step) { return step.empty(); });
+  std::erase_if(steps, [](const Step& step) { return step.kernels.empty(); });
   return steps;
 }
 
@@ -133,7 +136,7 @@ std::optional<Kernel> without_epilogue(Context& context, const Kernel& kernel) {
 void split_epilogues(Context& context) {
   for (Segment& segment : context.plan.segments) {
     for (auto step = segment.steps.begin(); step != segment.steps.end(); ++step) {
-      Kernel& kernel = step->front();
+      Kernel& kernel = step->kernels[0];
       auto bare = without_epilogue(context, kernel);
       if (!bare) continue;
       // The first load takes the register of the core's result.
@@ -141,7 +144,7 @@ void split_epilogues(Context& context) {
       kernel.program.core_results = 0;
       kernel.program.loads.insert(kernel.program.loads.begin(),
                                   {.buffer = bare->stores[0].buffer, .strides = dense_strides(kernel.shape)});
-      step = segment.steps.insert(step, {*std::move(bare)});
+      step = segment.steps.insert(step, Step{{*std::move(bare)}});
     }
   }
 }

@@ -11,6 +11,8 @@
 
 namespace spotweld::cuda {
 
+TargetInfo target_info(const Hardware& hardware);
+
 /// What `make_executable` would need, found without compiling. It is above the limit if the plan cannot keep to that.
 int64_t workspace_bytes(const KernelPlan& plan, const Hardware& hardware, const Tuning& tuning);
 
@@ -26,6 +28,6 @@ std::vector<int> choices_among(const std::vector<std::uint64_t>& digests, const 
                                const Hardware& hardware);
 
 /// Times each step's candidates on memory of its own, and returns the choices of the fastest.
-std::vector<int> autotune(const KernelPlan& plan, Device& device);
+std::vector<int> autotune(const KernelPlan& plan, const Hardware& hardware, Device& device);
 
 }  // namespace spotweld::cuda

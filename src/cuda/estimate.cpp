@@ -4,13 +4,10 @@
 
 #include <limits>
 
-#include "base/environment.hpp"
 #include "plan/summary.hpp"
 
 namespace spotweld::cuda {
 namespace {
-
-constexpr double kCyclesPerUs = 1800;
 
 /// How many elements a kernel moves in other ways than whole 16-bit vectors.
 struct Irregular {
@@ -51,7 +48,7 @@ double convolution_time(const KernelPlan& plan, const Kernel& kernel, const Laun
   const int64_t tiles = ceil_div(elements(kernel.shape), int64_t{phases} * 128 * 128 * launch.shape.blocks);
   const double scan = phases == 1 ? 0 : 0.055 * static_cast<double>(phases * taps(product.window) * tiles);
   const Irregular moved(plan, kernel);
-  return 2.4 + slowdown * launch.cycles / kCyclesPerUs + scan + moved.odd / 1.3e5 +
+  return 2.4 + slowdown * launch.cycles / hardware.cycles_per_microsecond + scan + moved.odd / 1.3e5 +
          (moved.transposed_loads + moved.transposed_stores + moved.wide) / 2.6e5;
 }
 
@@ -61,7 +58,7 @@ double streaming_time(const KernelPlan& plan, const Step& step) {
   for (const BufferId id : touches(step)) {
     if (plan.buffers[id].partial) time += static_cast<double>(plan.buffers[id].bytes) / 8e6;
   }
-  for (const Kernel& kernel : step) {
+  for (const Kernel& kernel : step.kernels) {
     const Irregular moved(plan, kernel);
     time += moved.transposed_loads / 2.8e6 + moved.transposed_stores / 4.3e5;
   }
@@ -71,18 +68,18 @@ double streaming_time(const KernelPlan& plan, const Step& step) {
 }  // namespace
 
 double microseconds(const KernelPlan& plan, const Step& step, const Launch& launch, const Hardware& hardware) {
-  if (environment("SPOTWELD_PORTABLE") == "1") return 0;  // Whoever sets it wants those kernels, however slow.
-  const auto* convolution = std::get_if<Convolution>(&step[0].core);
-  const auto* gradient = std::get_if<WeightGradient>(&step[0].core);
+  if (hardware.portable) return 0;  // Whoever asks for that wants those kernels, however slow.
+  const auto* convolution = std::get_if<Convolution>(&step.kernels[0].core);
+  const auto* gradient = std::get_if<WeightGradient>(&step.kernels[0].core);
   if (launch.shape.cooperative) return 4.8 + static_cast<double>(summarize(plan, step).bytes) / 3e6;
   if (convolution == nullptr && gradient == nullptr) return streaming_time(plan, step);
   const Operand& x = convolution != nullptr ? convolution->products[0].x : gradient->x;
   if (launch.cycles == 0) {  // A chain, or the portable kernel.
-    const bool is_slow = step.size() == 1 && is_half(plan.dtype(x));
+    const bool is_slow = step.kernels.size() == 1 && is_half(plan.dtype(x));
     return is_slow ? std::numeric_limits<double>::infinity() : 2 + 1.5 * streaming_time(plan, step);
   }
-  if (convolution != nullptr) return convolution_time(plan, step[0], launch, hardware);
-  return 1.5 + (channels(x.shape) % kBox != 0 ? 1.35 : 1) * launch.cycles / kCyclesPerUs;
+  if (convolution != nullptr) return convolution_time(plan, step.kernels[0], launch, hardware);
+  return 1.5 + (channels(x.shape) % kBox != 0 ? 1.35 : 1) * launch.cycles / hardware.cycles_per_microsecond;
 }
 
 }  // namespace spotweld::cuda

@@ -18,20 +18,16 @@ void pack_masks(Context& context) {
   for (BufferId id = plan.externals; id < length(plan.buffers); ++id) {
     if (!plan.buffers[id].is_borrowed) plan.buffers[id].is_bits = plan.buffers[id].dtype == DType::Bool;
   }
-  for (const Segment& segment : plan.segments) {
-    for (const Step& step : segment.steps) {
-      for (const Kernel& kernel : step) {
-        const bool can_pack = is_hopper_conv(context, {&kernel, 1}) || streams_channel_bytes(context, kernel);
-        const auto require = [&](BufferId id, bool in_order) {
-          Buffer& buffer = plan.buffers[id];
-          buffer.is_bits &= buffer.is_borrowed || (can_pack && in_order && rows(buffer.shape) == rows(kernel.shape) &&
-                                                   channels(buffer.shape) == channels(kernel.shape));
-        };
-        for_each_access(kernel, [&](const Access& access) { require(access.buffer, is_dense(access, kernel.shape)); });
-        for (const Store& store : kernel.stores) require(store.buffer, store.strides.empty());
-      }
-    }
-  }
+  for_each_kernel(plan, [&](const Kernel& kernel) {
+    const bool can_pack = is_hopper_conv(context, {&kernel, 1}) || streams_channel_bytes(context, kernel);
+    const auto require = [&](BufferId id, bool in_order) {
+      Buffer& buffer = plan.buffers[id];
+      buffer.is_bits &= buffer.is_borrowed || (can_pack && in_order && rows(buffer.shape) == rows(kernel.shape) &&
+                                               channels(buffer.shape) == channels(kernel.shape));
+    };
+    for_each_access(kernel, [&](const Access& access) { require(access.buffer, is_dense(access, kernel.shape)); });
+    for (const Store& store : kernel.stores) require(store.buffer, store.strides.empty());
+  });
   for (BufferId id = plan.externals; id < length(plan.buffers); ++id) {
     Buffer& buffer = plan.buffers[id];
     if (buffer.is_bits) buffer.bytes = rows(buffer.shape) * ceil_div(channels(buffer.shape), 64) * 8;
@@ -45,10 +41,10 @@ Launch make_launch(Context& context, const Step& step) {
     bytes += context.plan.buffers[id].partial ? 0 : context.plan.buffers[id].bytes;
   if (bytes > 8 << 20) context.reversed = !context.reversed;
 
-  if (is_cooperative(context, step)) return launch_cooperative(context, step);
-  if (is_hopper_chain(context, step)) return launch_hopper_chain(context, step);
-  if (is_hopper_conv(context, step)) return launch_hopper_conv(context, step);
-  if (is_hopper_wgrad(context, step[0])) return launch_hopper_wgrad(context, step[0]);
+  if (is_cooperative(context, step.kernels)) return launch_cooperative(context, step);
+  if (is_hopper_chain(context, step.kernels)) return launch_hopper_chain(context, step);
+  if (is_hopper_conv(context, step.kernels)) return launch_hopper_conv(context, step);
+  if (is_hopper_wgrad(context, step.kernels[0])) return launch_hopper_wgrad(context, step.kernels[0]);
   return launch_streaming(context, step);
 }
 
@@ -70,11 +66,7 @@ Selection lay_out(const KernelPlan& plan, const Hardware& hardware, const Tuning
                   .max_parts = max_parts,
                   .shares_gpu = tuning.shares_gpu};
   split_epilogues(context);
-  for (Segment& segment : selection.plan.segments) {
-    for (Step& step : segment.steps) {
-      for (Kernel& kernel : step) follow_stores(selection.plan, kernel);
-    }
-  }
+  for_each_kernel(selection.plan, [&](Kernel& kernel) { follow_stores(selection.plan, kernel); });
   pack_masks(context);
   chain_kernels(context);
   for (const Segment& segment : selection.plan.segments) {
@@ -97,6 +89,14 @@ Selection select_launches(const KernelPlan& plan, const Hardware& hardware, cons
     if (tuning.workspace_limit < 0 || selection.workspace_bytes() <= tuning.workspace_limit || max_parts == 1)
       return selection;
   }
+}
+
+TargetInfo target_info(const Hardware& hardware) {
+  TargetInfo info{.operand_alignment = kTmaAlignment, .argument_bytes = kMaxArgumentBytes, .rates = hardware.rates};
+  for (int type = 0; type <= static_cast<int>(DType::Float64); ++type) {
+    if (wgmma_takes(hardware, static_cast<DType>(type))) info.tensor_core_types.push_back(static_cast<DType>(type));
+  }
+  return info;
 }
 
 int64_t workspace_bytes(const KernelPlan& plan, const Hardware& hardware, const Tuning& tuning) {

@@ -31,7 +31,7 @@ std::vector<BufferId> writes(const Kernel& kernel) {
 
 std::vector<BufferId> touches(const Step& step) {
   std::vector<BufferId> buffers;
-  for (const Kernel& kernel : step) {
+  for (const Kernel& kernel : step.kernels) {
     for (const auto& some : {reads(kernel), writes(kernel)}) buffers.insert(buffers.end(), some.begin(), some.end());
   }
   std::ranges::sort(buffers);

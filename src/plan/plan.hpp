@@ -175,11 +175,14 @@ struct Kernel {
 };
 
 /// One launch. The planner gives several kernels a step only if they are small, independent and without a core.
-/// An engine may also chain a kernel behind the one that feeds it.
-using Step = std::vector<Kernel>;
+struct Step {
+  std::vector<Kernel> kernels;
+  bool chained = false;       ///< An engine has put kernels behind those that feed them.
+  std::string_view skeleton;  ///< What an engine runs it on, if it has a choice.
+};
 
 /// Null for a step that an engine runs.
-inline const AllGather* all_gather_of(const Step& step) { return std::get_if<AllGather>(&step[0].core); }
+inline const AllGather* all_gather_of(const Step& step) { return std::get_if<AllGather>(&step.kernels[0].core); }
 
 struct Segment {
   std::vector<Step> steps;
@@ -204,6 +207,13 @@ struct KernelPlan {
   [[nodiscard]] DType dtype(const Access& access) const { return buffers[access.buffer].dtype; }
   [[nodiscard]] DType dtype(const Operand& operand) const { return dtype(operand.access); }
 };
+
+template <class MaybeConstPlan, class Visit>
+void for_each_kernel(MaybeConstPlan& plan, Visit visit) {
+  for (auto& segment : plan.segments) {
+    for (auto& step : segment.steps) std::ranges::for_each(step.kernels, visit);
+  }
+}
 
 /// Calls `visit` with each access through which a kernel reads.
 template <class MaybeConstKernel, class Visit>

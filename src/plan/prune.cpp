@@ -143,17 +143,15 @@ KernelPlan prune(KernelPlan plan, const KernelPlan& placed, const Pruning& pruni
 
   Pruner pruner(length(plan.buffers), pruning);
   std::vector<Step>& steps = plan.segments[1].steps;
-  for (const Step& step : steps) {
-    for (const Kernel& kernel : step) pruner.follow(kernel);
-  }
+  for_each_kernel(plan, [&](const Kernel& kernel) { pruner.follow(kernel); });
   for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
-    Step left;
-    for (Kernel& kernel : *step) {
+    std::vector<Kernel> left;
+    for (Kernel& kernel : step->kernels) {
       if (pruner.trim(kernel)) left.push_back(std::move(kernel));
     }
-    *step = std::move(left);
+    step->kernels = std::move(left);
   }
-  std::erase_if(steps, [](const Step& step) { return step.empty(); });
+  std::erase_if(steps, [](const Step& step) { return step.kernels.empty(); });
   return plan;
 }
 

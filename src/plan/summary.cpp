@@ -54,7 +54,7 @@ void add_kernel(StepSummary& summary, std::map<BufferId, double>& shares, const 
 StepSummary summarize(const KernelPlan& plan, const Step& step) {
   StepSummary summary;
   std::map<BufferId, double> shares;
-  for (const Kernel& kernel : step) add_kernel(summary, shares, kernel);
+  for (const Kernel& kernel : step.kernels) add_kernel(summary, shares, kernel);
   for (const BufferId id : touches(step)) {
     const Buffer& buffer = plan.buffers[id];
     // Partial results are the engine's overhead, not part of the floor.

@@ -3,7 +3,7 @@
 // still unplaced behind it, into one fusion. So a convolution takes the longest epilogue it can, and an op that only
 // depends on stored values is computed wherever it is used. A *free* value, a short expression of constants, scalars
 // and indices, has no place at all: every kernel that uses it computes it.
-#include "planner/partition.hpp"
+#include "planner/passes.hpp"
 
 #include <set>
 #include <utility>
@@ -32,7 +32,8 @@ struct Cone {
 
 class Partitioner {
  public:
-  explicit Partitioner(const Graph& graph) : graph_(graph), states_(graph.size()), precision_(graph) {
+  Partitioner(const Graph& graph, const TargetInfo& target)
+      : graph_(graph), target_(target), states_(graph.size()), precision_(graph) {
     for (const NodeId id : graph.inputs()) {
       const auto& info = graph[id].as<InputInfo>();
       const BufferId buffer = add_external(info.name, graph[id], info.strides, info.aligned);
@@ -62,7 +63,7 @@ class Partitioner {
         buffer.dtype = kernel.real;
         buffer.bytes = elements(buffer.shape) * size_of(kernel.real);
       }
-      plan_.segments[fusion.segment].steps.push_back({std::move(kernel)});
+      plan_.segments[fusion.segment].steps.emplace_back().kernels.push_back(std::move(kernel));
     }
     return std::move(plan_);
   }
@@ -331,11 +332,12 @@ class Partitioner {
     return access;
   }
 
-  /// A core's operand, copied if TMA could not read it where it is. Only a windowed image may have gaps or overlaps.
+  /// A core's operand, copied if an engine could not read it where it is. Only a windowed image may have gaps or
+  /// overlaps.
   Operand operand(NodeId id, const Shape& shape, bool may_be_strided = false) {
     const Node& node = graph_[id];
     Access access = view(id);
-    const auto is_aligned = [&](int64_t count) { return count * size_of(node.dtype) % 16 == 0; };
+    const auto is_aligned = [&](int64_t count) { return count * size_of(node.dtype) % target_.operand_alignment == 0; };
     bool in_rows = may_be_strided && access.guards.empty() && access.strides.back() == 1;
     for (int axis = 0; in_rows && axis < 3; ++axis) {
       in_rows = is_aligned(access.strides[axis]) && (access.strides[axis] > 0 || shape[axis] == 1);
@@ -579,6 +581,7 @@ class Partitioner {
   }
 
   const Graph& graph_;
+  const TargetInfo& target_;
   std::vector<State> states_;
   Precision precision_;
   std::deque<Fusion> fusions_;
@@ -589,6 +592,6 @@ class Partitioner {
 
 }  // namespace
 
-KernelPlan partition(const Graph& graph) { return Partitioner(graph).run(); }
+KernelPlan partition(const Graph& graph, const TargetInfo& target) { return Partitioner(graph, target).run(); }
 
 }  // namespace spotweld

@@ -4,9 +4,8 @@
 
 #include "base/check.hpp"
 #include "graph/gradient.hpp"
-#include "planner/partition.hpp"
+#include "planner/passes.hpp"
 #include "planner/rewrites/rewrites.hpp"
-#include "planner/schedule.hpp"
 
 namespace spotweld {
 namespace {
@@ -34,7 +33,7 @@ Graph apply(Graph graph, std::span<const Rewrite> list, const PlannerOptions& op
     const auto choice = options.rewrites.find(std::string(rewrite.name));
     const bool chosen = choice != options.rewrites.end();
     if (chosen && !choice->second) continue;
-    graph = rewrite.apply(graph, {.tensor_cores = options.tensor_cores, .forced = chosen});
+    graph = rewrite.apply(graph, {.target = options.target, .forced = chosen});
   }
   return graph;
 }
@@ -57,8 +56,8 @@ KernelPlan make_plan(const Graph& graph, const PlannerOptions& options) {
   check(!graph.outputs().empty(), "planner: the graph has no output");
   const Graph primitives =
       rewrites::split_reductions(rewrites::decompose(differentiate(apply(graph, kEarly, options))));
-  KernelPlan plan = partition(apply(primitives, kLate, options));
-  schedule(plan);
+  KernelPlan plan = partition(apply(primitives, kLate, options), options.target);
+  schedule(plan, options.target);
   return plan;
 }
 

@@ -7,12 +7,12 @@
 
 #include "graph/graph.hpp"
 #include "plan/plan.hpp"
+#include "plan/target.hpp"
 
 namespace spotweld {
 
 struct PlannerOptions {
-  /// Whether contractions of 8- and 16-bit operands run on tensor cores, which several rewrites exist to feed.
-  bool tensor_cores = false;
+  TargetInfo target;
   /// By name: false switches a rewrite off, and true applies it wherever it is valid, whether it pays or not.
   std::map<std::string, bool> rewrites;
 };

@@ -1,4 +1,4 @@
-#include "planner/schedule.hpp"
+#include "planner/passes.hpp"
 
 #include <limits>
 #include <map>
@@ -23,7 +23,7 @@ int argument_words(const Kernel& kernel) {
 /// kernel needs a waiting one, so that as many as possible go together.
 class Batcher {
  public:
-  explicit Batcher(int buffers) : written_at_(buffers, -1) {}
+  Batcher(int buffers, const TargetInfo& target) : max_words_(target.argument_bytes / 8), written_at_(buffers, -1) {}
 
   void add(Kernel kernel) {
     if (!is_small(kernel)) {
@@ -46,8 +46,6 @@ class Batcher {
 
  private:
   static constexpr int kWaiting = std::numeric_limits<int>::max();
-  /// A launch's arguments must stay below 32 KB.
-  static constexpr int kMaxWords = 4000;
   /// Keeps the time linear: each flush looks at all that wait.
   static constexpr int kMaxWaiting = 512;
 
@@ -62,14 +60,14 @@ class Batcher {
 
   /// Closes the step if it has not.
   bool has_room(int step, const Kernel& kernel) {
-    if (words_[step] > 0 && words_[step] + argument_words(kernel) > kMaxWords) open_.erase(step);
+    if (words_[step] > 0 && words_[step] + argument_words(kernel) > max_words_) open_.erase(step);
     return open_.contains(step);
   }
 
   void append(Kernel kernel, int step) {
     for (const BufferId buffer : writes(kernel)) written_at_[buffer] = step;
     words_[step] += argument_words(kernel);
-    steps_[step].push_back(std::move(kernel));
+    steps_[step].kernels.push_back(std::move(kernel));
   }
 
   void flush() {
@@ -91,19 +89,13 @@ class Batcher {
     while (!waiting_.empty()) flush();
   }
 
+  int max_words_;
   std::vector<Step> steps_;
   std::vector<int> written_at_;  ///< For each buffer, its step.
   std::set<int> open_;           ///< The shared steps that have room.
   std::map<int, int> words_;
   std::vector<Kernel> waiting_;
 };
-
-template <class Visit>
-void for_each_kernel(KernelPlan& plan, Visit visit) {
-  for (Segment& segment : plan.segments) {
-    for (Step& step : segment.steps) std::ranges::for_each(step, visit);
-  }
-}
 
 /// An input may be overwritten where only its writer reads it, element for element. Any other is copied first.
 Step copy_updated_inputs(KernelPlan& plan) {
@@ -133,29 +125,29 @@ Step copy_updated_inputs(KernelPlan& plan) {
     const Buffer& old = plan.buffers[input];
     const Shape flat{elements(old.shape)};
     plan.buffers[copy] = {.shape = old.shape, .dtype = old.dtype, .bytes = old.bytes};
-    step.push_back({.shape = flat,
-                    .real = DType::Float64,
-                    .program = {.loads = {{.buffer = input, .strides = dense_strides(flat)}}},
-                    .stores = {{0, copy}},
-                    .label = old.name});
+    step.kernels.push_back({.shape = flat,
+                            .real = DType::Float64,
+                            .program = {.loads = {{.buffer = input, .strides = dense_strides(flat)}}},
+                            .stores = {{0, copy}},
+                            .label = old.name});
   }
   return step;
 }
 
-std::vector<Step> batch(std::vector<Step> steps, int buffers) {
-  Batcher batcher(buffers);
+std::vector<Step> batch(std::vector<Step> steps, int buffers, const TargetInfo& target) {
+  Batcher batcher(buffers, target);
   for (Step& step : steps) {
-    for (Kernel& kernel : step) batcher.add(std::move(kernel));
+    for (Kernel& kernel : step.kernels) batcher.add(std::move(kernel));
   }
   return std::move(batcher).finish();
 }
 
 }  // namespace
 
-void schedule(KernelPlan& plan) {
+void schedule(KernelPlan& plan, const TargetInfo& target) {
   const Step copies = copy_updated_inputs(plan);
-  for (Segment& segment : plan.segments) segment.steps = batch(std::move(segment.steps), length(plan.buffers));
-  const std::vector<Step> first = batch({copies}, length(plan.buffers));
+  for (Segment& segment : plan.segments) segment.steps = batch(std::move(segment.steps), length(plan.buffers), target);
+  const std::vector<Step> first = batch({copies}, length(plan.buffers), target);
   plan.segments[0].steps.insert(plan.segments[0].steps.begin(), first.begin(), first.end());
 }
 

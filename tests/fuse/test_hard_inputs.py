@@ -153,13 +153,15 @@ def test_a_wrong_device_changes_no_statistic():
 
 @pytest.mark.gpu
 def test_an_old_gpu_is_left_to_pytorch_and_named(monkeypatch):
-    monkeypatch.setattr(ops, "capability", lambda device: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    monkeypatch.setattr(ops, "tensor_core_types", ops.tensor_core_types.__wrapped__)  # Without its cache.
     x = randn(*X).cuda()
     for model in (nn.BatchNorm2d(4), BatchNorm2d(4)):
         fused, plain = twins(model.cuda())
         report = spotweld.explain(fused, x)
-        assert not report.plans and {item.reason for item in report.unfused} == {"this GPU is older than sm_80"}
-        with pytest.raises(spotweld.Error, match="older than sm_80"):
+        assert not report.plans
+        assert {item.reason for item in report.unfused} == {"Spotweld needs sm_80 or later, got sm_75"}
+        with pytest.raises(spotweld.Error, match="needs sm_80 or later"):
             spotweld.fuse(copy.deepcopy(fused), strict=True)(x)
         assert_same_step(fused, spotweld.unfuse(plain), x)
 

@@ -58,7 +58,7 @@ def _gpu(ordinal: int) -> str:
     if not _core.nvrtc_knows(f"sm_{capability}"):
         raise _core.Error(f"sm_{capability} is newer than NVRTC, so `fuse` leaves everything to PyTorch")
     return f"sm_{capability}" + (
-        "" if capability == 90 else "; `fuse` leaves convolutions to PyTorch, as they need sm_90"
+        "" if _core.tensor_core_types(f"sm_{capability}") else "; `fuse` leaves convolutions to PyTorch on this GPU"
     )
 
 

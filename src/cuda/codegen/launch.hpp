@@ -39,10 +39,6 @@ struct Context {
   void set_parts(const Kernel& kernel, int64_t parts);
 };
 
-// An H100's rates, in the cost models' unit: cycles of one multiprocessor.
-constexpr double kMacsPerCycle = 2048;
-constexpr double kMemoryBytesPerCycle = 12.5;
-
 template <class Tile>
 Tile choose_tile(std::vector<Tile> tiles, const Context& context, Launch& launch) {
   std::ranges::stable_sort(tiles, {}, &Tile::cycles);

@@ -20,11 +20,6 @@ struct Device::State {
   std::map<std::pair<std::shared_ptr<const Binary>, std::string>, LoadedKernel> kernels;
 };
 
-std::string Hardware::architecture() const {
-  // Only the "a" variant has wgmma.
-  return fmt::format("sm_{}{}", capability, capability == 90 ? "a" : "");
-}
-
 Device& Device::get(int ordinal) {
   static std::mutex mutex;
   // Never destroyed, as other threads may still launch while the process exits.
@@ -55,10 +50,10 @@ Device::Device(int ordinal) : state_(std::make_shared<State>()) {
   hardware_ = {.capability = 10 * query(DeviceAttribute::Major) + query(DeviceAttribute::Minor),
                .multiprocessors = query(DeviceAttribute::Multiprocessors),
                .shared_bytes = query(DeviceAttribute::SharedBytesOptIn)};
-  check(hardware_.capability >= 80, "cuda: GPU {} is sm_{}; Spotweld needs sm_80 or later", ordinal,
-        hardware_.capability);
+  check(hardware_.capability >= kOldestCapability, "cuda: GPU {} is sm_{}; Spotweld needs sm_{} or later", ordinal,
+        hardware_.capability, kOldestCapability);
   // The caller may capture any launch, so this too depends on what graphs can hold.
-  launches_early_ = hardware_.capability >= 90 && api.cuGraphAddDependencies_v2 != nullptr;
+  launches_early_ = hardware_.has_dependent_launch() && api.cuGraphAddDependencies_v2 != nullptr;
   api.require(api.cuDevicePrimaryCtxRetain(&state_->context, device), "create a context on GPU {}", ordinal);
 }
 

@@ -1,4 +1,4 @@
-// A GPU: what kernels are planned for, and how they are loaded and launched.
+// A GPU: how kernels are loaded and launched.
 #pragma once
 
 #include <array>
@@ -8,19 +8,9 @@
 #include <string>
 
 #include "cuda/runtime/binary.hpp"
-#include "graph/dtype.hpp"
+#include "cuda/runtime/hardware.hpp"
 
 namespace spotweld::cuda {
-
-/// What kernels are planned for. The default is an H100.
-struct Hardware {
-  int capability = 90;
-  int multiprocessors = 132;
-  int shared_bytes = 227 * 1024;  ///< The most that one block may ask for.
-
-  /// NVRTC's name for it.
-  [[nodiscard]] std::string architecture() const;
-};
 
 struct alignas(64) TensorMap {
   std::array<std::uint64_t, 16> words{};

@@ -183,7 +183,8 @@ class Passes {
       strips.row_blocks = std::min({chunks, blocks / strips.column_blocks, context_.max_parts});
       if (strips.row_blocks <= 0) continue;
       // DRAM prefers long runs, but every block merges all the parts of its columns.
-      const double turn = 3.0 * kept_bytes() * kVectorWidth * kCooperativeThreads * unroll() / kMemoryBytesPerCycle;
+      const double turn =
+          3.0 * kept_bytes() * kVectorWidth * kCooperativeThreads * unroll() / context_.hardware.bytes_per_cycle;
       strips.cycles = static_cast<double>(chunks) / static_cast<double>(strips.row_blocks) * turn *
                           (strips.column_blocks == 1 ? 1 : 1 + 2.0 / across / across) +
                       0.3 * static_cast<double>(strips.row_blocks * strips.columns());
@@ -209,6 +210,6 @@ bool is_cooperative(const Context& context, std::span<const Kernel> kernels) {
   return kernels.size() >= 3 && Passes(context, kernels).is_legal();
 }
 
-Launch launch_cooperative(Context& context, const Step& kernels) { return Passes(context, kernels).launch(context); }
+Launch launch_cooperative(Context& context, const Step& step) { return Passes(context, step.kernels).launch(context); }
 
 }  // namespace spotweld::cuda

@@ -3,8 +3,6 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "base/environment.hpp"
-
 namespace spotweld::cuda {
 namespace {
 
@@ -29,10 +27,13 @@ double arithmetic_cost(const Program& program) {
   return work;
 }
 
+bool wgmma_takes(const Hardware& hardware, DType operand) {
+  return hardware.has_wgmma() && !hardware.portable && (is_half(operand) || is_quantized(operand));
+}
+
 bool suits_hopper(const Context& context, const Operand& operand) {
   const DType dtype = context.plan.dtype(operand);
-  return context.hardware.capability == 90 && (is_half(dtype) || is_quantized(dtype)) &&
-         channels(operand.shape) * size_of(dtype) % 16 == 0 && environment("SPOTWELD_PORTABLE") != "1";
+  return wgmma_takes(context.hardware, dtype) && channels(operand.shape) * size_of(dtype) % kTmaAlignment == 0;
 }
 
 bool fits_im2col(const Operand& x, const StaticWindow& window, int64_t height, int64_t width) {

@@ -13,7 +13,8 @@ double arithmetic_cost(const Program& program);
 /// Up to this, a thread can have several chunks' values under way without running out of registers.
 constexpr double kLightArithmetic = 5.5;
 
-/// Whether a tensor is 8- or 16-bit rows of whole 16-byte pieces, on a GPU that has wgmma. SPOTWELD_PORTABLE=1 says no.
+bool wgmma_takes(const Hardware& hardware, DType operand);
+/// Whether wgmma takes a tensor's type, and TMA its rows.
 bool suits_hopper(const Context& context, const Operand& operand);
 
 /// Whether an im2col map can slide the window over `x`, for so many outputs down and across.

@@ -71,13 +71,9 @@ struct ChainRoom {
 /// How often the whole plan reads a buffer.
 int count_reads(const KernelPlan& plan, BufferId buffer) {
   int count = 0;
-  for (const Segment& segment : plan.segments) {
-    for (const Step& step : segment.steps) {
-      for (const Kernel& kernel : step) {
-        for_each_access(kernel, [&](const Access& access) { count += access.buffer == buffer ? 1 : 0; });
-      }
-    }
-  }
+  for_each_kernel(plan, [&](const Kernel& kernel) {
+    for_each_access(kernel, [&](const Access& access) { count += access.buffer == buffer ? 1 : 0; });
+  });
   return count;
 }
 
@@ -98,7 +94,8 @@ bool is_hopper_chain(const Context& context, std::span<const Kernel> layers) {
   return ChainRoom(context, layers).bytes(2) <= context.hardware.shared_bytes;
 }
 
-Launch launch_hopper_chain(Context& context, const Step& layers) {
+Launch launch_hopper_chain(Context& context, const Step& step) {
+  const std::vector<Kernel>& layers = step.kernels;
   KernelPlan& plan = context.plan;
   const ChainRoom room(context, layers);
   const auto is_light = [](const Kernel& layer) { return arithmetic_cost(layer.program) <= kLightArithmetic; };

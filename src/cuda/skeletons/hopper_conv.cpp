@@ -88,8 +88,8 @@ class ConvLauncher {
            (wgrads_.empty() || !candidates().empty());
   }
 
-  Launch launch(Context& context, const Step& kernels) {
-    bytes_ = summarize(context.plan, kernels).bytes;
+  Launch launch(Context& context, const Step& step) {
+    bytes_ = summarize(context.plan, step).bytes;
     Launch launch;
     const ConvTile tile = choose_tile(candidates(), context, launch);
     if (is_dense(tile)) use_tma();
@@ -224,7 +224,7 @@ class ConvLauncher {
     const double steps = static_cast<double>(steps_) / phases_;
     const double outputs = tile.channels * tile.pixels;
     const double chunks = tile.pixels / static_cast<double>(kBox);
-    const double multiply = steps * outputs * 16 * static_cast<double>(quarters_) / kMacsPerCycle *
+    const double multiply = steps * outputs * 16 * static_cast<double>(quarters_) / context_.hardware.macs_per_cycle *
                             (0.833 + 13.6 / tile.pixels) * (tile.halo && channel_tiles(tile) > 2 ? 1.1 : 1);
     const double work =
         arithmetic_cost(kernel_.program) + in_.tiles + 2 * (in_.masks + out_.masks + length(kernel_.reductions));
@@ -346,8 +346,8 @@ bool is_hopper_conv(const Context& context, std::span<const Kernel> kernels) {
   return std::holds_alternative<Convolution>(kernels[0].core) && ConvLauncher(context, kernels).is_legal();
 }
 
-Launch launch_hopper_conv(Context& context, const Step& kernels) {
-  return ConvLauncher(context, kernels).launch(context, kernels);
+Launch launch_hopper_conv(Context& context, const Step& step) {
+  return ConvLauncher(context, step.kernels).launch(context, step);
 }
 
 }  // namespace spotweld::cuda

@@ -38,11 +38,11 @@ WgradTile cover(WgradTile tile, const Context& context, const WeightGradient& gr
   const double outputs = static_cast<double>(tile.warpgroups()) * tile.boxes * kBox * kBox;
   // The constants are fitted to an H100's times, like those of the convolution.
   const double multiply =
-      outputs * kBox / kMacsPerCycle * (0.666 + 0.932 / tile.boxes) * (tile.warpgroups() == 1 ? 1.034 : 1);
+      outputs * kBox / hardware.macs_per_cycle * (0.666 + 0.932 / tile.boxes) * (tile.warpgroups() == 1 ? 1.034 : 1);
   const int x_loads = tile.warpgroups_across * (tile.halo ? 1 : tile.boxes);
   const double issue = 101 + 120 * tile.warpgroups_down + (gradient.window == Window{} ? 120 : 146) * x_loads;
   const double compute = overlapped({multiply, tile.stage_bytes() / 103.0, issue});
-  const double memory = static_cast<double>(bytes) / (kMemoryBytesPerCycle * hardware.multiprocessors);
+  const double memory = static_cast<double>(bytes) / (hardware.bytes_per_cycle * hardware.multiprocessors);
 
   tile.cycles = INFINITY;
   for (int64_t splits = 1;
@@ -50,8 +50,8 @@ WgradTile cover(WgradTile tile, const Context& context, const WeightGradient& gr
        ++splits) {
     const auto waves = static_cast<double>(ceil_div(tiles * splits, hardware.multiprocessors));
     const double block = static_cast<double>(ceil_div(tile.steps, splits)) * compute + 0.363 * outputs + 449;
-    const double parts =
-        4.0 * static_cast<double>(splits * dy[3] * boxes * kBox) / (kMemoryBytesPerCycle * hardware.multiprocessors);
+    const double parts = 4.0 * static_cast<double>(splits * dy[3] * boxes * kBox) /
+                         (hardware.bytes_per_cycle * hardware.multiprocessors);
     const double cycles = overlapped({waves * block, memory}) + 0.8 * parts;
     if (cycles >= tile.cycles) continue;
     tile.cycles = cycles;
@@ -93,7 +93,7 @@ Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
   const StaticWindow window = static_window({gradient.window});
   Launch launch;
   const WgradTile tile =
-      choose_tile(candidates(context, gradient, window, summarize(context.plan, {kernel}).bytes), context, launch);
+      choose_tile(candidates(context, gradient, window, summarize(context.plan, {{kernel}}).bytes), context, launch);
   constexpr int kBarrierBytes = 1024;
   const int stages = std::min(12, (context.hardware.shared_bytes - kBarrierBytes) / tile.stage_bytes());
   context.set_parts(result, tile.splits, Route::kSplitSum);

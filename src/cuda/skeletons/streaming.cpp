@@ -232,7 +232,7 @@ Launch launch_streaming(Context& context, const Step& step) {
   // Jobs with the same code share it, and sorting by it gives like steps the same kernel.
   std::deque<Job> jobs;
   std::map<std::string, std::vector<Job*>> by_code;
-  for (const Kernel& kernel : step) {
+  for (const Kernel& kernel : step.kernels) {
     Job& job = jobs.emplace_back(context, kernel);
     by_code[job.definitions].push_back(&job);
   }

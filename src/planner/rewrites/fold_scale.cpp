@@ -15,8 +15,8 @@ Graph fold_scale(const Graph& source, Scope scope) {
     const Tensor w = graph(match->conv).arg(1);
     if (w->dtype == DType::Float16) return {};  // Its range is too small: see balance_scale.
     // Weights that need no cast would be copied for it, which only a larger result repays.
-    if (w->op != Op::Cast && elements(w->shape) > elements(node.shape) && scope.tensor_cores && !scope.forced)
-      return {};
+    const bool copies_more = w->op != Op::Cast && elements(w->shape) > elements(node.shape);
+    if (copies_more && !scope.target.tensor_core_types.empty() && !scope.forced) return {};
     const Tensor folded = cast(scale_filter(w, scale), w->dtype);
     Tensor shift = graph(node.args[2]);
     if (match->bias >= 0) shift = graph(match->bias) * scale + shift;

@@ -23,19 +23,16 @@ std::vector<bool> find_normalized(const Graph& graph) {
   return normalized;
 }
 
-/// The time that the rewrite saves in a training step on an H100, in microseconds.
-double gain(const Shape& result, int64_t input_channels, bool strided) {
-  constexpr double kBytesPerUs = 2.8e6;
-  constexpr double kTensorFlopsPerUs = 6e8;
-  constexpr double kFloatFlopsPerUs = 2.5e7;
+/// The time that the rewrite saves in a training step, in microseconds.
+double gain(const Rates& rates, const Shape& result, int64_t input_channels, bool strided) {
   constexpr double kSmallKernelsUs = 30;
   const auto pixels = static_cast<double>(rows(result));
   const auto wide = static_cast<double>(channels(result));
   const auto narrow = static_cast<double>(input_channels);
   // Six passes over the wide tensor go. Two over the narrow one come, or four if it is first subsampled.
   const double bytes = 2 * pixels * (6 * wide - (strided ? 4 : 2) * narrow);
-  return bytes / kBytesPerUs - 6 * pixels * narrow * narrow / kTensorFlopsPerUs -
-         4 * wide * narrow * narrow / kFloatFlopsPerUs - kSmallKernelsUs;
+  return bytes / rates.bytes - 6 * pixels * narrow * narrow / rates.tensor_flops -
+         4 * wide * narrow * narrow / rates.float_flops - kSmallKernelsUs;
 }
 
 Tensor subsample(Tensor x, const Window& window, const Shape& result) {
@@ -65,10 +62,12 @@ Graph gram(const Graph& source, Scope scope) {
     const auto term = only_term(graph, conv);
     if (!term || term->transposed || !is_one_by_one(term->window) || !scope.covers(conv.dtype)) return {};
     const Tensor x = graph(conv.args[0]);
-    const bool pays = normalized[conv.args[0]] && channels(x->shape) % kChannelMultiple == 0 &&
-                      channels(conv.shape) % kChannelMultiple == 0 &&
-                      gain(conv.shape, channels(x->shape), is_strided(term->window)) > 0;
-    if (!pays && !scope.forced) return {};
+    const int64_t multiple = scope.target.channel_multiple(conv.dtype);
+    const auto pays = [&] {
+      return normalized[conv.args[0]] && channels(x->shape) % multiple == 0 && channels(conv.shape) % multiple == 0 &&
+             gain(scope.target.rates, conv.shape, channels(x->shape), is_strided(term->window)) > 0;
+    };
+    if (!scope.forced && !pays()) return {};
 
     const Tensor a = subsample(x, term->window, conv.shape);
     const Tensor w = graph(conv.args[1]);

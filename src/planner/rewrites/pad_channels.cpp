@@ -49,7 +49,7 @@ Graph pad_channels(const Graph& source, Scope scope) {
     if ((node.op != Op::Conv && node.op != Op::Wgrad) || !scope.covers(graph[node.args[0]].dtype)) return {};
     const Term& term = node.op == Op::Wgrad ? node.as<Term>() : node.as<std::vector<Term>>()[0];
     if (term.groups > 1) return {};
-    const int64_t multiple = channel_multiple(graph[node.args[0]].dtype);
+    const int64_t multiple = scope.target.channel_multiple(graph[node.args[0]].dtype);
     if (is_narrow_forward(node)) {
       std::vector<Tensor> args;
       for (const NodeId id : node.args) args.push_back(resize(graph(id), padded_image(graph[id].shape, multiple)));

@@ -2,23 +2,18 @@
 #pragma once
 
 #include "graph/graph.hpp"
+#include "plan/target.hpp"
 
 namespace spotweld::rewrites {
 
 /// Where a rewrite may apply.
 struct Scope {
-  bool tensor_cores = false;
+  const TargetInfo& target;
   bool forced = false;  ///< Wherever it is valid, whether it pays or not.
 
   /// For the rewrites that exist to feed tensor cores.
-  [[nodiscard]] bool covers(DType dtype) const {
-    return forced || (tensor_cores && (is_half(dtype) || is_quantized(dtype)));
-  }
+  [[nodiscard]] bool covers(DType dtype) const { return forced || target.uses_tensor_cores(dtype); }
 };
-
-/// TMA moves rows of 16 bytes.
-constexpr int64_t kChannelMultiple = 8;
-constexpr int64_t channel_multiple(DType operand) { return is_quantized(operand) ? 16 : kChannelMultiple; }
 
 // Before differentiation.
 
@@ -46,7 +41,7 @@ Graph balance_scale(const Graph& graph, Scope scope);
 Graph space_to_depth(const Graph& graph, Scope scope);
 /// Has an 8-bit transposed term read a transposed filter: wgmma wants the channels that it sums to be contiguous.
 Graph swap_filters(const Graph& graph, Scope scope);
-/// Pads a contraction's channels to a `channel_multiple`.
+/// Pads a contraction's channels to whole aligned rows.
 Graph pad_channels(const Graph& graph, Scope scope);
 /// Makes one contraction of a sum of two, so that neither is stored.
 Graph join_products(const Graph& graph, Scope scope);

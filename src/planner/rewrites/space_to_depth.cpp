@@ -10,11 +10,11 @@ namespace {
 /// of stride 2 on 3 channels becomes a 4x1 filter of stride 1 on 64.
 class Packing {
  public:
-  Packing(const Window& window, int64_t channels)
+  Packing(const Window& window, int64_t channels, int64_t multiple)
       : window_(window),
         block_{window[0].stride, window[1].stride},
         taps_{ceil_div(window[0].size, block_[0]), ceil_div(window[1].size, block_[1])},
-        depth_(round_up(channels, kChannelMultiple / std::gcd(kChannelMultiple, block_[0] * block_[1]))) {}
+        depth_(round_up(channels, multiple / std::gcd(multiple, block_[0] * block_[1]))) {}
 
   [[nodiscard]] Window window() const { return {WindowAxis{.size = taps_[0]}, WindowAxis{}}; }
   [[nodiscard]] Shape filter_shape(int64_t filters) const {
@@ -73,7 +73,7 @@ Graph space_to_depth(const Graph& source, Scope scope) {
     if (taps(window) == 1 || std::ranges::any_of(window, skips_pixels)) return {};
     if (channels(x->shape) >= kFewChannels || !scope.covers(x->dtype)) return {};
 
-    const Packing packing(window, channels(x->shape));
+    const Packing packing(window, channels(x->shape), scope.target.channel_multiple(x->dtype));
     if (term) return conv(packing.image(x, node.shape), packing.filter(graph(node.args[1])), packing.window());
     const Tensor dy = graph(node.args[1]);
     const Tensor packed = wgrad(packing.image(x, dy->shape), dy, packing.window(), packing.filter_shape(node.shape[0]));

@@ -81,8 +81,8 @@ def _device(tensor: Any) -> torch.device:
     device: torch.device = tensor.device
     if device.type not in ("cpu", "cuda"):
         raise Refusal(f"it is on the device {device.type}")
-    if device.type == "cuda" and ops.capability(device) < (8, 0):
-        raise Refusal("this GPU is older than sm_80")
+    if device.type == "cuda":
+        ops.tensor_core_types(device)  # Refuses an old GPU.
     return device
 
 

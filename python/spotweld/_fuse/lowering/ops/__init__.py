@@ -7,6 +7,6 @@ in `primitives`.
 from spotweld._fuse.lowering.ops import activations, arithmetic, contractions, norms, operands, pooling, rows, views  # noqa: F401
 from spotweld._fuse.lowering.ops.aliases import end_without_aliases
 from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, work
-from spotweld._fuse.lowering.ops.contractions import capability, is_contraction
+from spotweld._fuse.lowering.ops.contractions import is_contraction, tensor_core_types
 
-__all__ = ["HEAVY", "LOWERINGS", "capability", "end_without_aliases", "is_contraction", "work"]
+__all__ = ["HEAVY", "LOWERINGS", "end_without_aliases", "is_contraction", "tensor_core_types", "work"]

@@ -11,15 +11,21 @@ from torch.nn import functional
 
 from spotweld import _core
 from spotweld._fuse.lowering import layout
-from spotweld._fuse.lowering.builder import FLOATS, HALVES, Builder, Value, core_type
+from spotweld._fuse.lowering.builder import FLOATS, Builder, Value, core_type
 from spotweld._fuse.lowering.layout import Order
 from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, Pair, lowers, pair, require, require_float
 from spotweld._fuse.lowering.ops.formats import IMAGE, image_format
+from spotweld._fuse.program import Refusal
 
 
 @functools.cache
-def capability(device: torch.device) -> tuple[int, int]:
-    return (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
+def tensor_core_types(device: torch.device) -> list[str]:
+    """Refuses a GPU that is too old for any kernel."""
+    major, minor = (0, 0) if torch.version.hip else torch.cuda.get_device_capability(device)
+    try:
+        return _core.tensor_core_types(f"sm_{10 * major + minor}")
+    except _core.Error as error:
+        raise Refusal(str(error).removeprefix("device: ")) from None
 
 
 def _contract(
@@ -31,8 +37,9 @@ def _contract(
     require(len(dtypes) == 1 and all(operand.dtype in FLOATS for operand in operands), "its operands' types differ")
     dtype = dtypes.pop()
     if b.device.type == "cuda":
-        require(dtype in HALVES, f"there is no fast GPU kernel for it in {core_type(dtype)}")
-        require(capability(b.device) == (9, 0), "there is no fast kernel for it on this GPU")
+        fast = tensor_core_types(b.device)
+        require(bool(fast), "there is no fast kernel for it on this GPU")
+        require(core_type(dtype) in fast, f"there is no fast GPU kernel for it in {core_type(dtype)}")
 
     def operand(value: Value, order: Order) -> _core.Tensor:
         tensor = b.read(value, order)
