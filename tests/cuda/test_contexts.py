@@ -1,9 +1,12 @@
 """Plans beside other streams' kernels, in green contexts, and beside a thread that synchronizes the device."""
 
 import copy
+import faulthandler
+import functools
 import multiprocessing
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -17,8 +20,14 @@ CYCLES = 200_000_000  # A tenth of a second.
 
 def in_its_own_process(check, *args):
     """Contexts outlast a test."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        pool.apply_async(check, args).get(120)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(within_a_minute, check, *args).result()
+
+
+def within_a_minute(check, *args):
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(60, exit=True)
+    check(*args)
 
 
 def lone_norm():
@@ -31,7 +40,9 @@ def kernel_names(model, x):
     return " ".join(kernel.name for plan in spotweld.explain(model, x).plans for kernel in plan.kernels)
 
 
+@functools.cache
 def green_context():
+    """It must outlive the streams, graphs and tensors that were made in it."""
     from torch.cuda.green_contexts import GreenContext
 
     return GreenContext.create(num_sms=16, device_id=0)

@@ -17,6 +17,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import spotweld
+from spotweld._fuse.lowering import speed
 from spotweld.apex.contrib.bottleneck import Bottleneck as ApexBottleneck
 from spotweld.apex.contrib.cudnn_gbn import GroupBatchNorm2d
 from spotweld.apex.contrib.groupbn import BatchNorm2d_NHWC
@@ -138,7 +139,8 @@ def test_a_batch_above_65535(device):
 
 
 @pytest.mark.parametrize("width", [666, 16_384])
-def test_a_wide_mlp(device, width):
+def test_a_wide_mlp(device, width, monkeypatch):
+    monkeypatch.setattr(speed, "first_slow_op", lambda *_: None)  # On so few rows it would stay in PyTorch.
     check(MLP([24, width, 40], activation="gelu"), device, data(2, 5, 24))
 
 

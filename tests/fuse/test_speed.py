@@ -50,8 +50,10 @@ def test_patches_of_an_image_are_slow_only_for_its_gradient(device, input_grad):
     )
 
 
-def test_a_wide_layer_on_one_row(device):
-    assert left_to_pytorch(device, [nn.Linear(4096, 4096)], 1, 4096) == ["0"]
+@pytest.mark.parametrize("training", [False, True])
+def test_a_wide_layer_on_one_row(device, training):
+    with torch.set_grad_enabled(training):
+        assert left_to_pytorch(device, [nn.Linear(4096, 4096)], 1, 4096) == ["0"]
 
 
 def test_a_small_loss_does_not_cut_a_network(device):

@@ -110,8 +110,11 @@ void Device::launch(const Call& call, void* stream) const {
                             .stream = stream,
                             .attributes = attributes.data(),
                             .attribute_count = launches_early_ ? 2 : 1};
-  Status status = api.cuLaunchKernelEx(&config, function.handle, &arguments, nullptr);
-  if (status == Status::CooperativeLaunchTooLarge) {  // A green context, or MPS, has only some multiprocessors.
+  // A green context, or MPS, has only some multiprocessors. A capture would not survive the failed launch, so ask.
+  Status status = Status::CooperativeLaunchTooLarge;
+  if (!shape.cooperative || is_primary(stream))
+    status = api.cuLaunchKernelEx(&config, function.handle, &arguments, nullptr);
+  if (status == Status::CooperativeLaunchTooLarge) {
     attributes[0].value[0] = 0;
     Halves& halves = *static_cast<Halves*>(arguments);
     halves = Halves::kBeforeBarrier;
@@ -159,13 +162,16 @@ std::shared_ptr<void> Device::make_graph(std::span<const Call> calls) const {
           }};
 }
 
-bool Device::takes_graphs(void* stream) const {
-  const Driver& api = driver();
-  int is_capturing = 0;
+bool Device::is_primary(void* stream) const {
   void* context = nullptr;
+  return driver().cuStreamGetCtx(stream, &context) == Status::Success && context == state_->context;
+}
+
+bool Device::takes_graphs(void* stream) const {
+  int is_capturing = 0;
   // Its nodes belong to the primary context, and would leave a green context's share of the GPU.
-  return api.cuStreamIsCapturing(stream, &is_capturing) == Status::Success && is_capturing == 0 &&
-         api.cuStreamGetCtx(stream, &context) == Status::Success && context == state_->context;
+  return driver().cuStreamIsCapturing(stream, &is_capturing) == Status::Success && is_capturing == 0 &&
+         is_primary(stream);
 }
 
 }  // namespace spotweld::cuda

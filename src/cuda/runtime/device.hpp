@@ -92,6 +92,8 @@ class Device {
 
  private:
   explicit Device(int ordinal);
+  /// Whether a stream belongs to the primary context.
+  [[nodiscard]] bool is_primary(void* stream) const;
 
   struct State;
   Hardware hardware_;

@@ -24,8 +24,7 @@ _FLOPS_PER_US = 7e8
 _LAUNCH_US = 1.1
 _NOTICEABLE_US = 4
 _CUT_US = 100  # What a cut may cost, with the host's time for two more calls.
-# How far a plan may exceed PyTorch's estimate. Over several layers errors cancel, and the median estimate will do.
-_ONE_LAYER, _SEVERAL_LAYERS = 1.15, 1.5
+_SMALL_US = 100
 
 
 def first_slow_op(stretch: Sequence[Op], builder: Builder, estimate: Sequence[tuple[str, float]]) -> int | None:
@@ -41,13 +40,25 @@ def first_slow_op(stretch: Sequence[Op], builder: Builder, estimate: Sequence[tu
     sharing = Counter(stretch[position].label for position in layers)
     times = {position: ours[stretch[position].label] / sharing[stretch[position].label] for position in layers}
 
-    if total > (_ONE_LAYER if len(layers) < 2 else _SEVERAL_LAYERS) * sum(theirs) + _NOTICEABLE_US:
+    if total > _margin(stretch, layers, builder, sum(theirs)) * sum(theirs) + _NOTICEABLE_US:
         return max(layers, key=lambda position: times[position] - theirs[position], default=0)
     # The others' gain may hide a layer that is far slower than PyTorch is with the ops on both sides of it.
     neighbours = zip([-1, *layers], layers, [*layers[1:], len(stretch)], strict=False)
     return next(
         (i for before, i, after in neighbours if times[i] > 3 * sum(theirs[before + 1 : after]) + _CUT_US), None
     )
+
+
+def _margin(stretch: Sequence[Op], layers: list[int], builder: Builder, theirs: float) -> float:
+    """How far a plan may exceed PyTorch's estimate."""
+    if len(layers) > 1:
+        return 1.5  # Errors cancel, so the median estimate will do.
+    if layers and len(ops.work(stretch)) == 1:
+        layer = stretch[layers[0]]
+        y, (x, w, *bias) = builder.values[layer.writes], [builder.values[register] for register in layer.reads]
+        if not y.leaves and x.dtype == w.dtype == y.dtype and (w.rank < 4 or not bias):
+            return 0.75  # PyTorch too needs only one kernel, so only a clear win counts.
+    return 0.95 if theirs < _SMALL_US else 1.15  # Small layers are the least predictable.
 
 
 def _in_pytorch(op: Op, builder: Builder) -> float:
