@@ -97,9 +97,11 @@ def test_no_flipped_bit_changes_a_result(path):
     for at in range(len(whole)):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
         try:
-            assert_right(spotweld.load(path))
+            plan = spotweld.load(path)
         except spotweld.Error:
             refused += 1
+        else:
+            assert_right(plan)
     assert refused > 0.9 * len(whole)
 
 

@@ -3,13 +3,14 @@
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import spotweld
-from spotweld._fuse.lowering import ops
+from spotweld._fuse.lowering import ops, stretch
 from spotweld.apex.mlp import MLP
 from spotweld.nn import BatchNorm2d
 from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, block, check, randn, step, twins
@@ -151,13 +152,15 @@ def test_a_wrong_device_changes_no_statistic():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.gpu
 def test_an_old_gpu_is_left_to_pytorch_and_named(monkeypatch):
+    """The tensors are on the CPU, and only the check of their device is told otherwise."""
+    device_of = stretch._device
+    monkeypatch.setattr(stretch, "_device", lambda _: device_of(SimpleNamespace(device=torch.device("cuda", 0))))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
     monkeypatch.setattr(ops, "tensor_core_types", ops.tensor_core_types.__wrapped__)  # Without its cache.
-    x = randn(*X).cuda()
+    x = randn(*X)
     for model in (nn.BatchNorm2d(4), BatchNorm2d(4)):
-        fused, plain = twins(model.cuda())
+        fused, plain = twins(model)
         report = spotweld.explain(fused, x)
         assert not report.plans
         assert {item.reason for item in report.unfused} == {"Spotweld needs sm_80 or later, got sm_75"}

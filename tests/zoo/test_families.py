@@ -3,6 +3,7 @@
 import pytest
 import torch
 from families import FAMILIES, NARROW_RESNET, images
+from torch import nn
 
 import spotweld
 from support.comparison import EXACT, step, twins
@@ -27,6 +28,12 @@ def batch_norms(model):
     return {path for path, module in model.named_modules() if "BatchNorm" in type(module).__name__}
 
 
+def ungrouped_layers(model):
+    """Swin's attention takes the weights of its linear layers, and never calls them."""
+    layers = {path: module for path, module in model.named_modules() if isinstance(module, (nn.Conv2d, nn.Linear))}
+    return {path for path, layer in layers.items() if getattr(layer, "groups", 1) == 1 and ".attn." not in path}
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family(name):
     torch.manual_seed(0)
@@ -40,6 +47,9 @@ def test_family(name):
         norms, in_pytorch = batch_norms(plain), {item.module for item in report.unfused}
         in_spotweld = {module for plan in report.plans for module in plan.modules} - in_pytorch
         assert len(norms & in_spotweld) >= 0.95 * len(norms), report
+        calls = [call for plan in report.plans for call in zip(plan.ops, plan.modules, strict=True)]
+        layers = ungrouped_layers(plain)
+        assert layers and not layers - {module for op, module in calls if op in ("conv2d", "linear")}
         if name in WHOLE:
             part, most = WHOLE[name]
             plans = [plan for plan in report.plans if any(module.startswith(part) for module in plan.modules)]

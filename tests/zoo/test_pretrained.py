@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from torchvision.transforms import v2
 
 import spotweld
@@ -18,16 +20,26 @@ def photographs():
     return torch.stack([prepare(getattr(data, name)()) for name in PHOTOGRAPHS])
 
 
+def downloaded(name):
+    """Skips the test if the model is neither in the cache nor within reach."""
+    try:
+        for file in ("config.json", "model.safetensors"):
+            hf_hub_download(name, file)
+    except LocalEntryNotFoundError:
+        pytest.skip(f"{name} cannot be downloaded")
+    return name
+
+
 def from_timm():
     import timm
 
-    return timm.create_model("resnet50.a1_in1k", pretrained=True)
+    return timm.create_model(f"hf-hub:{downloaded('timm/resnet50.a1_in1k')}", pretrained=True)
 
 
 def from_transformers():
     import transformers
 
-    return transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    return transformers.AutoModelForImageClassification.from_pretrained(downloaded("microsoft/resnet-50"))
 
 
 @pytest.mark.parametrize("load", [from_timm, from_transformers])
