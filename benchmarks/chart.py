@@ -109,6 +109,10 @@ def draw(cases: dict[str, Rows], gpu: str) -> Figure:
 
 
 def table(head: list[str], body: list[list[str]]) -> str:
+    """A last column whose cells are all alike becomes a sentence."""
+    if len(body) > 1 and len(head) > 1 and len({cells[-1] for cells in body}) == 1:
+        others = table(head[:-1], [cells[:-1] for cells in body])
+        return f'{others}\n\nIn every row, "{head[-1]}" is {body[0][-1]}.'
     rule = "|" + "---|" * len(head)
     first, *rest = ("| " + " | ".join(cells) + " |" for cells in [head, *body])
     return "\n".join([first, rule, *rest])
