@@ -62,31 +62,29 @@ std::vector<int> autotune(const KernelPlan& plan, const Hardware& hardware, Devi
     externals[id] = blocks.emplace_back(allocate_block(extent_bytes(plan.buffers[id]))).get();
   const std::vector<double> scalars(plan.scalars.size(), 1);
 
-  const int steps = length(select_launches(plan, hardware, {}).launches);
-  std::vector<Selection> variants;
-  variants.reserve(kCandidates);
-  for (int choice = 0; choice < kCandidates; ++choice) {
-    variants.push_back(select_launches(plan, hardware, {.choices = std::vector(steps, choice)}));
-  }
+  std::vector<Selection> variants(kCandidates);
+  for (int position = 0; position < kCandidates; ++position)
+    variants[position] = select_launches(plan, hardware, {.position = position});
   build(variants, hardware, &device);
 
+  const int steps = length(variants[0].launches);
   std::vector<int> choices(steps);
   std::vector<float> best(steps);
-  for (int choice = 0; choice < kCandidates; ++choice) {
-    Selection& selection = variants[choice];
+  for (int position = 0; position < kCandidates; ++position) {
+    Selection& selection = variants[position];
     const Owned saved = allocate_block(selection.plan.saved_bytes);
     const Owned workspace = allocate_block(selection.workspace_bytes());
     const Memory memory{externals, saved.get(), workspace.get(), scalars};
     for (int step = 0; step < steps; ++step) {
-      if (selection.launches[step].candidates <= std::max(choice, 1)) continue;
+      if (selection.launches[step].candidates <= std::max(position, 1)) continue;
       // A tile also decides how many parts the next step has to merge.
       std::vector calls{selection.bind(step, memory)};
       if (step + 1 < steps && selection.launches[step + 1].candidates == 1)
         calls.push_back(selection.bind(step + 1, memory));
       const float time = milliseconds(device, calls);
-      if (choice > 0 && time > kWorthwhile * best[step]) continue;
+      if (position > 0 && time > kWorthwhile * best[step]) continue;
       best[step] = time;
-      choices[step] = choice;
+      choices[step] = selection.launches[step].choice;
     }
   }
   return choices;

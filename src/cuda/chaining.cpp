@@ -1,24 +1,29 @@
 #include "cuda/chaining.hpp"
 
-#include "cuda/skeletons/cooperative.hpp"
-#include "cuda/skeletons/hopper.hpp"
+#include "cuda/skeletons/table.hpp"
 
 namespace spotweld::cuda {
 namespace {
 
-/// Appends a weight gradient to `kernels` if it is between their first store and a narrow tensor.
-bool append(const Context& context, std::vector<Kernel>& kernels, const Kernel& kernel, const Operand& wide,
-            const Operand& narrow) {
-  const Kernel& first = kernels[0];
+/// The kernels as one step, if the skeleton takes them so.
+std::optional<Step> chain(const Context& context, const Skeleton& skeleton, std::vector<Kernel> kernels,
+                          std::span<const Kernel> more) {
+  kernels.insert(kernels.end(), more.begin(), more.end());
+  if (!skeleton.accepts(context, kernels)) return {};
+  return Step{.kernels = std::move(kernels), .chained = true, .skeleton = skeleton.name};
+}
+
+/// Appends a weight gradient to `host` if it is between that step's first store and a narrow tensor.
+bool append(const Context& context, Step& host, const Step& gradient, const Operand& wide, const Operand& narrow) {
+  const Kernel& first = host.kernels[0];
   if (first.stores.empty() || first.stores[0].buffer != wide.access.buffer || wide.access.offset != 0) return false;
   if (channels(first.shape) != channels(wide.shape) || rows(first.shape) != rows(wide.shape)) return false;
   const auto* convolution = std::get_if<Convolution>(&first.core);
   if (convolution == nullptr || context.plan.dtype(convolution->products[0].x) != context.plan.dtype(narrow))
     return false;
-  kernels.push_back(kernel);
-  if (is_hopper_conv(context, kernels)) return true;
-  kernels.pop_back();
-  return false;
+  std::optional<Step> both = chain(context, kHopperConv, host.kernels, gradient.kernels);
+  if (both) host = *std::move(both);
+  return both.has_value();
 }
 
 /// Moves a weight gradient into the step of the convolution that makes its wide operand.
@@ -28,13 +33,12 @@ std::vector<Step> fuse_wgrads(const Context& context, std::vector<Step> old) {
   for (Step& step : old) {
     int at = length(steps);
     const auto* gradient = std::get_if<WeightGradient>(&step.kernels[0].core);
-    if (gradient != nullptr && gradient->window == Window{} && is_hopper_wgrad(context, step.kernels[0])) {
+    if (gradient != nullptr && gradient->window == Window{} && kHopperWgrad.accepts(context, step.kernels)) {
       const auto [older, newer] = std::minmax(gradient->x, gradient->dy, [&](const Operand& a, const Operand& b) {
         return written_at[a.access.buffer] < written_at[b.access.buffer];
       });
       const int host = written_at[newer.access.buffer];
-      if (host > written_at[older.access.buffer] && append(context, steps[host].kernels, step.kernels[0], newer, older))
-        at = host;
+      if (host > written_at[older.access.buffer] && append(context, steps[host], step, newer, older)) at = host;
     }
     for (const Kernel& kernel : step.kernels) {
       for (const BufferId id : writes(kernel)) written_at[id] = at;
@@ -63,10 +67,8 @@ std::vector<Step> chain_layers(const Context& context, std::vector<Step> old) {
     int host = length(steps) - 1;
     if (host > 0 && is_plain(steps[host]) && !feeds(steps[host - 1], steps[host])) --host;
     if (host >= 0 && !is_plain(steps[host]) && !is_plain(step)) {
-      std::vector<Kernel> chain = steps[host].kernels;
-      chain.insert(chain.end(), step.kernels.begin(), step.kernels.end());
-      if (is_hopper_chain(context, chain)) {
-        step.kernels = std::move(chain);
+      if (auto layers = chain(context, kHopperChain, steps[host].kernels, step.kernels)) {
+        step = *std::move(layers);
         steps.erase(steps.begin() + host);
       }
     }
@@ -75,8 +77,8 @@ std::vector<Step> chain_layers(const Context& context, std::vector<Step> old) {
   return steps;
 }
 
-/// Takes a reduction, its finisher and their user out of three neighbouring steps. Empty if there are none.
-std::vector<Kernel> take_passes(const Context& context, std::span<Step, 3> steps) {
+/// Takes a reduction, its finisher and their user out of three neighbouring steps.
+std::optional<Step> take_passes(const Context& context, std::span<Step, 3> steps) {
   for (auto reduce = steps[0].kernels.begin(); reduce != steps[0].kernels.end(); ++reduce) {
     const auto follows = [&](const Kernel& kernel) { return feeds(*reduce, kernel); };
     if (reduce->reductions.empty() || std::ranges::count_if(steps[1].kernels, follows) != 1) continue;
@@ -84,14 +86,19 @@ std::vector<Kernel> take_passes(const Context& context, std::span<Step, 3> steps
     const auto apply =
         std::ranges::find_if(steps[2].kernels, [&](const Kernel& kernel) { return feeds(*finish, kernel); });
     if (apply == steps[2].kernels.end()) continue;
-    std::vector<Kernel> kernels{*reduce, *finish, *apply};
-    if (!is_cooperative(context, kernels)) continue;
+    std::optional<Step> passes = chain(context, kCooperative, {*reduce, *finish}, {&*apply, 1});
+    if (!passes) continue;
     steps[0].kernels.erase(reduce);
     steps[1].kernels.erase(finish);
     steps[2].kernels.erase(apply);
-    return kernels;
+    return passes;
   }
   return {};
+}
+
+/// One element without a core, which any thread can compute on the side.
+bool is_single(const KernelPlan& plan, const Kernel& kernel) {
+  return !kernel.has_core() && elements(kernel.shape) == 1 && kernel.reductions.empty() && !merges_parts(plan, kernel);
 }
 
 /// What else the first two steps hold runs before the passes, or beside them if it is a single element.
@@ -99,20 +106,20 @@ std::vector<Step> join_passes(const Context& context, std::vector<Step> steps) {
   for (int at = 0; at + 2 < length(steps); ++at) {
     const std::span<Step, 3> three(&steps[at], 3);
     if (!std::ranges::all_of(three, is_plain)) continue;
-    std::vector<Kernel> kernels = take_passes(context, three);
-    if (kernels.empty()) continue;
+    std::optional<Step> passes = take_passes(context, three);
+    if (!passes) continue;
     for (Step& step : three.first<2>()) {
       std::erase_if(step.kernels, [&](const Kernel& kernel) {
         const auto waits = [&](const Kernel& other) { return &other != &kernel && feeds(kernel, other); };
-        if (!is_single(context.plan, kernel) || std::ranges::any_of(kernels, waits) ||
+        if (!is_single(context.plan, kernel) || std::ranges::any_of(passes->kernels, waits) ||
             std::ranges::any_of(three[1].kernels, waits))
           return false;
-        kernels.push_back(kernel);
+        passes->kernels.push_back(kernel);
         return true;
       });
     }
     at += 2;
-    steps.insert(steps.begin() + at, Step{std::move(kernels)});
+    steps.insert(steps.begin() + at, *std::move(passes));
   }
   std::erase_if(steps, [](const Step& step) { return step.kernels.empty(); });
   return steps;
@@ -122,9 +129,9 @@ std::vector<Step> join_passes(const Context& context, std::vector<Step> steps) {
 std::optional<Kernel> without_epilogue(Context& context, const Kernel& kernel) {
   const auto* convolution = std::get_if<Convolution>(&kernel.core);
   if (convolution == nullptr || !is_half(context.plan.dtype(convolution->products[0].x))) return {};
-  if (is_hopper_conv(context, {&kernel, 1})) return {};
+  if (skeleton_for(context, {&kernel, 1}).multiplies) return {};
   Kernel bare{.shape = kernel.shape, .core = kernel.core, .program = {.core_results = 1}, .label = kernel.label};
-  if (!is_hopper_conv(context, {&bare, 1})) return {};
+  if (!skeleton_for(context, {&bare, 1}).multiplies) return {};
   bare.stores = {{0, length(context.plan.buffers)}};
   context.plan.buffers.push_back({.shape = kernel.shape, .bytes = elements(kernel.shape) * size_of(DType::Float32)});
   context.layouts.emplace_back();

@@ -120,12 +120,14 @@ std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels(const Exec
 
 std::vector<int> choices_among(const std::vector<std::uint64_t>& digests, const KernelPlan& plan,
                                const Hardware& hardware) {
-  const std::vector<Launch> first = select_launches(plan, hardware, {}).launches;
-  std::vector<int> choices(first.size());
-  for (int choice = std::ranges::max(first, {}, &Launch::candidates).candidates - 1; choice >= 0; --choice) {
-    const Selection selection = select_launches(plan, hardware, {.choices = std::vector(choices.size(), choice)});
-    for (int step = 0; step < length(choices); ++step) {
-      if (contains(digests, digest(selection.launches[step].source, hardware.architecture()))) choices[step] = choice;
+  std::vector<int> choices;
+  for (int position = 0, most = 1; position < most; ++position) {
+    const std::vector<Launch> launches = select_launches(plan, hardware, {.position = position}).launches;
+    choices.resize(launches.size());
+    for (int step = 0; step < length(launches); ++step) {
+      most = std::max(most, launches[step].candidates);
+      if (choices[step] == 0 && contains(digests, digest(launches[step].source, hardware.architecture())))
+        choices[step] = launches[step].choice;
     }
   }
   return choices;

@@ -23,7 +23,7 @@ std::unique_ptr<Executable> make_executable(KernelPlan plan, const Hardware& har
 /// Each step's kernel; none for another engine's executable.
 std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels(const Executable& executable);
 
-/// For each step, the best choice whose kernel has one of these digests, or else 0.
+/// For each step, the choice of its best candidate whose kernel has one of these digests, or else 0.
 std::vector<int> choices_among(const std::vector<std::uint64_t>& digests, const KernelPlan& plan,
                                const Hardware& hardware);
 

@@ -4,6 +4,7 @@
 
 #include <limits>
 
+#include "cuda/skeletons/table.hpp"
 #include "plan/summary.hpp"
 
 namespace spotweld::cuda {
@@ -74,10 +75,8 @@ double microseconds(const KernelPlan& plan, const Step& step, const Launch& laun
   if (launch.shape.cooperative) return 4.8 + static_cast<double>(summarize(plan, step).bytes) / 3e6;
   if (convolution == nullptr && gradient == nullptr) return streaming_time(plan, step);
   const Operand& x = convolution != nullptr ? convolution->products[0].x : gradient->x;
-  if (launch.cycles == 0) {  // A chain, or the portable kernel.
-    const bool is_slow = step.kernels.size() == 1 && is_half(plan.dtype(x));
-    return is_slow ? std::numeric_limits<double>::infinity() : 2 + 1.5 * streaming_time(plan, step);
-  }
+  if (!skeleton_of(step).multiplies && is_half(plan.dtype(x))) return std::numeric_limits<double>::infinity();
+  if (launch.cycles == 0) return 2 + 1.5 * streaming_time(plan, step);  // It has no cost model.
   if (convolution != nullptr) return convolution_time(plan, step.kernels[0], launch, hardware);
   return 1.5 + (channels(x.shape) % kBox != 0 ? 1.35 : 1) * launch.cycles / hardware.cycles_per_microsecond;
 }

@@ -2,11 +2,10 @@
 
 #include "base/check.hpp"
 #include "base/environment.hpp"
+#include "base/fingerprint.hpp"
 #include "base/parse.hpp"
 #include "cuda/chaining.hpp"
 #include "cuda/jit/compile.hpp"
-#include "cuda/skeletons/cooperative.hpp"
-#include "cuda/skeletons/hopper.hpp"
 #include "cuda/skeletons/streaming.hpp"
 
 namespace spotweld::cuda {
@@ -19,7 +18,8 @@ void pack_masks(Context& context) {
     if (!plan.buffers[id].is_borrowed) plan.buffers[id].is_bits = plan.buffers[id].dtype == DType::Bool;
   }
   for_each_kernel(plan, [&](const Kernel& kernel) {
-    const bool can_pack = is_hopper_conv(context, {&kernel, 1}) || streams_channel_bytes(context, kernel);
+    const auto packs_masks = skeleton_for(context, {&kernel, 1}).packs_masks;
+    const bool can_pack = packs_masks != nullptr && packs_masks(context, kernel);
     const auto require = [&](BufferId id, bool in_order) {
       Buffer& buffer = plan.buffers[id];
       buffer.is_bits &= buffer.is_borrowed || (can_pack && in_order && rows(buffer.shape) == rows(kernel.shape) &&
@@ -34,28 +34,46 @@ void pack_masks(Context& context) {
   }
 }
 
-Launch make_launch(Context& context, const Step& step) {
+/// Never below 2^30, so that it differs from the positions that release 0.1.0 stored.
+int identify(const KernelPlan& plan, const Step& step, const Candidate& candidate) {
+  std::string text = fmt::format("{} {}", step.skeleton, candidate.name);
+  for (const BufferId id : touches(step)) {
+    fmt::format_to(std::back_inserter(text), "; {} {}", name(plan.buffers[id].dtype),
+                   fmt::join(plan.buffers[id].shape, " "));
+  }
+  return static_cast<int>(fingerprint(text) >> 34 | 1U << 30);
+}
+
+/// With the candidate that is `choice`, or else with the one at `position`.
+Launch launch_step(Context& context, const Step& step, int choice, int position) {
   if (all_gather_of(step) != nullptr) return {.source = {.name = "spotweld_all_gather"}};
   int64_t bytes = 0;
   for (const BufferId id : touches(step))
     bytes += context.plan.buffers[id].partial ? 0 : context.plan.buffers[id].bytes;
   if (bytes > 8 << 20) context.reversed = !context.reversed;
 
-  if (is_cooperative(context, step.kernels)) return launch_cooperative(context, step);
-  if (is_hopper_chain(context, step.kernels)) return launch_hopper_chain(context, step);
-  if (is_hopper_conv(context, step.kernels)) return launch_hopper_conv(context, step);
-  if (is_hopper_wgrad(context, step.kernels[0])) return launch_hopper_wgrad(context, step.kernels[0]);
-  return launch_streaming(context, step);
+  const Skeleton& skeleton = skeleton_of(step);
+  if (skeleton.candidates == nullptr) return skeleton.launch(context, step, {});
+  std::vector<Candidate> candidates = skeleton.candidates(context, step);
+  std::ranges::stable_sort(candidates, {}, &Candidate::cycles);
+  const auto identity = [&](const Candidate& candidate) { return identify(context.plan, step, candidate); };
+  const auto tuned = choice == 0 ? candidates.end() : std::ranges::find(candidates, choice, identity);
+  const Candidate& chosen = tuned != candidates.end() ? *tuned : candidates[position % length(candidates)];
+  Launch launch = skeleton.launch(context, step, chosen);
+  launch.candidates = length(candidates);
+  launch.choice = identity(chosen);
+  launch.cycles = chosen.cycles;
+  return launch;
 }
 
 bool has_kernel(const Launch& launch) { return !launch.source.text.empty(); }
 
-/// The choice of steps that have not been tuned: SPOTWELD_TILE_RANK, for fitting the cost models and for tests.
-int default_choice() {
+/// For fitting the cost models, and for tests.
+int default_position() {
   const std::string text = environment("SPOTWELD_TILE_RANK").value_or("0");
-  const int choice = parse_integer<int>(text).value_or(-1);
-  check(choice >= 0, R"(cuda: SPOTWELD_TILE_RANK must be a whole number, got "{}")", text);
-  return choice;
+  const int position = parse_integer<int>(text).value_or(-1);
+  check(position >= 0, R"(cuda: SPOTWELD_TILE_RANK must be a whole number, got "{}")", text);
+  return position;
 }
 
 Selection lay_out(const KernelPlan& plan, const Hardware& hardware, const Tuning& tuning, int64_t max_parts) {
@@ -69,11 +87,13 @@ Selection lay_out(const KernelPlan& plan, const Hardware& hardware, const Tuning
   for_each_kernel(selection.plan, [&](Kernel& kernel) { follow_stores(selection.plan, kernel); });
   pack_masks(context);
   chain_kernels(context);
-  for (const Segment& segment : selection.plan.segments) {
-    for (const Step& step : segment.steps) {
+  const int position = tuning.position.value_or(default_position());
+  for (Segment& segment : selection.plan.segments) {
+    for (Step& step : segment.steps) {
+      if (!step.chained) step.skeleton = skeleton_for(context, step.kernels).name;
       const size_t index = selection.launches.size();
-      context.choice = index < tuning.choices.size() ? std::max(0, tuning.choices[index]) : default_choice();
-      selection.launches.push_back(make_launch(context, step));
+      const int choice = index < tuning.choices.size() ? tuning.choices[index] : 0;
+      selection.launches.push_back(launch_step(context, step, choice, position));
     }
   }
   allocate(selection.plan);
@@ -94,7 +114,9 @@ Selection select_launches(const KernelPlan& plan, const Hardware& hardware, cons
 TargetInfo target_info(const Hardware& hardware) {
   TargetInfo info{.operand_alignment = kTmaAlignment, .argument_bytes = kMaxArgumentBytes, .rates = hardware.rates};
   for (int type = 0; type <= static_cast<int>(DType::Float64); ++type) {
-    if (wgmma_takes(hardware, static_cast<DType>(type))) info.tensor_core_types.push_back(static_cast<DType>(type));
+    const auto dtype = static_cast<DType>(type);
+    const auto multiplies = [&](const Skeleton* row) { return row->multiplies && row->multiplies(hardware, dtype); };
+    if (std::ranges::any_of(kSkeletons, multiplies)) info.tensor_core_types.push_back(dtype);
   }
   return info;
 }

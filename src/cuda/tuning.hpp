@@ -1,17 +1,20 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace spotweld::cuda {
 
 struct Tuning {
-  /// For each step, in order over the segments, which of the cost model's candidates to use. A step without one takes
-  /// SPOTWELD_TILE_RANK, or else the first.
+  /// For each step, in order over the segments, the `Launch::choice` to repeat. Each is a hash of a candidate and of
+  /// the work that it did, so one that another planner or other skeletons made finds no match and is ignored.
   std::vector<int> choices;
   std::int64_t workspace_limit = -1;  ///< In bytes; negative means none.
   /// Other streams' kernels, such as collectives, may hold multiprocessors for long. No launch then needs them all.
   bool shares_gpu = false;
+  /// Any other step takes the candidate so far down the cost model's order. By default SPOTWELD_TILE_RANK, or else 0.
+  std::optional<int> position;
 };
 
 }  // namespace spotweld::cuda

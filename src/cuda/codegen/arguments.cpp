@@ -1,17 +1,41 @@
 #include "cuda/codegen/arguments.hpp"
 
+#include <cxxabi.h>
+
+#include "base/check.hpp"
+
 namespace spotweld::cuda {
 
-void Arguments::add_pointer(BufferId buffer, int64_t offset) {
-  pointers_.push_back({reserve(sizeof(void*), alignof(void*)), buffer, offset});
+void Arguments::add(std::string_view type, std::string_view name, const Arguments& fields) {
+  const int position = declare(type, name, fields.size(), fields.alignment_);
+  std::copy_n(reinterpret_cast<const std::byte*>(fields.storage_.data()), fields.end_, data() + position);
+  const auto adopt = [&](auto& own, const auto& holes) {
+    for (const auto& hole : holes) own.emplace_back(hole).position += position;
+  };
+  adopt(pointers_, fields.pointers_);
+  adopt(scalars_, fields.scalars_);
+  adopt(maps_, fields.maps_);
 }
 
-void Arguments::add_scalar(int index, DType real) {
-  scalars_.push_back({reserve(size_of(real), size_of(real)), index, real == DType::Float64});
+void Arguments::add(std::string_view name, const Arguments& fields) {
+  add(fmt::format("struct {{{} }}", fields.declarations(" ")), name, fields);
 }
 
-void Arguments::add_map(const TensorMapLayout& layout, BufferId buffer, int64_t offset) {
-  maps_.push_back({{reserve(sizeof(TensorMap), alignof(TensorMap)), buffer, offset}, layout});
+void Arguments::add_pointer(std::string_view pointee, std::string_view name, BufferId buffer, int64_t offset) {
+  const int position = declare(std::string(pointee) + "*", name, sizeof(void*), alignof(void*));
+  if (buffer >= 0) pointers_.push_back({position, buffer, offset});
+}
+
+void Arguments::add_scalar(std::string_view type, std::string_view name, int index, DType real) {
+  scalars_.push_back({declare(type, name, size_of(real), size_of(real)), index, real == DType::Float64});
+}
+
+void Arguments::add_map(std::string_view name, const TensorMapLayout& layout, BufferId buffer, int64_t offset) {
+  maps_.push_back({{declare("TensorMap", name, sizeof(TensorMap), alignof(TensorMap)), buffer, offset}, layout});
+}
+
+std::string Arguments::definition(std::string_view name, std::string_view before, std::string_view after) const {
+  return fmt::format("struct {} {{{}{}\n{}}};\n", name, before, declarations("\n  "), after);
 }
 
 void* Arguments::bind(const KernelPlan& plan, const Memory& memory) {
@@ -33,10 +57,31 @@ void* Arguments::bind(const KernelPlan& plan, const Memory& memory) {
   return data();
 }
 
-int Arguments::reserve(int size, int alignment) {
-  size_ = static_cast<int>(round_up(size_, alignment)) + size;
-  storage_.resize(ceil_div(size_, sizeof(TensorMap)));
-  return size_ - size;
+std::string Arguments::unqualified_name(const std::type_info& type) {
+  const std::unique_ptr<char, void (*)(void*)> text(abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr), free);
+  const std::string name = text.get();
+  return name.substr(name.rfind(':') + 1);
+}
+
+int Arguments::declare(std::string_view type, std::string_view name, int size, int alignment) {
+  // A field that repeats in any other way does not compile.
+  const bool appends =
+      name.ends_with("[]") && !fields_.empty() && fields_.back().name == name && fields_.back().type == type;
+  if (!appends) fields_.push_back({std::string(type), std::string(name)});
+  ++fields_.back().count;
+  alignment_ = std::max(alignment_, alignment);
+  end_ = static_cast<int>(round_up(end_, alignment)) + size;
+  storage_.resize(ceil_div(end_, sizeof(TensorMap)));
+  return end_ - size;
+}
+
+std::string Arguments::declarations(std::string_view before_each) const {
+  std::string text;
+  for (const auto& [type, name, count] : fields_) {
+    text.append(before_each).append(type).append(" ").append(name).append(";");
+    if (name.ends_with("[]")) text.insert(text.size() - 2, std::to_string(count));
+  }
+  return text;
 }
 
 }  // namespace spotweld::cuda

@@ -71,23 +71,31 @@ std::string_view type_name(DType dtype) {
 
 std::string to_source(const StaticWindow& window) {
   const auto taps = [](const Taps& t) {
-    return fmt::format("{{{}, {}, {}, {}, {}}}", t.size, t.stride, t.dilation, t.offset, t.divisor);
+    return fmt::format("{{.size = {}, .stride = {}, .dilation = {}, .offset = {}, .divisor = {}}}", t.size, t.stride,
+                       t.dilation, t.offset, t.divisor);
   };
-  return fmt::format("StaticWindow{{{}, {}, {}, {}}}", taps(window.h), taps(window.w), window.transposed,
-                     window.is_matrix);
+  return fmt::format("StaticWindow{{.h = {}, .w = {}, .transposed = {}, .is_matrix = {}}}", taps(window.h),
+                     taps(window.w), window.transposed, window.is_matrix);
 }
 
-Source make_source(const std::string& name, std::string_view header, std::string_view definitions,
-                   std::string_view launch_bounds, std::string_view body) {
-  return {"spotweld_" + name, fmt::format(R"(#include "{}"
+Launch make_launch(const LaunchShape& shape, Arguments arguments, const Instance& instance) {
+  const auto& [name, header, definitions, type, body, blocks] = instance;
+  const std::string kernel =
+      type.empty()
+          ? ""
+          : fmt::format("using Kernel = {};\nstatic_assert(sizeof(Kernel::Shared) <= {});\n", type, shape.shared_bytes);
+  std::string text = fmt::format(R"(#include "{}"
 using namespace spotweld::cuda;
 
+{}{}static_assert(sizeof(Arguments) == {});
 {}
-extern "C" __global__ __launch_bounds__({}) void spotweld_{}(const __grid_constant__ Arguments args) {{
+extern "C" __global__ __launch_bounds__({}, {}) void spotweld_{}(const __grid_constant__ Arguments args) {{
   {};
 }}
 )",
-                                          header, definitions, launch_bounds, name, body)};
+                                 header, definitions, arguments.definition("Arguments"), arguments.size(), kernel,
+                                 shape.threads, blocks, name, body);
+  return {{"spotweld_" + name, std::move(text)}, shape, std::move(arguments)};
 }
 
 }  // namespace spotweld::cuda

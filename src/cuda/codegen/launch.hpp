@@ -6,7 +6,7 @@
 
 #include "cuda/codegen/arguments.hpp"
 #include "cuda/jit/source.hpp"
-#include "cuda/kernels/geometry.cuh"
+#include "cuda/kernels/tiling.cuh"
 
 namespace spotweld::cuda {
 
@@ -14,8 +14,9 @@ struct Launch {
   Source source;
   LaunchShape shape;
   Arguments arguments;
-  int candidates = 1;  ///< How many tiles the cost model ranked.
-  double cycles = 0;   ///< Its estimate for the chosen one, if it has one.
+  int candidates = 1;  ///< How many the cost model ranked.
+  int choice = 0;      ///< Identifies the chosen one, for `Tuning`.
+  double cycles = 0;   ///< The cost model's estimate, if it has one.
 };
 
 /// How the engine lays a partial buffer out.
@@ -30,7 +31,6 @@ struct Context {
   std::vector<PartLayout> layouts;
   /// Kernels walk their rows in alternating directions, so that each starts on what the last left in the L2 cache.
   bool reversed = false;
-  int choice = 0;         ///< Which of the cost model's candidates the current step takes.
   int64_t max_parts = 1;  ///< Of any partial buffer. Fewer need less workspace.
   bool shares_gpu = false;
 
@@ -38,15 +38,6 @@ struct Context {
   void set_parts(BufferId buffer, int64_t parts, Route merge);
   void set_parts(const Kernel& kernel, int64_t parts);
 };
-
-template <class Tile>
-Tile choose_tile(std::vector<Tile> tiles, const Context& context, Launch& launch) {
-  std::ranges::stable_sort(tiles, {}, &Tile::cycles);
-  launch.candidates = length(tiles);
-  const Tile& chosen = tiles[context.choice % length(tiles)];
-  launch.cycles = chosen.cycles;
-  return chosen;
-}
 
 /// The store that writes a buffer, or -1.
 int store_of(const Kernel& kernel, BufferId buffer);
@@ -63,8 +54,17 @@ StaticWindow static_window(const Term& term);
 std::string_view type_name(DType dtype);
 std::string to_source(const StaticWindow& window);
 
-/// The source of a kernel whose parameter is `args`.
-Source make_source(const std::string& name, std::string_view header, std::string_view definitions,
-                   std::string_view launch_bounds, std::string_view body);
+/// A skeleton as one launch uses it.
+struct Instance {
+  std::string name;
+  std::string_view header;
+  std::string definitions;  ///< What the arguments' types need.
+  std::string type;         ///< Becomes `Kernel`, whose `Shared` must fit the launch's shared memory. It may be empty.
+  std::string body = "Kernel(args).run()";
+  int blocks_per_multiprocessor = 1;
+};
+
+/// Writes the kernel's source, in which `args` is of the type `Arguments`.
+Launch make_launch(const LaunchShape& shape, Arguments arguments, const Instance& instance);
 
 }  // namespace spotweld::cuda

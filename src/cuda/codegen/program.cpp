@@ -139,27 +139,18 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
     if (kernel.direct) finals.push_back(type_name(plan_.buffers[buffer].dtype));
   }
 
-  // pack() writes the fields in this order.
-  std::string fields = "  int rows, columns;\n";
-  const auto add_field = [&](std::string_view type, std::string_view name, size_t count) {
-    fields += count > 0 ? fmt::format("  {} {}[{}];\n", type, name, count) : "";
-  };
-  add_field("const void*", "loads", program.loads.size());
-  add_field("void*", "stores", stores.size());
-  add_field("void*", "partials", reductions.size());
-  add_field("i64", "numbers", numbers_.size());
-  add_field("Real", "constants", program.scalars.size() + program.constants.size());
-  add_field("Divisor", "divisors", divisors_.size());
-
-  body_ =
-      fmt::format(R"(  using Real = {};
+  add_fields();
+  types_ = fmt::format(R"(
+  using Real = {};
   using Loads = List<{}>;
   using Stores = List<{}>;
   using Reductions = List<{}>;
   using Finals = List<{}>;
   static constexpr int kCoreResults = {};
-
-{}
+)",
+                       type_name(kernel.real), fmt::join(loads, ", "), fmt::join(stores, ", "),
+                       fmt::join(reductions, ", "), fmt::join(finals, ", "), program.core_results);
+  functions_ = fmt::format(R"(
   template <int I>
   __forceinline__ Location locate(int row, int column) const {{
 {}  }}
@@ -167,44 +158,26 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
   __forceinline__ void run(const Real* in, Real* out) const {{
 {}  }}
 )",
-                  type_name(kernel.real), fmt::join(loads, ", "), fmt::join(stores, ", "), fmt::join(reductions, ", "),
-                  fmt::join(finals, ", "), program.core_results, fields, locations, run());
+                           locations, run());
 }
 
-std::string ProgramCode::definition(std::string_view name) const {
-  return fmt::format("struct alignas(8) {} {{\n{}}};\n", name, body_);
-}
-
-void ProgramCode::pack(Arguments& arguments) const {
-  arguments.align(8);
-  arguments.add(to_index(matrix_.rows()));
-  arguments.add(to_index(matrix_.columns()));
+void ProgramCode::add_fields() {
+  fields_.add("rows", to_index(matrix_.rows()));
+  fields_.add("columns", to_index(matrix_.columns()));
   for (const Access& load : kernel_.program.loads) {
     const Buffer& buffer = plan_.buffers[load.buffer];
-    arguments.add_pointer(load.buffer, buffer.partial ? 0 : load.offset * size_of(buffer.dtype));
+    fields_.add_pointer("const void", "loads[]", load.buffer, buffer.partial ? 0 : load.offset * size_of(buffer.dtype));
   }
-  for (const Store& store : kernel_.stores) {
-    if (store.buffer >= 0) {
-      arguments.add_pointer(store.buffer);
-    } else {
-      arguments.add(int64_t{0});
-    }
-  }
-  for (const Reduction& reduction : kernel_.reductions) arguments.add_pointer(reduction.buffer);
-  for (const int64_t number : numbers_) arguments.add(number);
-  for (const int scalar : kernel_.program.scalars) arguments.add_scalar(scalar, kernel_.real);
+  for (const Store& store : kernel_.stores) fields_.add_pointer("void", "stores[]", store.buffer);
+  for (const Reduction& reduction : kernel_.reductions) fields_.add_pointer("void", "partials[]", reduction.buffer);
+  for (const int64_t number : numbers_) fields_.add("i64", "numbers[]", number);
+  for (const int scalar : kernel_.program.scalars) fields_.add_scalar("Real", "constants[]", scalar, kernel_.real);
   for (const double constant : kernel_.program.constants) {
-    if (kernel_.real == DType::Float64) {
-      arguments.add(constant);
-    } else {
-      arguments.add(static_cast<float>(constant));
-    }
+    kernel_.real == DType::Float64 ? fields_.add("Real", "constants[]", constant)
+                                   : fields_.add("Real", "constants[]", static_cast<float>(constant));
   }
-  std::vector<Divisor> divisors(divisors_.size());
-  for (const auto& [axes, position] : divisors_)
-    divisors[position] = make_divisor(product(matrix_.shape, axes.first, axes.second));
-  for (const Divisor& divisor : divisors) arguments.add(divisor);
-  arguments.align(8);
+  for (const auto& [begin, end] : divisors_)
+    fields_.add("divisors[]", make_divisor(product(matrix_.shape, begin, end)));
 }
 
 std::string ProgramCode::locate(const Access& access) {
@@ -303,7 +276,9 @@ std::string ProgramCode::number(int64_t value) {
 }
 
 std::string ProgramCode::divisor(int begin, int end) {
-  return fmt::format("divisors[{}]", divisors_.try_emplace({begin, end}, length(divisors_)).first->second);
+  const AxisRange axes{begin, end};
+  if (!contains(divisors_, axes)) divisors_.push_back(axes);
+  return fmt::format("divisors[{}]", std::ranges::find(divisors_, axes) - divisors_.begin());
 }
 
 }  // namespace spotweld::cuda

@@ -2,8 +2,6 @@
 // that a new image size rarely compiles.
 #pragma once
 
-#include <map>
-
 #include "cuda/codegen/launch.hpp"
 
 namespace spotweld::cuda {
@@ -38,10 +36,13 @@ class ProgramCode {
   ProgramCode(const Context& context, const Kernel& kernel, Matrix matrix, const Routes& routes);
 
   /// Equal programs give equal text.
-  [[nodiscard]] std::string definition(std::string_view name) const;
-  void pack(Arguments& arguments) const;
+  [[nodiscard]] std::string definition(std::string_view name) const {
+    return fields_.definition(name, types_, functions_);
+  }
+  [[nodiscard]] const Arguments& fields() const { return fields_; }
 
  private:
+  void add_fields();
   std::string locate(const Access& access);
   [[nodiscard]] std::string run() const;
   std::string number(int64_t value);
@@ -51,8 +52,10 @@ class ProgramCode {
   const Kernel& kernel_;
   Matrix matrix_;
   std::vector<int64_t> numbers_;
-  std::map<std::pair<int, int>, int> divisors_;  ///< From a range of axes to its position.
-  std::string body_;
+  std::vector<AxisRange> divisors_;
+  Arguments fields_;
+  std::string types_;
+  std::string functions_;
 };
 
 }  // namespace spotweld::cuda

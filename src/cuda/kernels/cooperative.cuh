@@ -38,13 +38,17 @@ void run_single(const Program& program) {
 
 /// `kSources` has a number for each of Apply's loads. For one that is handed over, it is a store of Finish. For any
 /// other it is the load of Reduce, or its store counted on from the loads, that has the same values; or -1.
-template <class Reduce, class Finish, class Apply, int kAcross, int kUnroll, int... kSources>
+template <class Arguments, CooperativeTile kTile, int... kSources>
 class Cooperative {
+  using Reduce = decltype(Arguments::reduce);
+  using Finish = decltype(Arguments::finish);
+  using Apply = decltype(Arguments::apply);
+
   static constexpr int kWidth = kVectorWidth;
-  static constexpr int kColumns = kAcross * kWidth;
+  static constexpr int kColumns = kTile.threads_across * kWidth;
   static constexpr int kWarps = kCooperativeThreads / 32;
-  static constexpr int kWarpRows = 32 / kAcross;  // Of one load.
-  static constexpr int kChunkRows = kWarps * kUnroll * kWarpRows;
+  static constexpr int kWarpRows = 32 / kTile.threads_across;  // Of one load.
+  static constexpr int kChunkRows = kWarps * kTile.rows * kWarpRows;
   /// The threads that share a column between the passes.
   static constexpr int kLanes = kCooperativeThreads / kColumns < kWarps ? kCooperativeThreads / kColumns : kWarps;
 
@@ -61,7 +65,7 @@ class Cooperative {
       return 0;
     } else {
       constexpr int kEach = kIsKept<kEnd - 1> ? sizeof(typename Load<kEnd - 1>::Type) : 0;
-      return kept_bytes<kEnd - 1>() + kEach * kWidth * kCooperativeThreads * kUnroll;
+      return kept_bytes<kEnd - 1>() + kEach * kWidth * kCooperativeThreads * kTile.rows;
     }
   }
   static constexpr u64 kept_loads() {
@@ -72,15 +76,6 @@ class Cooperative {
   }
 
  public:
-  struct Arguments {
-    Halves halves;
-    CooperativeTiling tiling;
-    Sweep merging;
-    Reduce reduce;
-    Finish finish;
-    Apply apply;
-  };
-
   /// The kept turns follow it.
   struct alignas(16) Shared {
     float handed[Finish::Stores::kSize][kColumns];
@@ -128,12 +123,12 @@ class Cooperative {
  private:
   /// Rows past the end are clamped, so that loads need no branches and are all in flight together.
   struct Rows {
-    int index[kUnroll];
-    bool valid[kUnroll];
+    int index[kTile.rows];
+    bool valid[kTile.rows];
   };
 
-  static int first_of_warp() { return threadIdx.x / 32 * kUnroll * kWarpRows; }
-  static int strip_column() { return threadIdx.x % kAcross * kWidth; }
+  static int first_of_warp() { return threadIdx.x / 32 * kTile.rows * kWarpRows; }
+  static int strip_column() { return threadIdx.x % kTile.threads_across * kWidth; }
   [[nodiscard]] int merged_column() const { return first_column_ + threadIdx.x / kLanes % kColumns; }
   [[nodiscard]] bool leads_column() const {
     return threadIdx.x % kLanes == 0 && threadIdx.x < kColumns * kLanes && merged_column() < args_.apply.columns;
@@ -146,8 +141,8 @@ class Cooperative {
     const int last = args_.apply.rows - 1;
     Rows rows;
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      const int own = first_of_warp() + u * kWarpRows + threadIdx.x % 32 / kAcross;
+    for (int u = 0; u < kTile.rows; ++u) {
+      const int own = first_of_warp() + u * kWarpRows + threadIdx.x % 32 / kTile.threads_across;
       const int row = min(first + own, last);
       rows.index[u] = tiling.reversed ? last - row : row;
       rows.valid[u] = own < share && first + own <= last && column_ == first_column_ + strip_column();
@@ -167,10 +162,10 @@ class Cooperative {
 #pragma unroll 1
     for (int turn = 0; turn < turns_; ++turn) {
       const Rows rows = rows_of(turn);
-      float in[kUnroll][kWidth][kInputs<Reduce>];
-      float out[kUnroll][kWidth][kOutputs<Reduce>];
+      float in[kTile.rows][kWidth][kInputs<Reduce>];
+      float out[kTile.rows][kWidth][kOutputs<Reduce>];
 #pragma unroll
-      for (int u = 0; u < kUnroll; ++u) reader.read(rows.index[u], in[u]);
+      for (int u = 0; u < kTile.rows; ++u) reader.read(rows.index[u], in[u]);
       run_rows(args_.reduce, in, out, rows.index, rows.valid, column_);
       reduce_rows(results, out, rows.valid);
       if (turn < args_.tiling.kept_turns) unrolled<Apply::Loads::kSize>([&]<int I>() { keep<I>(turn, in, out); });
@@ -182,7 +177,7 @@ class Cooperative {
     if constexpr (kIsKept<I>) {
       constexpr int kStore = source(I) - Reduce::Loads::kSize;
 #pragma unroll
-      for (int u = 0; u < kUnroll; ++u) {
+      for (int u = 0; u < kTile.rows; ++u) {
         float values[kWidth];
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) values[i] = kStore < 0 ? in[u][i][source(I)] : out[u][i][kStore];
@@ -200,10 +195,11 @@ class Cooperative {
     for (int i = 0; i < kWidth; ++i) {
       Reduction mine = running[i].result();
 #pragma unroll
-      for (int distance = kAcross; distance < 32; distance *= 2) merge_with_lane(mine, distance);
+      for (int distance = kTile.threads_across; distance < 32; distance *= 2) merge_with_lane(mine, distance);
 #pragma unroll
       for (int f = 0; f < Reduction::kFields; ++f) {
-        if (threadIdx.x % 32 < kAcross) shared_.by_warp[threadIdx.x / 32][f][strip_column() + i] = mine.fields[f];
+        if (threadIdx.x % 32 < kTile.threads_across)
+          shared_.by_warp[threadIdx.x / 32][f][strip_column() + i] = mine.fields[f];
       }
     }
     __syncthreads();
@@ -239,10 +235,10 @@ class Cooperative {
   template <bool kIsOnChip>
   __forceinline__ void apply(const Reader<Apply, kWidth>& reader, int turn) const {
     const Rows rows = rows_of(turn);
-    float in[kUnroll][kWidth][kInputs<Apply>];
-    float out[kUnroll][kWidth][kOutputs<Apply>];
+    float in[kTile.rows][kWidth][kInputs<Apply>];
+    float out[kTile.rows][kWidth][kOutputs<Apply>];
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
+    for (int u = 0; u < kTile.rows; ++u) {
       reader.template read<kIsOnChip ? kept_loads() : 0>(rows.index[u], in[u]);
       unrolled<Apply::Loads::kSize>([&]<int I>() {
         if constexpr (kIsOnChip && kIsKept<I>) {

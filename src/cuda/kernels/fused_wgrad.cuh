@@ -7,14 +7,8 @@
 namespace spotweld::cuda {
 
 /// The narrow operands are `kBoxes` boxes of 64 channels in all. Both warpgroups read the same pixels of them.
-template <class T, int kBoxes, int kStages>
+template <class T, class Arguments, int kBoxes, int kStages>
 struct FusedWgrad {
-  struct Arguments {
-    TensorMap maps[kBoxes];
-    NarrowBox boxes[kBoxes];
-    float* parts[kBoxes];
-  };
-
   static constexpr int kTiles = kStages * kBoxes;
 
   const Arguments& args;
@@ -55,11 +49,8 @@ struct FusedWgrad {
   }
 };
 
-template <class T, int kStages>
-struct FusedWgrad<T, 0, kStages> {
-  struct Arguments {
-    TensorMap unused;
-  };
+template <class T, class Arguments, int kStages>
+struct FusedWgrad<T, Arguments, 0, kStages> {
   struct Sums {
     void clear() {}
   };

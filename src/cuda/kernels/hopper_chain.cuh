@@ -8,42 +8,30 @@
 
 namespace spotweld::cuda {
 
-struct LayerShape {
-  int chunks;  // The input's channels, in 64s.
-  int boxes;   // The output's.
-  bool transposed;
-  int feeds;      // The store that the next layer reads, or -1.
-  bool sends_it;  // Whether anything else does, so that it must go to memory too.
-};
-
-template <class P, LayerShape kShapeOfLayer>
-struct Layer {
-  using Program = P;
+template <class Arguments, LayerShape kShapeOfLayer>
+struct Layer : Arguments {
   static constexpr LayerShape kShape = kShapeOfLayer;
   static constexpr int kWeightTiles = kShape.chunks * kShape.boxes;
-
-  TensorMap w;
-  typename Slots<Program, 1>::Arguments epilogue;
 };
 
 /// A warpgroup's tiles. A layer overwrites the outputs of the one before.
-template <int kChunks, int kStores, int kMasks>
+template <ChainTile kTile>
 struct ChainTiles {
-  SwizzledTile<kBox> x[kChunks];
-  SwizzledTile<kBox> outputs[kStores][kChainBoxes];
-  u16 masks[at_least_one(kMasks)][kChainBoxes][kBox][4];
+  SwizzledTile<kBox> x[kTile.chunks];
+  SwizzledTile<kBox> outputs[kTile.stores][kChainBoxes];
+  u16 masks[at_least_one(kTile.masks)][kChainBoxes][kBox][4];
 };
 
 /// One box of those, as the slot of an `Epilogue`.
-template <class P, class Tiles>
+template <class Arguments, class Tiles>
 struct ChainSlot {
-  using Program = P;
+  using Program = decltype(Arguments::program);
   using In = Slotted<typename Program::Loads>;
   using Out = Slotted<typename Program::Stores>;
   static constexpr bool kAreUsed = false;  // Nobody moves it, so there is nothing to wait for.
   static_assert(In::kTiles + In::kMasks + Program::Reductions::kSize == 0);
 
-  const typename Slots<Program, 1>::Arguments& args;
+  const Arguments& args;
   Tiles& tiles;
   int channel;
 
@@ -57,14 +45,16 @@ struct ChainSlot {
   }
 };
 
-template <class T, int kWarpgroups, class Tiles, class... Layers>
+template <class T, ChainTile kTile, class... Layers>
 class HopperChain {
+  using Tiles = ChainTiles<kTile>;
+
  public:
   struct Shared {
     SwizzledTile<kBox> weights[(Layers::kWeightTiles + ...)];
-    Tiles tiles[kWarpgroups];
+    Tiles tiles[kTile.warpgroups];
     Barrier weights_landed;
-    Barrier x_landed[kWarpgroups];
+    Barrier x_landed[kTile.warpgroups];
   };
 
   HopperChain(const TensorMap& x, int rows, int reversed)
@@ -90,7 +80,7 @@ class HopperChain {
 
     u32 parity = 0;
 #pragma unroll 1
-    for (int turn = first_turn; turn < turns(); turn += kWarpgroups * gridDim.x, parity ^= 1) {
+    for (int turn = first_turn; turn < turns(); turn += kTile.warpgroups * gridDim.x, parity ^= 1) {
       shared_.x_landed[warpgroup_].wait(parity);
       const SwizzledTile<kBox>* weights = shared_.weights;
       const SwizzledTile<kBox>* input = tiles().x;
@@ -131,7 +121,7 @@ class HopperChain {
   template <class Layer>
   __forceinline__ const SwizzledTile<kBox>* run_layer(const Layer& layer, const SwizzledTile<kBox>* weights,
                                                       const SwizzledTile<kBox>* input, int turn) const {
-    using Slot = ChainSlot<typename Layer::Program, Tiles>;
+    using Slot = ChainSlot<decltype(layer.epilogue), Tiles>;
     constexpr LayerShape kShape = Layer::kShape;
     Accumulator<T, kBox> sums[kShape.boxes];
 #pragma unroll
@@ -149,7 +139,7 @@ class HopperChain {
     for (auto& box : sums) box.await_all();
     if (leads()) await_stores_read<0>();
     sync_warpgroup();
-    if (weights == shared_.weights) load_x(turn + kWarpgroups * gridDim.x);
+    if (weights == shared_.weights) load_x(turn + kTile.warpgroups * gridDim.x);
 
     const ChunkRows chunk = ChunkRows::dense(first_row(turn), rows_);
     unrolled<kShape.boxes>([&]<int B>() { epilogues[B].compute(sums[B].d, chunk); });

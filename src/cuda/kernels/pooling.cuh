@@ -9,13 +9,10 @@ namespace spotweld::cuda {
 constexpr int unroll_factor(int taps) { return taps <= 9 ? taps : 1; }
 
 /// Results: the sum; or the maximum and its tap. `Prologue` computes each element of the input.
-template <StaticWindow kWindow, bool kMaximum, class Prologue>
-struct Pooling {
+template <class Arguments, StaticWindow kWindow, bool kMaximum>
+struct Pooling : Arguments {
+  using Prologue = decltype(Arguments::prologue);
   using Real = typename Prologue::Real;
-
-  PixelGrid output;
-  Extent input;
-  Prologue prologue;
 
   template <int kWidth>
   struct Thread {
@@ -62,20 +59,15 @@ struct Pooling {
   };
 };
 
-/// Gathers from the windows that hold the pixel, so that nothing is added in memory. `Tap` is void for sum pooling.
+/// Gathers from the windows that hold the pixel, so that nothing is added in memory. A sum has no `argmax`.
 /// With `kByPatch`, a thread has a patch of stride x stride pixels: they share their windows, and their taps are
 /// constants.
-template <StaticWindow kWindow, bool kByPatch, class T, class Tap>
-struct PoolingGradient {
+template <class Arguments, StaticWindow kWindow, bool kByPatch>
+struct PoolingGradient : Arguments {
+  using Arguments::input, Arguments::patches;
+  static constexpr bool kMaximum = requires { &Arguments::argmax; };
   static constexpr int kPatchHeight = kByPatch ? kWindow.h.stride : 1;
   static constexpr int kPatchWidth = kByPatch ? kWindow.w.stride : 1;
-
-  PixelGrid patches;
-  Extent input;
-  Extent output;
-  int channels;
-  const T* dy;
-  const Tap* argmax;
 
   /// Of a patch's u-th pixel; -1 past the image's edge.
   [[nodiscard]] int patch_row(int patch, int u) const {
@@ -128,9 +120,9 @@ struct PoolingGradient {
         Real dy[kWidth];
         load_vector(core.dy + offset, dy);
         int chosen[kWidth] = {};
-        if constexpr (!kSame<Tap, void>) load_vector(core.argmax + offset, chosen);
+        if constexpr (kMaximum) load_vector(core.argmax + offset, chosen);
         const bool holds = exists && h.tap >= 0 && w.tap >= 0;
-        const int tap = kSame<Tap, void> ? 0 : h.tap * kWindow.w.size + w.tap;
+        const int tap = kMaximum ? h.tap * kWindow.w.size + w.tap : 0;
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
           if (holds & (chosen[i] == tap)) in[i][0] += dy[i];

@@ -113,20 +113,9 @@ template <class T, class Real>
 using SumOf = typename List<Real, int>::template At<kSame<T, i8>>;
 
 /// Each batch's rows start on a new tile.
-template <class X, class W, bool kIsGrouped, StaticWindow... kWindows>
-struct PortableConv {
-  struct Product {
-    Image image;
-    const X* x;
-    const W* w;
-    Divisor depth;  // The input's channels, of one group.
-  };
-
-  PixelGrid output;
-  Divisor tiles;  // Of one batch.
-  int rows;
-  Divisor channels;  // Of one group.
-  Product products[sizeof...(kWindows)];
+template <class X, class Arguments, bool kIsGrouped, StaticWindow... kWindows>
+struct PortableConv : Arguments {
+  using Arguments::rows, Arguments::tiles;
 
   /// A patch is a warp's rows of a tile.
   [[nodiscard]] int patch_row(int patch, int u) const {
@@ -141,7 +130,7 @@ struct PortableConv {
 
     template <class Real, int kCount>
     void compute(const Cursor<kPortableRows>& cursor, Real (&in)[kPortableRows][1][kCount]) const {
-      const Product* product = core.products;
+      const auto* product = core.products;
       if constexpr (kIsGrouped) {
         sum_group<kWindows..., SumOf<X, Real>>(*product, cursor, in);
       } else {
@@ -153,7 +142,7 @@ struct PortableConv {
 
     /// Of one batch's or group's filter.
     template <StaticWindow kWindow, class Sum>
-    Sum weight(const Product& product, int filter, int out, int tap, int in) const {
+    Sum weight(const auto& product, int filter, int out, int tap, int in) const {
       constexpr int kTaps = kWindow.h.size * kWindow.w.size;
       const int outs = core.channels.value;
       const int ins = product.depth.value;
@@ -162,7 +151,7 @@ struct PortableConv {
     }
 
     template <StaticWindow kWindow, class Sum>
-    void add(TileProduct<Sum>& tile, const Product& product, const Cursor<kPortableRows>& cursor) const {
+    void add(TileProduct<Sum>& tile, const auto& product, const Cursor<kPortableRows>& cursor) const {
       constexpr int kTaps = kWindow.h.size * kWindow.w.size;
       const QuotientAndRest place = core.tiles.divide(cursor.first_row / 8);
       const auto split = [&](int k) { return kTaps == 1 ? QuotientAndRest{0, k} : product.depth.divide(k); };
@@ -180,7 +169,7 @@ struct PortableConv {
     }
 
     template <StaticWindow kWindow, class Sum, class Inputs>
-    void sum_group(const Product& product, const Cursor<kPortableRows>& cursor, Inputs& in) const {
+    void sum_group(const auto& product, const Cursor<kPortableRows>& cursor, Inputs& in) const {
       const auto [group, out] = core.channels.divide(column);
       Sum sums[kPortableRows] = {};
 #pragma unroll 1
@@ -205,18 +194,8 @@ struct PortableConv {
 };
 
 /// Its rows are the filters, its columns the taps' channels, and each of the sweep's slices sums one range of pixels.
-template <class T, bool kIsGrouped, StaticWindow kWindow>
-struct PortableWgrad {
-  Image image;
-  const T* x;
-  const T* dy;
-  Divisor channels;  // Of one group of the convolution.
-  Divisor group_filters;
-  PixelGrid output;
-  int pixels;
-  int pixels_per_slice;
-  int filters;
-
+template <class T, class Arguments, bool kIsGrouped, StaticWindow kWindow>
+struct PortableWgrad : Arguments {
   template <int kWidth>
   struct Thread {
     Thread(const PortableWgrad& core, const Sweep&, int /*column*/) : core(core) {}

@@ -49,10 +49,10 @@ struct Slotted<List<Ports...>> {
   static constexpr int kMaps = kMapIndex<sizeof...(Ports)>;
 };
 
-/// One warpgroup's slots.
-template <class P, int kCount>
+/// One warpgroup's slots. `epilogue_arguments` declares their arguments.
+template <class Arguments, int kCount>
 struct Slots {
-  using Program = P;
+  using Program = decltype(Arguments::program);
   using In = Slotted<typename Program::Loads>;
   using Out = Slotted<typename Program::Stores>;
   using Mask = u16[kBox][4];
@@ -61,12 +61,6 @@ struct Slots {
   static constexpr int kMasksEach = In::kMasks > Out::kMasks ? In::kMasks : Out::kMasks;
   static constexpr int kTiles = kSlots * kTilesEach;
   static constexpr bool kAreUsed = kTilesEach + kMasksEach > 0;
-
-  struct Arguments {
-    TensorMap loads[at_least_one(In::kMaps)];
-    TensorMap stores[at_least_one(Out::kMaps)];
-    Program program;
-  };
 
   /// The tiles lie apart, since they need more alignment.
   struct alignas(16) Shared {

@@ -25,19 +25,18 @@ struct NoCore {
     template <class Cursor, class Inputs>
     void compute(const Cursor&, Inputs&) const {}
   };
-
-  i64 unused;
 };
 
-template <class Core, class Program, int kWidth, int kUnroll>
-struct Job {
+template <class Arguments, StreamingTile kTile>
+struct Job : Arguments {
+  using Arguments::core, Arguments::program, Arguments::sweep;
+  using Core = decltype(Arguments::core);
+  using Program = decltype(Arguments::program);
   using Real = typename Program::Real;
+  static constexpr int kWidth = kTile.columns;
+  static constexpr int kUnroll = kTile.rows;
   static constexpr int kReductions = Program::Reductions::kSize;
   static constexpr bool kByPatch = requires(const Core& core) { core.patch_row(0, 0); };
-
-  Sweep sweep;
-  Core core;
-  Program program;
 
   __forceinline__ void run() const {
     const auto [line, column_block] = sweep.column_blocks.divide(blockIdx.x - (sweep.end_block - sweep.blocks));

@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/kernels/geometry.cuh"
+#include "cuda/kernels/tiling.cuh"
 #include "cuda/runtime/driver.hpp"
 
 namespace spotweld::cuda {

@@ -1,4 +1,5 @@
-#include "cuda/skeletons/cooperative.hpp"
+// The kernels are a reduction over the rows, the one that finishes it, one that applies the results to the same rows,
+// and then any single elements.
 
 #include <bit>
 
@@ -17,7 +18,6 @@ struct Strips {
   int64_t column_blocks = 0;
   int64_t row_blocks = 0;
   int64_t chunk_rows = 0;
-  double cycles = 0;
 
   [[nodiscard]] int columns() const { return across * kVectorWidth; }
 };
@@ -45,9 +45,31 @@ class Passes {
            !candidates().empty();
   }
 
-  Launch launch(Context& context) const {
-    Launch launch;
-    const Strips strips = choose_tile(candidates(), context, launch);
+  [[nodiscard]] std::vector<Candidate> candidates() const {
+    const int64_t vectors = channels(reduce_.shape) / kVectorWidth;
+    const auto widest = static_cast<int>(std::min<uint64_t>(std::bit_ceil<uint64_t>(vectors), 32));
+    std::vector<Candidate> all;
+    for (int across = std::min(widest, 4); across <= widest; across *= 2) {
+      Strips strips{.across = across,
+                    .column_blocks = ceil_div(vectors, across),
+                    .chunk_rows = int64_t{kCooperativeThreads} / across * unroll()};
+      const int64_t chunks = ceil_div(rows(reduce_.shape), strips.chunk_rows);
+      const int blocks = context_.hardware.multiprocessors - kSpareMultiprocessors;
+      strips.row_blocks = std::min({chunks, blocks / strips.column_blocks, context_.max_parts});
+      if (strips.row_blocks <= 0) continue;
+      // DRAM prefers long runs, but every block merges all the parts of its columns.
+      const double turn =
+          3.0 * kept_bytes() * kVectorWidth * kCooperativeThreads * unroll() / context_.hardware.bytes_per_cycle;
+      const double cycles = static_cast<double>(chunks) / static_cast<double>(strips.row_blocks) * turn *
+                                (strips.column_blocks == 1 ? 1 : 1 + 2.0 / across / across) +
+                            0.3 * static_cast<double>(strips.row_blocks * strips.columns());
+      all.push_back({fmt::format("cooperative_{}", strips.columns()), cycles, strips});
+    }
+    return all;
+  }
+
+  Launch launch(Context& context, const Candidate& candidate) const {
+    const auto strips = std::any_cast<Strips>(candidate.tile);
     context.set_parts(reduce_, strips.row_blocks);
     constexpr int kWarps = kCooperativeThreads / 32;
     const int fixed_bytes = 4 * (length(finish_.stores) * strips.columns() + kWarps * 3 * (strips.columns() + 4));
@@ -56,25 +78,25 @@ class Passes {
     const int64_t all_rows = rows(reduce_.shape);
     const int kept_turns = to_index(
         std::min<int64_t>(ceil_div(all_rows, turn_rows), (context.hardware.shared_bytes - fixed_bytes) / turn_bytes));
-    launch.shape = {.blocks = to_index(strips.column_blocks * strips.row_blocks),
-                    .threads = kCooperativeThreads,
-                    .shared_bytes = fixed_bytes + kept_turns * turn_bytes,
-                    .cooperative = true};
 
-    Arguments& arguments = launch.arguments;
-    arguments.add(Halves::kBoth);
-    arguments.add(CooperativeTiling{
-        make_divisor(strips.column_blocks), to_index(strips.row_blocks), to_index(all_rows / turn_rows),
-        to_index(ceil_div(all_rows % turn_rows, strips.row_blocks)), kept_turns, context.reversed ? 1 : 0});
+    Arguments arguments;
+    arguments.add("halves", Halves::kBoth);
+    arguments.add("tiling", CooperativeTiling{.column_blocks = make_divisor(strips.column_blocks),
+                                              .row_blocks = to_index(strips.row_blocks),
+                                              .whole_turns = to_index(all_rows / turn_rows),
+                                              .last_rows = to_index(ceil_div(all_rows % turn_rows, strips.row_blocks)),
+                                              .kept_turns = kept_turns,
+                                              .reversed = context.reversed ? 1 : 0});
     context.reversed = !context.reversed;  // The second pass walks back.
     const auto lanes = static_cast<unsigned>(std::min(kCooperativeThreads / strips.columns(), kWarps));
-    arguments.add(Sweep{.parts = to_index(strips.row_blocks), .lanes_log2 = std::countr_zero(lanes)});
+    arguments.add("merging", Sweep{.parts = to_index(strips.row_blocks), .lanes_log2 = std::countr_zero(lanes)});
 
-    std::string definitions;
-    const auto add_program = [&](const std::string& name, const Kernel& kernel, const Routes& routes) {
+    Instance instance{.name = candidate.name, .header = "cooperative.cuh"};
+    const auto add_program = [&](std::string_view type, std::string_view name, const Kernel& kernel,
+                                 const Routes& routes) {
       const ProgramCode program(context, kernel, matrix_of(kernel), routes);
-      definitions += program.definition(name) + "\n";
-      program.pack(arguments);
+      instance.definitions += program.definition(type) + "\n";
+      arguments.add(type, name, program.fields());
     };
     Routes apply_routes = routes(apply_, kVectorWidth);
     std::vector<int> links(apply_routes.loads.size(), -1);
@@ -83,24 +105,20 @@ class Passes {
       if (handed >= 0) apply_routes.loads[i] = Route::kHanded;
       links[i] = handed >= 0 ? handed : kept_source(apply_.program.loads[i]);
     }
-    add_program("Reduce", reduce_, routes(reduce_, kVectorWidth));
-    add_program("Finish", finish_, routes(finish_, 1));
-    add_program("Apply", apply_, apply_routes);
-    std::string fields;
+    add_program("Reduce", "reduce", reduce_, routes(reduce_, kVectorWidth));
+    add_program("Finish", "finish", finish_, routes(finish_, 1));
+    add_program("Apply", "apply", apply_, apply_routes);
     std::vector<std::string> singles;
-    for (const Kernel& single : singles_) {
-      add_program(fmt::format("Single{}", singles.size()), single, routes(single, 1));
-      fields += fmt::format("  Single{0} single{0};\n", singles.size());
-      singles.push_back(fmt::format("args.single{}", singles.size()));
+    for (int i = 0; i < length(singles_); ++i) {
+      add_program(fmt::format("Single{}", i), fmt::format("single{}", i), singles_[i], routes(singles_[i], 1));
+      singles.push_back(fmt::format("args.single{}", i));
     }
-    definitions += fmt::format(
-        "using Kernel = Cooperative<Reduce, Finish, Apply, {}, {}, {}>;\n"
-        "struct Arguments {{\n  Kernel::Arguments passes;\n{}}};\n"
-        "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) == {});\n",
-        strips.across, unroll(), fmt::join(links, ", "), fields, arguments.size(), fixed_bytes);
-    launch.source =
-        make_source(fmt::format("cooperative_{}", strips.columns()), "cooperative.cuh", definitions,
-                    "kCooperativeThreads, 1", fmt::format("Kernel(args.passes).run({})", fmt::join(singles, ", ")));
+    instance.type = fmt::format("Cooperative<Arguments, CooperativeTile{{.threads_across = {}, .rows = {}}}, {}>",
+                                strips.across, unroll(), fmt::join(links, ", "));
+    instance.body = fmt::format("Kernel(args).run({})", fmt::join(singles, ", "));
+    const int blocks = to_index(strips.column_blocks * strips.row_blocks);
+    Launch launch = make_launch({blocks, kCooperativeThreads, fixed_bytes, true}, std::move(arguments), instance);
+    launch.shape.shared_bytes += kept_turns * turn_bytes;  // They follow `Shared`.
     return launch;
   }
 
@@ -170,29 +188,6 @@ class Passes {
     return rows;
   }
 
-  [[nodiscard]] std::vector<Strips> candidates() const {
-    const int64_t vectors = channels(reduce_.shape) / kVectorWidth;
-    const auto widest = static_cast<int>(std::min<uint64_t>(std::bit_ceil<uint64_t>(vectors), 32));
-    std::vector<Strips> all;
-    for (int across = std::min(widest, 4); across <= widest; across *= 2) {
-      Strips strips{.across = across,
-                    .column_blocks = ceil_div(vectors, across),
-                    .chunk_rows = int64_t{kCooperativeThreads} / across * unroll()};
-      const int64_t chunks = ceil_div(rows(reduce_.shape), strips.chunk_rows);
-      const int blocks = context_.hardware.multiprocessors - kSpareMultiprocessors;
-      strips.row_blocks = std::min({chunks, blocks / strips.column_blocks, context_.max_parts});
-      if (strips.row_blocks <= 0) continue;
-      // DRAM prefers long runs, but every block merges all the parts of its columns.
-      const double turn =
-          3.0 * kept_bytes() * kVectorWidth * kCooperativeThreads * unroll() / context_.hardware.bytes_per_cycle;
-      strips.cycles = static_cast<double>(chunks) / static_cast<double>(strips.row_blocks) * turn *
-                          (strips.column_blocks == 1 ? 1 : 1 + 2.0 / across / across) +
-                      0.3 * static_cast<double>(strips.row_blocks * strips.columns());
-      all.push_back(strips);
-    }
-    return all;
-  }
-
   const Context& context_;
   const Kernel& reduce_;
   const Kernel& finish_;
@@ -202,14 +197,13 @@ class Passes {
 
 }  // namespace
 
-bool is_single(const KernelPlan& plan, const Kernel& kernel) {
-  return !kernel.has_core() && elements(kernel.shape) == 1 && kernel.reductions.empty() && !merges_parts(plan, kernel);
-}
-
-bool is_cooperative(const Context& context, std::span<const Kernel> kernels) {
-  return kernels.size() >= 3 && Passes(context, kernels).is_legal();
-}
-
-Launch launch_cooperative(Context& context, const Step& step) { return Passes(context, step.kernels).launch(context); }
+constexpr Skeleton kCooperative{
+    .name = "cooperative",
+    .only_chained = true,
+    .accepts = [](const Context& context,
+                  std::span<const Kernel> kernels) { return Passes(context, kernels).is_legal(); },
+    .candidates = [](const Context& context, const Step& step) { return Passes(context, step.kernels).candidates(); },
+    .launch = [](Context& context, const Step& step,
+                 const Candidate& candidate) { return Passes(context, step.kernels).launch(context, candidate); }};
 
 }  // namespace spotweld::cuda

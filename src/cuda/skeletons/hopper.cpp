@@ -56,11 +56,12 @@ std::optional<int64_t> halo_width(const Operand& x, const StaticWindow& window, 
   return fits_im2col(x, window, height, padded) ? std::optional(padded) : std::nullopt;
 }
 
-void add_matrix_map(Arguments& arguments, const KernelPlan& plan, const Access& dense, const Shape& shape,
-                    int box_rows) {
+void add_matrix_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Access& dense,
+                    const Shape& shape, int box_rows) {
   const auto columns = static_cast<uint64_t>(to_index(channels(shape)));
   const DType dtype = plan.dtype(dense);
-  arguments.add_map({.dtype = dtype,
+  arguments.add_map(name,
+                    {.dtype = dtype,
                      .rank = 2,
                      .sizes = {columns, static_cast<uint64_t>(to_index(rows(shape)))},
                      .byte_strides = {size_of(dtype) * columns},
@@ -68,8 +69,8 @@ void add_matrix_map(Arguments& arguments, const KernelPlan& plan, const Access& 
                     dense.buffer, dense.offset * size_of(dtype));
 }
 
-void add_im2col_map(Arguments& arguments, const KernelPlan& plan, const Operand& x, const StaticWindow& window,
-                    int64_t height, int64_t width, int pixels) {
+void add_im2col_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Operand& x,
+                    const StaticWindow& window, int64_t height, int64_t width, int pixels) {
   TensorMapLayout layout{
       .dtype = plan.dtype(x),
       .rank = 4,
@@ -84,17 +85,18 @@ void add_im2col_map(Arguments& arguments, const KernelPlan& plan, const Operand&
     const int64_t stride = x.access.strides[2 - axis];
     layout.byte_strides[axis] = size_of(layout.dtype) * (stride > 0 ? stride : product(x.shape, 3 - axis, 4));
   }
-  arguments.add_map(layout, x.access.buffer, x.access.offset * size_of(layout.dtype));
+  arguments.add_map(name, layout, x.access.buffer, x.access.offset * size_of(layout.dtype));
 }
 
-void add_filter_map(Arguments& arguments, const KernelPlan& plan, const Product& product) {
+void add_filter_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Product& product) {
   const auto& [shape, access] = product.w;
   const DType dtype = plan.dtype(access);
   const bool is_batched = product.batches > 1;
   const auto filters = static_cast<uint64_t>(shape[0] / product.batches);
   const auto count = static_cast<uint64_t>(taps(product.window) * product.batches);
   const auto row = static_cast<uint64_t>(shape[3] * size_of(dtype));
-  arguments.add_map({.dtype = dtype,
+  arguments.add_map(name,
+                    {.dtype = dtype,
                      .rank = 3,
                      .sizes = {static_cast<uint64_t>(shape[3]), count, filters},
                      .byte_strides = {is_batched ? row * filters : row, is_batched ? row : row * count},
@@ -102,18 +104,19 @@ void add_filter_map(Arguments& arguments, const KernelPlan& plan, const Product&
                     access.buffer, access.offset * size_of(dtype));
 }
 
-void add_epilogue(Arguments& arguments, const KernelPlan& plan, const Kernel& kernel, const Routes& routes,
-                  const ProgramCode& program) {
-  const auto add_maps = [&](const std::vector<Route>& side, auto access_of) {
+Arguments epilogue_arguments(const KernelPlan& plan, const Kernel& kernel, const Routes& routes, std::string_view type,
+                             const ProgramCode& program) {
+  Arguments fields;
+  const auto add_maps = [&](std::string_view name, const std::vector<Route>& side, auto access_of) {
     for (int i = 0; i < length(side); ++i) {
-      if (side[i] == Route::kTile) add_matrix_map(arguments, plan, access_of(i), kernel.shape, kBox);
+      if (side[i] == Route::kTile) add_matrix_map(fields, name, plan, access_of(i), kernel.shape, kBox);
     }
-    if (!contains(side, Route::kTile)) arguments.add(TensorMap{});
+    if (!contains(side, Route::kTile)) fields.add(name, TensorMap{});
   };
-  add_maps(routes.loads, [&](int i) { return kernel.program.loads[i]; });
-  add_maps(routes.stores, [&](int i) { return Access{.buffer = kernel.stores[i].buffer}; });
-  program.pack(arguments);
-  arguments.align(alignof(TensorMap));
+  add_maps("loads[]", routes.loads, [&](int i) { return kernel.program.loads[i]; });
+  add_maps("stores[]", routes.stores, [&](int i) { return Access{.buffer = kernel.stores[i].buffer}; });
+  fields.add(type, "program", program.fields());
+  return fields;
 }
 
 }  // namespace spotweld::cuda

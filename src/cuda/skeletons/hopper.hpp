@@ -1,7 +1,7 @@
-// The Hopper launchers, and what they share: what TMA can load, and its maps.
+// What the Hopper launchers share: what TMA can load, and its maps.
 #pragma once
 
-#include "cuda/codegen/program.hpp"
+#include "cuda/skeletons/table.hpp"
 
 namespace spotweld::cuda {
 
@@ -24,23 +24,14 @@ bool fits_im2col(const Operand& x, const StaticWindow& window, int64_t height, i
 /// Nothing if the window does not allow that.
 std::optional<int64_t> halo_width(const Operand& x, const StaticWindow& window, int64_t height, int64_t width);
 
-void add_matrix_map(Arguments& arguments, const KernelPlan& plan, const Access& dense, const Shape& shape,
-                    int box_rows);
-void add_im2col_map(Arguments& arguments, const KernelPlan& plan, const Operand& x, const StaticWindow& window,
-                    int64_t height, int64_t width, int pixels);
+void add_matrix_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Access& dense,
+                    const Shape& shape, int box_rows);
+void add_im2col_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Operand& x,
+                    const StaticWindow& window, int64_t height, int64_t width, int pixels);
 
-void add_filter_map(Arguments& arguments, const KernelPlan& plan, const Product& product);
-/// As `Slots::Arguments`.
-void add_epilogue(Arguments& arguments, const KernelPlan& plan, const Kernel& kernel, const Routes& routes,
-                  const ProgramCode& program);
-
-/// The kernels are a convolution, then any weight gradients that read its first store.
-bool is_hopper_conv(const Context& context, std::span<const Kernel> kernels);
-Launch launch_hopper_conv(Context& context, const Step& kernels);
-/// Each layer is a narrow matrix product of the one before.
-bool is_hopper_chain(const Context& context, std::span<const Kernel> layers);
-Launch launch_hopper_chain(Context& context, const Step& layers);
-bool is_hopper_wgrad(const Context& context, const Kernel& kernel);
-Launch launch_hopper_wgrad(Context& context, const Kernel& kernel);
+void add_filter_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Product& product);
+/// What `Slots` reads. `type` is the program's.
+Arguments epilogue_arguments(const KernelPlan& plan, const Kernel& kernel, const Routes& routes, std::string_view type,
+                             const ProgramCode& program);
 
 }  // namespace spotweld::cuda

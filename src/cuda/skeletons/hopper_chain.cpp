@@ -1,5 +1,5 @@
+// Each of the kernels is a narrow matrix product of the one before.
 #include "base/check.hpp"
-#include "cuda/codegen/program.hpp"
 #include "cuda/skeletons/hopper.hpp"
 
 namespace spotweld::cuda {
@@ -32,7 +32,7 @@ bool is_narrow_layer(const Context& context, const Kernel& kernel) {
   const auto is_column = [](Route route) { return route == Route::kColumn || route == Route::kColumnVector; };
   return product.window == Window{} && product.batches == 1 && is_half(context.plan.dtype(product.x)) &&
          boxes_of(product.x.shape) <= kMaxChainChunks && boxes_of(kernel.shape) <= kChainBoxes &&
-         kernel.reductions.empty() && is_hopper_conv(context, {&kernel, 1}) &&
+         kernel.reductions.empty() && kHopperConv.accepts(context, {&kernel, 1}) &&
          std::ranges::all_of(layer_routes(context, kernel).loads, is_column);
 }
 
@@ -77,11 +77,9 @@ int count_reads(const KernelPlan& plan, BufferId buffer) {
   return count;
 }
 
-}  // namespace
-
 bool is_hopper_chain(const Context& context, std::span<const Kernel> layers) {
   const auto is_narrow = [&](const Kernel& layer) { return is_narrow_layer(context, layer); };
-  if (layers.size() < 2 || !std::ranges::all_of(layers, is_narrow)) return false;
+  if (!std::ranges::all_of(layers, is_narrow)) return false;
   std::vector<BufferId> made;
   for (int i = 1; i < length(layers); ++i) {
     std::ranges::copy(writes(layers[i - 1]), std::back_inserter(made));
@@ -94,7 +92,7 @@ bool is_hopper_chain(const Context& context, std::span<const Kernel> layers) {
   return ChainRoom(context, layers).bytes(2) <= context.hardware.shared_bytes;
 }
 
-Launch launch_hopper_chain(Context& context, const Step& step) {
+Launch launch_hopper_chain(Context& context, const Step& step, const Candidate& /*candidate*/) {
   const std::vector<Kernel>& layers = step.kernels;
   KernelPlan& plan = context.plan;
   const ChainRoom room(context, layers);
@@ -103,12 +101,10 @@ Launch launch_hopper_chain(Context& context, const Step& step) {
       room.bytes(3) <= context.hardware.shared_bytes && std::ranges::all_of(layers, is_light) ? 3 : 2;
   const Operand& x = only_product(layers[0]).x;
   const int64_t blocks = std::min<int64_t>(ceil_div(rows(x.shape), kBox), context.hardware.multiprocessors);
-  Launch launch{.shape = {to_index(blocks), warpgroups * 128, room.bytes(warpgroups)}};
-  Arguments& arguments = launch.arguments;
-  add_matrix_map(arguments, plan, x.access, x.shape, kBox);
+  Arguments arguments;
+  add_matrix_map(arguments, "x", plan, x.access, x.shape, kBox);
 
-  std::string definitions;
-  std::string fields;
+  Instance instance{.name = fmt::format("chain_{}", layers.size()), .header = "hopper_chain.cuh"};
   std::vector<std::string> types;
   std::vector<std::string> values;
   for (int i = 0; i < length(layers); ++i) {
@@ -116,34 +112,39 @@ Launch launch_hopper_chain(Context& context, const Step& step) {
     const Product& product = only_product(layer);
     const Routes routes = layer_routes(context, layer);
     const ProgramCode program(context, layer, matrix_of(layer), routes);
-    add_filter_map(arguments, plan, product);
-    add_epilogue(arguments, plan, layer, routes, program);
+    const std::string program_type = fmt::format("Program{}", i);
+    Arguments fields;
+    add_filter_map(fields, "w", plan, product);
+    fields.add("epilogue", epilogue_arguments(plan, layer, routes, program_type, program));
 
     const int feeds = i + 1 < length(layers) ? feeding_store(context, layer, layers[i + 1]) : -1;
     const BufferId fed = feeds < 0 ? -1 : layer.stores[feeds].buffer;
     const bool sends_it = fed < plan.externals || count_reads(plan, fed) > 1;
     if (!sends_it) plan.buffers[fed].bytes = 1;  // Never stored, but its tensor map needs an address.
-    definitions += fmt::format("{0}using Layer{1} = Layer<Program{1}, LayerShape{{{2}, {3}, {4}, {5}, {6}}}>;\n\n",
-                               program.definition(fmt::format("Program{}", i)), i, boxes_of(product.x.shape),
-                               boxes_of(layer.shape), static_window(product).transposed, feeds, sends_it);
-    fields += fmt::format("  Layer{0} layer{0};\n", i);
-    types.push_back(fmt::format("Layer{}", i));
+    instance.definitions += fmt::format(
+        "{1}{2}using Layer{0} = Layer<Fields{0}, LayerShape{{.chunks = {3}, .boxes = {4}, .transposed = {5}, "
+        ".feeds = {6}, .sends_it = {7}}}>;\n\n",
+        i, program.definition(program_type), fields.definition(fmt::format("Fields{}", i)), boxes_of(product.x.shape),
+        boxes_of(layer.shape), static_window(product).transposed, feeds, sends_it);
+    arguments.add(types.emplace_back(fmt::format("Layer{}", i)), fmt::format("layer{}", i), fields);
     values.push_back(fmt::format("args.layer{}", i));
   }
-  arguments.add(to_index(rows(x.shape)));
-  arguments.add(context.reversed ? 1 : 0);
-  arguments.align(alignof(TensorMap));
+  arguments.add("rows", to_index(rows(x.shape)));
+  arguments.add("reversed", context.reversed ? 1 : 0);
 
-  definitions += fmt::format(
-      "using Kernel = HopperChain<{}, {}, ChainTiles<{}, {}, {}>, {}>;\n"
-      "struct Arguments {{\n  TensorMap x;\n{}  int rows, reversed;\n}};\n"
-      "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
-      type_name(plan.dtype(x)), warpgroups, room.chunks, room.stores, room.masks, fmt::join(types, ", "), fields,
-      arguments.size(), launch.shape.shared_bytes);
-  launch.source = make_source(fmt::format("chain_{}", layers.size()), "hopper_chain.cuh", definitions,
-                              fmt::format("{}, 1", launch.shape.threads),
-                              fmt::format("Kernel(args.x, args.rows, args.reversed).run({})", fmt::join(values, ", ")));
-  return launch;
+  instance.type =
+      fmt::format("HopperChain<{}, ChainTile{{.warpgroups = {}, .chunks = {}, .stores = {}, .masks = {}}}, {}>",
+                  type_name(plan.dtype(x)), warpgroups, room.chunks, room.stores, room.masks, fmt::join(types, ", "));
+  instance.body = fmt::format("Kernel(args.x, args.rows, args.reversed).run({})", fmt::join(values, ", "));
+  return make_launch({to_index(blocks), warpgroups * 128, room.bytes(warpgroups)}, std::move(arguments), instance);
 }
+
+}  // namespace
+
+constexpr Skeleton kHopperChain{.name = "hopper_chain",
+                                .only_chained = true,
+                                .multiplies = wgmma_takes,
+                                .accepts = is_hopper_chain,
+                                .launch = launch_hopper_chain};
 
 }  // namespace spotweld::cuda

@@ -7,17 +7,15 @@
 namespace spotweld::cuda {
 namespace {
 
-struct WgradTile {
-  int warpgroups_down = 0;
-  int warpgroups_across = 0;
-  int boxes = 0;
-  bool halo = false;
+constexpr int kWgradBarrierBytes = 1024;
+
+/// A tile, and how blocks of it cover the filter and the pixels.
+struct WgradCover : WgradTile {
   int64_t width = 0;  ///< Of the grid of pixels.
   int64_t row_tiles = 0;
   int64_t column_tiles = 0;
   int64_t steps = 0;
   int64_t splits = 0;
-  double cycles = 0;
 
   [[nodiscard]] int warpgroups() const { return warpgroups_down * warpgroups_across; }
   [[nodiscard]] int stage_bytes() const {
@@ -26,7 +24,7 @@ struct WgradTile {
 };
 
 /// Covers the filter with the tile, and splits the pixels as often as pays: each split writes a whole fp32 filter.
-WgradTile cover(WgradTile tile, const Context& context, const WeightGradient& gradient, int64_t bytes) {
+Candidate cover(WgradCover tile, const Context& context, const WeightGradient& gradient, int64_t bytes) {
   const Hardware& hardware = context.hardware;
   const Shape& dy = gradient.dy.shape;
   const int64_t boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
@@ -44,7 +42,7 @@ WgradTile cover(WgradTile tile, const Context& context, const WeightGradient& gr
   const double compute = overlapped({multiply, tile.stage_bytes() / 103.0, issue});
   const double memory = static_cast<double>(bytes) / (hardware.bytes_per_cycle * hardware.multiprocessors);
 
-  tile.cycles = INFINITY;
+  double best = INFINITY;
   for (int64_t splits = 1;
        splits <= std::min({tile.steps, context.max_parts, ceil_div(int64_t{2} * hardware.multiprocessors, tiles)});
        ++splits) {
@@ -53,84 +51,91 @@ WgradTile cover(WgradTile tile, const Context& context, const WeightGradient& gr
     const double parts = 4.0 * static_cast<double>(splits * dy[3] * boxes * kBox) /
                          (hardware.bytes_per_cycle * hardware.multiprocessors);
     const double cycles = overlapped({waves * block, memory}) + 0.8 * parts;
-    if (cycles >= tile.cycles) continue;
-    tile.cycles = cycles;
+    if (cycles >= best) continue;
+    best = cycles;
     tile.splits = splits;
   }
-  return tile;
+  constexpr int kMaxStages = 12;
+  tile.stages = std::min(kMaxStages, (hardware.shared_bytes - kWgradBarrierBytes) / tile.stage_bytes());
+  return {fmt::format("wgrad_{}x{}x{}{}", tile.warpgroups_down * kBox, tile.warpgroups_across, tile.boxes * kBox,
+                      tile.halo ? "_halo" : ""),
+          best, tile};
 }
 
-std::vector<WgradTile> candidates(const Context& context, const WeightGradient& gradient, const StaticWindow& window,
-                                  int64_t bytes) {
+std::vector<Candidate> wgrad_candidates(const Context& context, const Step& step) {
+  const auto& gradient = std::get<WeightGradient>(step.kernels[0].core);
+  const StaticWindow window = static_window({gradient.window});
+  const int64_t bytes = summarize(context.plan, step).bytes;
   const Shape& dy = gradient.dy.shape;
   const auto padded = halo_width(gradient.x, window, dy[1], dy[2]);
   const int64_t all_boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
-  std::vector<WgradTile> tiles;
+  std::vector<Candidate> tiles;
   for (const auto& [down, across] : {std::pair(2, 1), {1, 2}, {1, 3}, {3, 1}, {1, 1}}) {
     // Three warpgroups have registers for three boxes each.
     for (int boxes = down * across == 3 ? 3 : 4; boxes > 0; --boxes) {
       if (down > ceil_div(dy[3], kBox) || int64_t{across} * boxes > all_boxes) continue;
-      tiles.push_back(cover({down, across, boxes, false, dy[2]}, context, gradient, bytes));
+      tiles.push_back(cover({{down, across, boxes, false}, dy[2]}, context, gradient, bytes));
       if (padded && boxes == window.w.size)
-        tiles.push_back(cover({down, across, boxes, true, *padded}, context, gradient, bytes));
+        tiles.push_back(cover({{down, across, boxes, true}, *padded}, context, gradient, bytes));
     }
   }
   return tiles;
 }
 
-}  // namespace
-
-bool is_hopper_wgrad(const Context& context, const Kernel& kernel) {
-  const auto* gradient = std::get_if<WeightGradient>(&kernel.core);
+bool is_hopper_wgrad(const Context& context, std::span<const Kernel> kernels) {
+  const auto* gradient = std::get_if<WeightGradient>(&kernels[0].core);
   return gradient != nullptr && gradient->groups == 1 && suits_hopper(context, gradient->x) &&
          suits_hopper(context, gradient->dy) &&
          fits_im2col(gradient->x, static_window({gradient->window}), gradient->dy.shape[1], gradient->dy.shape[2]);
 }
 
-Launch launch_hopper_wgrad(Context& context, const Kernel& kernel) {
-  const auto& gradient = std::get<WeightGradient>(kernel.core);
+Launch launch_hopper_wgrad(Context& context, const Step& step, const Candidate& candidate) {
+  const KernelPlan& plan = context.plan;
+  const auto& gradient = std::get<WeightGradient>(step.kernels[0].core);
   const auto& [x, dy, _, groups, result] = gradient;
   const StaticWindow window = static_window({gradient.window});
-  Launch launch;
-  const WgradTile tile =
-      choose_tile(candidates(context, gradient, window, summarize(context.plan, {{kernel}}).bytes), context, launch);
-  constexpr int kBarrierBytes = 1024;
-  const int stages = std::min(12, (context.hardware.shared_bytes - kBarrierBytes) / tile.stage_bytes());
+  const auto tile = std::any_cast<WgradCover>(candidate.tile);
   context.set_parts(result, tile.splits, Route::kSplitSum);
+  check_fits_index(tile.steps * kBox);
 
-  launch.shape = {to_index(tile.row_tiles * tile.column_tiles * tile.splits), 128 * tile.warpgroups() + 32,
-                  stages * tile.stage_bytes() + kBarrierBytes};
-  Arguments& arguments = launch.arguments;
-  const KernelPlan& plan = context.plan;
+  Arguments arguments;
   if (window.is_matrix) {
-    add_matrix_map(arguments, plan, x.access, x.shape, kBox);
+    add_matrix_map(arguments, "x", plan, x.access, x.shape, kBox);
   } else {
-    add_im2col_map(arguments, plan, x, window, dy.shape[1], tile.width, kBox + (tile.halo ? kHalo : 0));
+    add_im2col_map(arguments, "x", plan, x, window, dy.shape[1], tile.width, kBox + (tile.halo ? kHalo : 0));
   }
   if (tile.halo) {
-    add_im2col_map(arguments, plan, dy, static_window({}), dy.shape[1], tile.width, kBox);
+    add_im2col_map(arguments, "dy", plan, dy, static_window({}), dy.shape[1], tile.width, kBox);
   } else {
-    add_matrix_map(arguments, plan, dy.access, dy.shape, kBox);
+    add_matrix_map(arguments, "dy", plan, dy.access, dy.shape, kBox);
   }
-  arguments.add_pointer(result);
-  check_fits_index(tile.steps * kBox);
-  arguments.add(WgradTiling{make_grid(dy.shape[1], tile.width), make_divisor(tile.column_tiles),
-                            make_divisor(tile.row_tiles), make_divisor(ceil_div(x.shape[3], kBox)),
-                            to_index(dy.shape[3]), to_index(x.shape[3]), to_index(tile.steps), to_index(tile.splits),
-                            context.reversed ? 1 : 0});
-  arguments.align(alignof(TensorMap));
+  arguments.add_pointer("float", "parts", result);
+  arguments.add("tiling", WgradTiling{.grid = make_grid(dy.shape[1], tile.width),
+                                      .column_tiles = make_divisor(tile.column_tiles),
+                                      .row_tiles = make_divisor(tile.row_tiles),
+                                      .chunks = make_divisor(ceil_div(x.shape[3], kBox)),
+                                      .filters = to_index(dy.shape[3]),
+                                      .channels = to_index(x.shape[3]),
+                                      .steps = to_index(tile.steps),
+                                      .splits = to_index(tile.splits),
+                                      .reversed = context.reversed ? 1 : 0});
 
-  const std::string definitions = fmt::format(
-      "using Kernel = HopperWgrad<{}, WgradTile{{{}, {}, {}, {}, {}}}, {}>;\n"
-      "using Arguments = Kernel::Arguments;\n"
-      "static_assert(sizeof(Arguments) == {} && sizeof(Kernel::Shared) <= {});\n",
-      type_name(plan.dtype(x)), tile.warpgroups_down, tile.warpgroups_across, tile.boxes, tile.halo, stages,
-      to_source(window), arguments.size(), launch.shape.shared_bytes);
-  const std::string name = fmt::format("wgrad_{}x{}x{}{}", tile.warpgroups_down * kBox, tile.warpgroups_across,
-                                       tile.boxes * kBox, tile.halo ? "_halo" : "");
-  launch.source = make_source(name, "hopper_wgrad.cuh", definitions, fmt::format("{}, 1", launch.shape.threads),
-                              "Kernel(args).run()");
-  return launch;
+  const LaunchShape shape{to_index(tile.row_tiles * tile.column_tiles * tile.splits), 128 * tile.warpgroups() + 32,
+                          tile.stages * tile.stage_bytes() + kWgradBarrierBytes};
+  const std::string type = fmt::format(
+      "HopperWgrad<{}, Arguments, WgradTile{{.warpgroups_down = {}, .warpgroups_across = {}, .boxes = {}, .halo = {}, "
+      ".stages = {}}}, {}>",
+      type_name(plan.dtype(x)), tile.warpgroups_down, tile.warpgroups_across, tile.boxes, tile.halo, tile.stages,
+      to_source(window));
+  return make_launch(shape, std::move(arguments), {.name = candidate.name, .header = "hopper_wgrad.cuh", .type = type});
 }
+
+}  // namespace
+
+constexpr Skeleton kHopperWgrad{.name = "hopper_wgrad",
+                                .multiplies = wgmma_takes,
+                                .accepts = is_hopper_wgrad,
+                                .candidates = wgrad_candidates,
+                                .launch = launch_hopper_wgrad};
 
 }  // namespace spotweld::cuda

@@ -1,7 +1,7 @@
 #include "cuda/skeletons/streaming.hpp"
 
 #include <bit>
-#include <deque>
+#include <map>
 
 #include "base/check.hpp"
 #include "cuda/skeletons/streaming_cores.hpp"
@@ -81,31 +81,33 @@ class Job {
     context.set_parts(kernel_, sweep_.row_blocks.value);
 
     core = core_code(context, original, width);
-    program_.emplace(context, kernel_, matrix, routes);
-    definitions = fmt::format("{}{}using Type = Job<{}, Program, {}, {}>;\n", core.definitions,
-                              program_->definition("Program"), core.type, width, unroll);
+    const ProgramCode program(context, kernel_, matrix, routes);
+    program_ = program.fields();
+    definitions = fmt::format("{}{}constexpr StreamingTile kTile{{.columns = {}, .rows = {}}};\n", core.definitions,
+                              program.definition("Program"), width, unroll);
     fits_twice =
         live_values(kernel_, split, width, unroll) <= kRoomForTwoBlocks && !has_large_core(context.plan, kernel_);
     const int values = std::max(is_contraction(kernel_) ? 2 * kPortableDepth * kPortablePitch : 0,
                                 kernel_.reductions.empty() ? 0 : 3 * width * kStreamingThreads);
-    shared_bytes = values * size_of(kernel_.real);
+    shared_bytes_ = values * size_of(kernel_.real);
     if (!kernel_.reductions.empty() && core.type == "NoCore") core.name = "reduce";
     if (sweep_.parts > 0) core.name = "finish";
   }
 
-  /// Appends the job to a launch.
-  void pack(Launch& launch) {
-    sweep_.end_block = launch.shape.blocks = to_index(int64_t{launch.shape.blocks} + sweep_.blocks);
-    launch.arguments.add(sweep_);
-    launch.arguments.align(8);
-    core.pack(launch.arguments);
-    program_->pack(launch.arguments);
+  /// The job takes the launch's next blocks.
+  Arguments append_to(LaunchShape& shape) {
+    sweep_.end_block = shape.blocks = to_index(int64_t{shape.blocks} + sweep_.blocks);
+    shape.shared_bytes = std::max(shape.shared_bytes, shared_bytes_);
+    Arguments fields;
+    fields.add("sweep", sweep_);
+    fields.add(core.type, "core", core.fields);
+    fields.add("Program", "program", program_);
+    return fields;
   }
 
   CoreCode core;
   std::string definitions;
   bool fits_twice = true;
-  int shared_bytes = 0;
 
  private:
   /// Enough rows at once to cover the memory's latency.
@@ -179,8 +181,39 @@ class Job {
 
   Kernel kernel_;
   Sweep sweep_{};
-  std::optional<ProgramCode> program_;
+  Arguments program_;
+  int shared_bytes_ = 0;
 };
+
+Launch launch_streaming(Context& context, const Step& step, const Candidate& /*candidate*/) {
+  // Jobs with the same code share it, and sorting by it gives like steps the same kernel.
+  std::map<std::string, std::vector<Job>> by_code;
+  Instance instance{.blocks_per_multiprocessor = 2};
+  for (const Kernel& kernel : step.kernels) {
+    Job job(context, kernel);
+    instance.name = step.kernels.size() > 1 ? "batch" : job.core.name;
+    instance.header = job.core.header;
+    if (!job.fits_twice) instance.blocks_per_multiprocessor = 1;
+    by_code[job.definitions].push_back(std::move(job));
+  }
+
+  LaunchShape shape{.blocks = 0, .threads = kStreamingThreads};
+  Arguments arguments;
+  std::vector<std::string> calls;
+  for (auto& [code, jobs] : by_code) {
+    const std::string space = fmt::format("job{}", calls.size());
+    Arguments fields;
+    for (Job& job : jobs) {
+      fields = job.append_to(shape);
+      arguments.add(space + "::Type", fmt::format("jobs{}[]", calls.size()), fields);
+    }
+    instance.definitions += fmt::format("namespace {} {{\n{}{}using Type = Job<Fields, kTile>;\n}}\n\n", space, code,
+                                        fields.definition("Fields"));
+    calls.push_back(fmt::format("run_jobs(args.jobs{})", calls.size()));
+  }
+  instance.body = fmt::format("{}", fmt::join(calls, " || "));
+  return make_launch(shape, std::move(arguments), instance);
+}
 
 }  // namespace
 
@@ -228,36 +261,9 @@ void follow_stores(const KernelPlan& plan, Kernel& kernel) {
   move(kernel.shape);
 }
 
-Launch launch_streaming(Context& context, const Step& step) {
-  // Jobs with the same code share it, and sorting by it gives like steps the same kernel.
-  std::deque<Job> jobs;
-  std::map<std::string, std::vector<Job*>> by_code;
-  for (const Kernel& kernel : step.kernels) {
-    Job& job = jobs.emplace_back(context, kernel);
-    by_code[job.definitions].push_back(&job);
-  }
-
-  Launch launch{.shape = {.blocks = 0, .threads = kStreamingThreads}};
-  std::string definitions;
-  std::string fields;
-  std::vector<std::string> calls;
-  bool fits_twice = true;
-  for (const auto& [code, members] : by_code) {
-    definitions += fmt::format("namespace job{} {{\n{}}}\n\n", calls.size(), code);
-    fields += fmt::format("  job{0}::Type jobs{0}[{1}];\n", calls.size(), members.size());
-    calls.push_back(fmt::format("run_jobs(args.jobs{})", calls.size()));
-    for (Job* job : members) {
-      job->pack(launch);
-      fits_twice &= job->fits_twice;
-      launch.shape.shared_bytes = std::max(launch.shape.shared_bytes, job->shared_bytes);
-    }
-  }
-  definitions += fmt::format("struct Arguments {{\n{}}};\nstatic_assert(sizeof(Arguments) == {});\n", fields,
-                             launch.arguments.size());
-  launch.source = make_source(jobs.size() > 1 ? "batch" : jobs[0].core.name, jobs[0].core.header, definitions,
-                              fmt::format("kStreamingThreads, {}", fits_twice ? 2 : 1),
-                              fmt::format("{}", fmt::join(calls, " || ")));
-  return launch;
-}
+constexpr Skeleton kStreaming{.name = "streaming",
+                              .accepts = [](const Context&, std::span<const Kernel>) { return true; },
+                              .packs_masks = streams_channel_bytes,
+                              .launch = launch_streaming};
 
 }  // namespace spotweld::cuda

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/codegen/program.hpp"
+#include "cuda/skeletons/table.hpp"
 
 namespace spotweld::cuda {
 
@@ -15,8 +15,5 @@ bool streams_channel_bytes(const Context& context, const Kernel& kernel);
 
 /// Reorders a kernel's axes so that its rows run along a transposed output, which a warp then writes in whole sectors.
 void follow_stores(const KernelPlan& plan, Kernel& kernel);
-
-/// Takes any step.
-Launch launch_streaming(Context& context, const Step& step);
 
 }  // namespace spotweld::cuda

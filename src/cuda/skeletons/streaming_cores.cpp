@@ -5,8 +5,10 @@
 namespace spotweld::cuda {
 namespace {
 
-void add_pointer(Arguments& arguments, const KernelPlan& plan, const Operand& operand) {
-  arguments.add_pointer(operand.access.buffer, operand.access.offset * size_of(plan.dtype(operand)));
+void add_operand(Arguments& fields, std::string_view name, const KernelPlan& plan, const Operand& operand) {
+  const DType dtype = plan.dtype(operand);
+  fields.add_pointer(fmt::format("const {}", type_name(dtype)), name, operand.access.buffer,
+                     operand.access.offset * size_of(dtype));
 }
 
 Image make_image(const Operand& x) {
@@ -16,24 +18,23 @@ Image make_image(const Operand& x) {
 
 PixelGrid grid_of(const Shape& shape) { return shape.size() == 4 ? make_grid(shape[1], shape[2]) : make_grid(1, 1); }
 
-CoreCode code(const Context& /*context*/, const Kernel& /*kernel*/, std::monostate /*core*/, int /*width*/) {
-  return {};
-}
+CoreCode code(const Context&, const Kernel&, std::monostate, int) { return {}; }
 
 CoreCode code(const Context& context, const Kernel& kernel, const Pooling& pooling, int width) {
-  const auto inner = std::make_shared<Kernel>(
-      Kernel{.shape = pooling.input, .real = kernel.real, .program = pooling.prologue, .stores = {{pooling.value}}});
+  const Kernel inner{
+      .shape = pooling.input, .real = kernel.real, .program = pooling.prologue, .stores = {{pooling.value}}};
   const Matrix matrix{pooling.input, 3};
-  const ProgramCode prologue(context, *inner, matrix, routes_of(context, *inner, matrix, width));
+  const ProgramCode prologue(context, inner, matrix, routes_of(context, inner, matrix, width));
+  Arguments fields;
+  fields.add("output", grid_of(kernel.shape));
+  fields.add("input", make_extent(pooling.input));
+  fields.add("Prologue", "prologue", prologue.fields());
   return {.name = pooling.maximum ? "max_pool" : "sum_pool",
           .header = "pooling.cuh",
           .definitions = prologue.definition("Prologue"),
-          .type = fmt::format("Pooling<{}, {}, Prologue>", to_source(static_window({pooling.window})), pooling.maximum),
-          .pack = [&kernel, inner, prologue](Arguments& arguments) {
-            arguments.add(grid_of(kernel.shape));
-            arguments.add(make_extent(inner->shape));
-            prologue.pack(arguments);
-          }};
+          .type = fmt::format("Pooling<CoreArguments, {}, {}>", to_source(static_window({pooling.window})),
+                              pooling.maximum),
+          .fields = fields};
 }
 
 std::array<int64_t, 2> pooling_patch(const Kernel& kernel) {
@@ -46,64 +47,64 @@ CoreCode code(const Context& context, const Kernel& kernel, const PoolingGradien
   const KernelPlan& plan = context.plan;
   const auto [height, width] = pooling_patch(kernel);
   const bool by_patch = height == gradient.window[0].stride && width == gradient.window[1].stride;
-  const PixelGrid patches = make_grid(ceil_div(kernel.shape[1], height), ceil_div(kernel.shape[2], width));
+  Arguments fields;
+  fields.add("patches", make_grid(ceil_div(kernel.shape[1], height), ceil_div(kernel.shape[2], width)));
+  fields.add("input", make_extent(kernel.shape));
+  fields.add("output", make_extent(gradient.dy.shape));
+  fields.add("channels", to_index(channels(kernel.shape)));
+  add_operand(fields, "dy", plan, gradient.dy);
+  add_operand(fields, gradient.argmax ? "argmax" : "unused", plan, gradient.argmax.value_or(gradient.dy));
   return {.name = gradient.argmax ? "max_pool_grad" : "sum_pool_grad",
           .header = "pooling.cuh",
-          .type = fmt::format("PoolingGradient<{}, {}, {}, {}>", to_source(static_window({gradient.window})), by_patch,
-                              type_name(plan.dtype(gradient.dy)),
-                              gradient.argmax ? type_name(plan.dtype(*gradient.argmax)) : "void"),
-          .pack = [&, patches](Arguments& arguments) {
-            arguments.add(patches);
-            arguments.add(make_extent(kernel.shape));
-            arguments.add(make_extent(gradient.dy.shape));
-            arguments.add(to_index(channels(kernel.shape)));
-            add_pointer(arguments, plan, gradient.dy);
-            add_pointer(arguments, plan, gradient.argmax.value_or(gradient.dy));
-          }};
+          .type = fmt::format("PoolingGradient<CoreArguments, {}, {}>", to_source(static_window({gradient.window})),
+                              by_patch),
+          .fields = fields};
 }
 
 CoreCode code(const Context& context, const Kernel& kernel, const Convolution& convolution, int /*width*/) {
   const KernelPlan& plan = context.plan;
   const Product& first = convolution.products[0];
+  Arguments fields;
+  fields.add("output", grid_of(kernel.shape));
+  // Of one batch, and of one group.
+  fields.add("tiles", make_divisor(ceil_div(rows(kernel.shape) / first.batches, kPortableTile)));
+  fields.add("rows", to_index(rows(kernel.shape) / first.batches));
+  fields.add("channels", make_divisor(channels(kernel.shape) / first.groups));
   std::vector<std::string> windows;
-  for (const Product& product : convolution.products) windows.push_back(to_source(static_window(product)));
+  for (const Product& product : convolution.products) {
+    check_fits_index(taps(product.window) * channels(product.x.shape));
+    windows.push_back(to_source(static_window(product)));
+    Arguments own;
+    own.add("image", make_image(product.x));
+    add_operand(own, "x", plan, product.x);
+    add_operand(own, "w", plan, product.w);
+    own.add("depth", make_divisor(channels(product.x.shape) / product.groups));
+    fields.add("products[]", own);
+  }
   return {.name = "portable_conv",
           .header = "portable.cuh",
-          .type = fmt::format("PortableConv<{}, {}, {}, {}>", type_name(plan.dtype(first.x)),
-                              type_name(plan.dtype(first.w)), first.groups > 1, fmt::join(windows, ", ")),
-          .pack = [&](Arguments& arguments) {
-            arguments.add(grid_of(kernel.shape));
-            arguments.add(make_divisor(ceil_div(rows(kernel.shape) / first.batches, kPortableTile)));
-            arguments.add(to_index(rows(kernel.shape) / first.batches));
-            arguments.add(make_divisor(channels(kernel.shape) / first.groups));
-            for (const Product& product : convolution.products) {
-              check_fits_index(taps(product.window) * channels(product.x.shape));
-              arguments.add(make_image(product.x));
-              add_pointer(arguments, plan, product.x);
-              add_pointer(arguments, plan, product.w);
-              arguments.add(make_divisor(channels(product.x.shape) / product.groups));
-              arguments.align(8);
-            }
-          }};
+          .type = fmt::format("PortableConv<{}, CoreArguments, {}, {}>", type_name(plan.dtype(first.x)),
+                              first.groups > 1, fmt::join(windows, ", ")),
+          .fields = fields};
 }
 
 CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient& gradient, int /*width*/) {
   const KernelPlan& plan = context.plan;
+  Arguments fields;
+  fields.add("image", make_image(gradient.x));
+  add_operand(fields, "x", plan, gradient.x);
+  add_operand(fields, "dy", plan, gradient.dy);
+  fields.add("channels", make_divisor(channels(gradient.x.shape) / gradient.groups));  // Of one group.
+  fields.add("group_filters", make_divisor(kernel.shape[0] / gradient.groups));
+  fields.add("output", grid_of(gradient.dy.shape));
+  fields.add("pixels", to_index(rows(gradient.dy.shape)));
+  fields.add("pixels_per_slice", to_index(pixels_per_slice(context, kernel)));
+  fields.add("filters", to_index(kernel.shape[0]));
   return {.name = "portable_wgrad",
           .header = "portable.cuh",
-          .type = fmt::format("PortableWgrad<{}, {}, {}>", type_name(plan.dtype(gradient.x)), gradient.groups > 1,
-                              to_source(static_window({gradient.window}))),
-          .pack = [&](Arguments& arguments) {
-            arguments.add(make_image(gradient.x));
-            add_pointer(arguments, plan, gradient.x);
-            add_pointer(arguments, plan, gradient.dy);
-            arguments.add(make_divisor(channels(gradient.x.shape) / gradient.groups));
-            arguments.add(make_divisor(kernel.shape[0] / gradient.groups));
-            arguments.add(grid_of(gradient.dy.shape));
-            arguments.add(to_index(rows(gradient.dy.shape)));
-            arguments.add(to_index(pixels_per_slice(context, kernel)));
-            arguments.add(to_index(kernel.shape[0]));
-          }};
+          .type = fmt::format("PortableWgrad<{}, CoreArguments, {}, {}>", type_name(plan.dtype(gradient.x)),
+                              gradient.groups > 1, to_source(static_window({gradient.window}))),
+          .fields = fields};
 }
 
 CoreCode code(const Context&, const Kernel&, const AllGather&, int) { fail("cuda: an all-gather has no kernel"); }
@@ -111,7 +112,9 @@ CoreCode code(const Context&, const Kernel&, const AllGather&, int) { fail("cuda
 }  // namespace
 
 CoreCode core_code(const Context& context, const Kernel& kernel, int width) {
-  return std::visit([&](const auto& core) { return code(context, kernel, core, width); }, kernel.core);
+  CoreCode result = std::visit([&](const auto& core) { return code(context, kernel, core, width); }, kernel.core);
+  if (kernel.has_core()) result.definitions += result.fields.definition("CoreArguments");
+  return result;
 }
 
 std::optional<Patches> patches_of(const Kernel& kernel) {

@@ -1,18 +1,16 @@
 // The host's side of kernels/pooling.cuh and kernels/portable.cuh.
 #pragma once
 
-#include <functional>
-
 #include "cuda/codegen/program.hpp"
 
 namespace spotweld::cuda {
 
 struct CoreCode {
   std::string name = "pointwise";
-  std::string header = "streaming.cuh";
+  std::string_view header = "streaming.cuh";
   std::string definitions;  ///< What the type needs.
   std::string type = "NoCore";
-  std::function<void(Arguments&)> pack = [](Arguments& arguments) { arguments.add(int64_t{0}); };
+  Arguments fields;  ///< The type knows them as `CoreArguments`.
 };
 
 CoreCode core_code(const Context& context, const Kernel& kernel, int width);

@@ -1,0 +1,164 @@
+// Each skeleton's *tile*, a constant, and its *tiling*, an argument. Both compilers include this file.
+#pragma once
+
+#include "geometry.cuh"
+
+namespace spotweld::cuda {
+
+/// How a tensor moves between memory and a program.
+enum class Route : unsigned char {
+  kElement,       ///< One by one.
+  kVector,        ///< Neighbouring columns together.
+  kTile,          ///< By TMA.
+  kColumn,        ///< Once, since it is the same in every row.
+  kColumnVector,  ///< Likewise, neighbouring columns together.
+  kHanded,        ///< Likewise, from an earlier kernel of the same launch.
+  kSplitSum,      ///< The sum of a weight gradient's parts, which are whole tensors one after another.
+  kSum,           ///< The rest merge a reduction's parts.
+  kMax,
+  kMin,
+  kMean,
+  kVariance,
+  kVarianceOfLast,  ///< Of the same parts as the load before it.
+};
+
+/// What a thread of the streaming skeleton takes at once.
+struct StreamingTile {
+  int columns;
+  int rows;
+};
+
+/// How the streaming skeleton's blocks cover slices x rows x columns. A reduction runs over a slice's rows.
+struct Sweep {
+  int end_block;  ///< Jobs that share a launch take consecutive blocks.
+  int blocks;
+  Divisor column_blocks;
+  Divisor row_blocks;
+  Divisor threads_across;
+  int threads_down;
+  int rows;        ///< Of one slice.
+  int chunks;      ///< A chunk is the rows that a block takes at once.
+  int parts;       ///< Of the partial results that the program loads.
+  int lanes_log2;  ///< Neighbouring threads that share the merging of those parts.
+  int discards;    ///< Each cache line of those parts is read by one block alone, which may then drop it.
+  int reversed;
+};
+
+/// The first argument of a kernel with a grid barrier. Where its blocks cannot all run at once, it is launched twice.
+enum class Halves : int { kBoth, kBeforeBarrier, kAfterBarrier };
+
+struct CooperativeTile {
+  int threads_across;
+  int rows;  // That a thread has in flight.
+};
+
+/// How the cooperative skeleton's blocks cover rows x columns. A block takes every `row_blocks`-th chunk, in *turns*.
+/// What is left over is shared out evenly in one more, so that no block keeps the others waiting at the barrier.
+struct CooperativeTiling {
+  Divisor column_blocks;
+  int row_blocks;
+  int whole_turns;
+  int last_rows;   ///< Of a block, in the turn behind those.
+  int kept_turns;  ///< So many of the first turns stay in shared memory.
+  int reversed;
+};
+
+struct ConvTile {
+  /// 128: the warpgroups share each tile's pixels. 64: they take turns, so one's epilogue hides behind the other's
+  /// products.
+  int channels;
+  int pixels;
+  /// The taps of a filter's row read one loaded tile, each from its own start. The rows of pixels then keep their
+  /// padding, as gaps for which nothing is stored.
+  bool halo;
+  /// All of the block's weights stay in shared memory.
+  bool resident;
+  /// Each image of the grid is a batch of a matrix product, padded to whole tiles. Its weights take a tap's place.
+  bool batched;
+  int quarters;  // Of a 128-byte row of input channels, that hold any.
+  int pixel_stages;
+  int weight_stages;
+  int slots;
+  /// Of a fused weight gradient, which reads the program's first store.
+  int wgrad_boxes;
+  int wgrad_stages;
+  /// The epilogue's chunks overlap, which hides their latencies. That would make a heavy one spill.
+  bool unrolled;
+};
+
+/// How the Hopper convolution's blocks cover its output.
+struct ConvTiling {
+  PixelGrid grid;  ///< The pixels in the order of computing: one phase's, with a halo's gaps.
+  Extent output;
+  Divisor channel_tiles;
+  int row_blocks;
+  int row_tiles;
+  int reversed;
+};
+
+/// 64 channels of a fused weight gradient's narrow operand, and the layout of the gradient that they are part of.
+struct NarrowBox {
+  int first_channel;
+  int channels;
+  int wide_stride;
+  int narrow_stride;
+};
+
+struct WgradTile {
+  int warpgroups_down;  // Along the filters; each has 64.
+  int warpgroups_across;
+  int boxes;  // A warpgroup's columns: each box is one tap's 64 channels.
+  /// A warpgroup's boxes are the taps of a filter's row, which all read one loaded tile. The rows of pixels then keep
+  /// their padding, where dy loads as zero.
+  bool halo;
+  int stages;
+};
+
+/// How the Hopper weight gradient's blocks cover the filter and split the pixels.
+struct WgradTiling {
+  PixelGrid grid;
+  Divisor column_tiles;
+  Divisor row_tiles;
+  Divisor chunks;  ///< The input's channels, in 64s.
+  int filters;
+  int channels;
+  int steps;
+  int splits;
+  int reversed;
+};
+
+struct ChainTile {
+  int warpgroups;
+  int chunks;  // The first input's channels, in 64s.
+  int stores;  // The most that one layer sends by TMA,
+  int masks;   // and as bits.
+};
+
+struct LayerShape {
+  int chunks;  // The input's channels, in 64s.
+  int boxes;   // The output's.
+  bool transposed;
+  int feeds;      // The store that the next layer reads, or -1.
+  bool sends_it;  // Whether anything else does, so that it must go to memory too.
+};
+
+/// The rows and the 16-bit columns of a *box*: the unit of TMA's loads, and of the 128-byte swizzle.
+constexpr int kBox = 64;
+constexpr int kBoxBytes = kBox * kBox * 2;
+/// The extra pixels of a tile from which every tap of a filter's row reads.
+constexpr int kHalo = 16;
+constexpr int kStreamingThreads = 256;
+constexpr int kCooperativeThreads = 512;
+/// The columns of a thread, where they move together.
+constexpr int kVectorWidth = 8;
+/// The widest output of a layer in a chain, in boxes.
+constexpr int kChainBoxes = 2;
+/// The parts of a weight gradient that a thread loads at once: an eighth of one for each of 132 multiprocessors.
+constexpr int kSplitBatch = 17;
+/// The portable contraction's tile: rows and columns, depth, and pitch in shared memory.
+constexpr int kPortableTile = 32;
+constexpr int kPortableRows = kPortableTile * kPortableTile / kStreamingThreads;  // Of one thread.
+constexpr int kPortableDepth = 64;
+constexpr int kPortablePitch = kPortableTile + 4;
+
+}  // namespace spotweld::cuda

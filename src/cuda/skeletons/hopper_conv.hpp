@@ -1,0 +1,62 @@
+#pragma once
+
+#include "cuda/skeletons/hopper.hpp"
+
+namespace spotweld::cuda {
+
+/// What passes through shared memory, in one direction.
+struct Slotted {
+  int tiles = 0;
+  int masks = 0;
+
+  [[nodiscard]] int bytes() const { return tiles * kBoxBytes + masks * kBox * 8; }
+};
+
+/// 64 channels of a fused weight gradient.
+struct FusedBox {
+  NarrowBox box;
+  const Operand* operand;
+  BufferId result;
+};
+
+/// A step as the Hopper convolution sees it: a convolution, then any weight gradients that read its first store.
+struct ConvProblem {
+  ConvProblem(const Context& context, std::span<const Kernel> kernels);
+
+  [[nodiscard]] int64_t row_bytes(const Operand& x) const { return channels(x.shape) * size_of(context.plan.dtype(x)); }
+  [[nodiscard]] int64_t chunks(const Product& product) const { return ceil_div(row_bytes(product.x), 128); }
+  /// Whether pixels are computed in the order of memory.
+  [[nodiscard]] bool is_dense(const ConvTile& tile) const { return !tile.halo && phases == 1 && batches == 1; }
+  [[nodiscard]] int64_t channel_tiles(const ConvTile& tile) const { return ceil_div(output[3], tile.channels); }
+
+  const Context& context;
+  const Kernel& kernel;
+  const std::vector<Product>& products;
+  StaticWindow first = static_window(products[0]);
+  int phases = first.h.divisor * first.w.divisor;
+  int64_t batches = products[0].batches;
+  Shape output = kernel.shape.size() == 4 && batches == 1
+                     ? kernel.shape
+                     : Shape{batches, 1, rows(kernel.shape) / batches, channels(kernel.shape)};
+  int64_t height = ceil_div(output[1], first.h.divisor);  ///< Of one phase's pixels.
+  int64_t width = ceil_div(output[2], first.w.divisor);
+  int64_t steps = 0;  ///< Of a tile, over all its phases.
+  int quarters = 1;
+  std::vector<FusedBox> wgrads;
+  Routes routes = routes_of(context, kernel, matrix_of(kernel), kVectorWidth);
+  Slotted in;
+  Slotted out;
+};
+
+/// A tile, and how blocks of it cover the output.
+struct ConvCover : ConvTile {
+  int64_t width = 0;  ///< Of the grid of pixels.
+  int64_t row_tiles = 0;
+  int64_t row_blocks = 0;
+};
+
+int shared_bytes(const ConvProblem& conv, const ConvTile& tile);
+/// Each holds a `ConvCover`. `bytes` is the least that the step must move.
+std::vector<Candidate> conv_candidates(const ConvProblem& conv, int64_t bytes);
+
+}  // namespace spotweld::cuda

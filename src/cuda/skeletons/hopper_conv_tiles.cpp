@@ -1,0 +1,151 @@
+// The Hopper convolution's candidates: the tiles that fit, and their cost model.
+#include "base/check.hpp"
+#include "cuda/skeletons/hopper_conv.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+int pixel_bytes(const ConvTile& tile) { return (tile.pixels + (tile.halo ? kHalo : 0)) * 128; }
+int weight_bytes(const ConvTile& tile) { return tile.channels * 128; }
+
+double pixel_loads(const ConvProblem& conv, const ConvTile& tile) {
+  return static_cast<double>(conv.steps) / conv.phases / (tile.halo ? conv.first.w.size : 1);
+}
+
+/// Spends shared memory on whichever ring looks the shortest part of a tile ahead.
+bool deepen(const ConvProblem& conv, ConvTile& tile) {
+  const auto fits = [&] { return shared_bytes(conv, tile) <= conv.context.hardware.shared_bytes; };
+  struct Ring {
+    int* depth;
+    double uses_per_tile;
+  };
+  std::vector<Ring> rings{{&tile.pixel_stages, pixel_loads(conv, tile)}};
+  if (!tile.resident) rings.push_back({&tile.weight_stages, static_cast<double>(conv.steps) / conv.phases});
+  const int chunks = tile.pixels / kBox;
+  rings.push_back({&tile.slots, chunks * (conv.in.bytes() > 0 ? 1.5 : 0.7) / (tile.channels == kBox ? 2 : 1)});
+  if (!conv.wgrads.empty()) {
+    tile.wgrad_stages = 2;
+    rings.push_back({&tile.wgrad_stages, 0.7 * tile.pixels / kBox});
+  }
+  if (!fits()) return false;
+  while (!rings.empty()) {
+    constexpr int kMaxDepth = 8;
+    const auto ring =
+        std::ranges::min_element(rings, {}, [](const Ring& r) { return (*r.depth - 1) / r.uses_per_tile; });
+    ++*ring->depth;
+    if (fits() && *ring->depth <= kMaxDepth) continue;
+    --*ring->depth;
+    rings.erase(ring);
+  }
+  return true;
+}
+
+/// Fitted to an H100's times for the layers of several networks, each under its best seven tiles.
+double cycles(const ConvProblem& conv, const ConvCover& tile, int64_t bytes) {
+  const bool takes_turns = tile.channels == kBox;
+  const double steps = static_cast<double>(conv.steps) / conv.phases;
+  const double outputs = tile.channels * tile.pixels;
+  const double chunks = tile.pixels / static_cast<double>(kBox);
+  const double multiply = steps * outputs * 16 * static_cast<double>(conv.quarters) /
+                          conv.context.hardware.macs_per_cycle * (0.833 + 13.6 / tile.pixels) *
+                          (tile.halo && conv.channel_tiles(tile) > 2 ? 1.1 : 1);
+  const double work = arithmetic_cost(conv.kernel.program) + conv.in.tiles +
+                      2 * (conv.in.masks + conv.out.masks + length(conv.kernel.reductions));
+  const double epilogue = chunks * (713 + 136 * work + (conv.is_dense(tile) ? 0 : 144) + 568 * length(conv.wgrads));
+  // A mask's shuffles are slow beside the other warpgroup's products, which shows where those are the limit.
+  const bool shuffles = conv.in.masks + conv.out.masks > 0 && conv.in.tiles == 0 && conv.channel_tiles(tile) > 2;
+  const double turn = multiply + (shuffles ? 450 : 0);
+  const double compute = takes_turns ? overlapped({turn, (turn + epilogue) / 2}) : multiply + 0.918 * epilogue;
+
+  const double weight_loads = tile.resident ? 0 : steps;
+  const double slotted = 2 * (conv.in.tiles + conv.out.tiles) * outputs + length(conv.wgrads) * chunks * kBoxBytes;
+  const double transfer =
+      (pixel_loads(conv, tile) * pixel_bytes(tile) + weight_loads * weight_bytes(tile) + slotted) / 56.3;
+  // A ring turns over once in the memory's latency, at best.
+  const double per_tile = overlapped({compute, transfer, pixel_loads(conv, tile) * 1890 / (tile.pixel_stages - 1),
+                                      weight_loads * 1660 / std::max(1, tile.weight_stages - 1),
+                                      conv.in.tiles > 0 ? chunks * 1660 / tile.slots / (takes_turns ? 2 : 1) : 0});
+
+  const int64_t waves = ceil_div(tile.row_blocks * conv.channel_tiles(tile), conv.context.hardware.multiprocessors);
+  const auto items = static_cast<double>(waves * ceil_div(tile.row_tiles, tile.row_blocks) * conv.phases);
+  // DRAM prefers long runs, and 64 channels of a wider tensor are 128 bytes. Only a shallow product feels that.
+  const double memory = static_cast<double>(bytes) / conv.context.hardware.multiprocessors / 14.6 *
+                        (takes_turns && conv.channel_tiles(tile) > 1 && steps <= 2 ? 1.063 : 1);
+  return overlapped({items * per_tile, memory}) + 0.242 * epilogue;
+}
+
+/// With the weights resident or in a ring, whichever is faster. Nothing if neither fits.
+std::optional<Candidate> best_variant(const ConvProblem& conv, ConvCover tile, int64_t bytes) {
+  ConvCover resident = tile;
+  resident.resident = true;
+  resident.weight_stages = static_cast<int>(std::min<int64_t>(conv.steps, 1000));
+  std::optional<Candidate> best;
+  for (ConvCover* variant : {&resident, &tile}) {
+    if ((variant->resident ? conv.phases * conv.batches > 1 : !conv.wgrads.empty()) || !deepen(conv, *variant))
+      continue;
+    const double time = cycles(conv, *variant, bytes);
+    if (best && time >= best->cycles) continue;
+    best = {fmt::format("{}_{}x{}{}{}{}", conv.products[0].transposed ? "dgrad" : "conv", tile.channels, tile.pixels,
+                        tile.halo ? "_halo" : "", variant->resident ? "_resident" : "",
+                        conv.wgrads.empty() ? "" : "_wgrad"),
+            time, *variant};
+  }
+  return best;
+}
+
+}  // namespace
+
+int shared_bytes(const ConvProblem& conv, const ConvTile& tile) {
+  const int barriers = 16 * (tile.pixel_stages + tile.weight_stages + 2 * tile.slots + tile.wgrad_stages);
+  const int tiles =
+      std::max(1, 2 * tile.slots * std::max(conv.in.tiles, conv.out.tiles) + tile.wgrad_stages * length(conv.wgrads));
+  const int masks = 2 * std::max(1, tile.slots * std::max(conv.in.masks, conv.out.masks));
+  return static_cast<int>(round_up(tile.pixel_stages * pixel_bytes(tile) + tile.weight_stages * weight_bytes(tile) +
+                                       tiles * kBoxBytes + masks * kBox * 8 + barriers,
+                                   1024));
+}
+
+std::vector<Candidate> conv_candidates(const ConvProblem& conv, int64_t bytes) {
+  const Kernel& kernel = conv.kernel;
+  const auto padded =
+      conv.products.size() == 1 ? halo_width(conv.products[0].x, conv.first, conv.height, conv.width) : std::nullopt;
+  const int boxes = length(conv.wgrads);
+  // What the epilogue keeps in registers, in no particular unit. The widest accumulator leaves it few.
+  const int load = length(kernel.program.loads) + 2 * length(kernel.stores) + 3 * length(kernel.reductions);
+  const bool moves_elements =
+      contains(conv.routes.loads, Route::kElement) || contains(conv.routes.stores, Route::kElement);
+  const int widest = load > 18 || moves_elements ? 128 : 256;
+  const bool is_light = conv.in.tiles == 0 && boxes == 0 && !moves_elements && load <= 6 &&
+                        arithmetic_cost(kernel.program) <= kLightArithmetic;
+
+  std::vector<Candidate> candidates;
+  for (const bool halo : {false, true}) {
+    for (const int channels : {128, 64}) {
+      for (int pixels = widest; pixels > 0; pixels -= kBox) {
+        if ((halo && !padded) || (channels > kBox && conv.output[3] <= kBox)) continue;
+        if (boxes > 0 && (halo || channels == kBox || boxes > 2 || pixels + kBox * boxes > 256)) continue;
+        ConvCover tile{{.channels = channels,
+                        .pixels = pixels,
+                        .halo = halo,
+                        .batched = conv.batches > 1,
+                        .quarters = conv.quarters,
+                        .pixel_stages = 2,
+                        .weight_stages = 2,
+                        .slots = 2,
+                        .wgrad_boxes = boxes,
+                        .wgrad_stages = 1,
+                        .unrolled = is_light && channels > kBox}};
+        tile.width = halo ? padded.value_or(0) : tile.batched ? round_up(conv.width, pixels) : conv.width;
+        tile.row_tiles = ceil_div(conv.output[0] * conv.height * tile.width, pixels);
+        tile.row_blocks =
+            std::clamp<int64_t>(conv.context.hardware.multiprocessors / conv.channel_tiles(tile), 1, tile.row_tiles);
+        if (!kernel.reductions.empty() || boxes > 0)
+          tile.row_blocks = std::min(tile.row_blocks, conv.context.max_parts);
+        if (auto best = best_variant(conv, tile, bytes)) candidates.push_back(*std::move(best));
+      }
+    }
+  }
+  return candidates;
+}
+
+}  // namespace spotweld::cuda

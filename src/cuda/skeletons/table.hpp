@@ -1,0 +1,45 @@
+// A skeleton is a hand-written kernel template. Its launcher, in the file of the same stem, defines its row here.
+#pragma once
+
+#include <any>
+
+#include "cuda/codegen/program.hpp"
+
+namespace spotweld::cuda {
+
+/// One way for a skeleton to run a step.
+struct Candidate {
+  std::string name;   ///< The kernel's. No two of a step's are alike.
+  double cycles = 0;  ///< By the skeleton's cost model.
+  std::any tile;      ///< What its `launch` needs to know.
+};
+
+struct Skeleton {
+  std::string_view name;
+  bool only_chained = false;  ///< It takes no step as the planner made it, only those that chaining.cpp offers it.
+  /// Whether it has tensor cores multiply such operands. Null if it uses none.
+  bool (*multiplies)(const Hardware&, DType operand) = nullptr;
+  bool (*accepts)(const Context&, std::span<const Kernel>) = nullptr;
+  /// Whether it could read and write a kernel's conditions as bits. Null for never.
+  bool (*packs_masks)(const Context&, const Kernel&) = nullptr;
+  /// At least one, in any order. Null if there is nothing to choose.
+  std::vector<Candidate> (*candidates)(const Context&, const Step&) = nullptr;
+  Launch (*launch)(Context&, const Step&, const Candidate&) = nullptr;
+};
+
+extern const Skeleton kHopperConv, kHopperWgrad, kHopperChain, kCooperative, kStreaming;
+
+/// In the order of preference. The last takes any step of independent kernels.
+inline constexpr std::array kSkeletons{&kHopperChain, &kCooperative, &kHopperConv, &kHopperWgrad, &kStreaming};
+
+inline const Skeleton& skeleton_for(const Context& context, std::span<const Kernel> independent) {
+  return **std::ranges::find_if(
+      kSkeletons, [&](const Skeleton* row) { return !row->only_chained && row->accepts(context, independent); });
+}
+
+/// The one that a step has recorded.
+inline const Skeleton& skeleton_of(const Step& step) {
+  return **std::ranges::find(kSkeletons, step.skeleton, &Skeleton::name);
+}
+
+}  // namespace spotweld::cuda
