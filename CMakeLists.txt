@@ -32,7 +32,7 @@ add_library(spotweld STATIC kernel_headers.cpp)
 
 # With CMAKE_UNITY_BUILD each folder is one translation unit, so fmt and the standard library are compiled once for it.
 set_target_properties(spotweld PROPERTIES UNITY_BUILD_MODE GROUP)
-foreach(folder api cuda graph plan planner)
+foreach(folder api base cuda graph plan planner)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${folder}/*.cpp)
   target_sources(spotweld PRIVATE ${sources})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})

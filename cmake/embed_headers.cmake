@@ -5,7 +5,7 @@ foreach(header IN LISTS HEADERS)
   file(READ "${header}" text)
   string(APPEND entries "      {\"${name}\", R\"spotweld(${text})spotweld\"},\n")
 endforeach()
-file(WRITE "${OUTPUT}" "#include \"cuda/jit/headers.hpp\"
+file(WRITE "${OUTPUT}" "#include \"cuda/jit/source.hpp\"
 
 const std::vector<spotweld::cuda::Header>& spotweld::cuda::kernel_headers() {
   static const std::vector<Header> headers{

@@ -2,12 +2,16 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <memory>
 
 #include "cpu/buffers.hpp"
 #include "cpu/tiling.hpp"
 
 namespace spotweld::cpu {
+
+/// On as many threads as `set_threads` allows.
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task);
 
 /// The longest side of a core's tile, and of its operands' tiles. Together they fit in an L2 cache.
 constexpr int64_t kTileSide = 256;

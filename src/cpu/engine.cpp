@@ -3,17 +3,22 @@
 #include "cpu/engine.hpp"
 
 #include <algorithm>
+#include <atomic>
+#include <thread>
 #include <utility>
 #include <variant>
 #include <vector>
 
+#include "base/check.hpp"
+#include "base/threads.hpp"
 #include "cpu/cores.hpp"
 #include "cpu/interpreter.hpp"
 #include "cpu/reducer.hpp"
-#include "cpu/threads.hpp"
 
 namespace spotweld::cpu {
 namespace {
+
+std::atomic<int> threads = static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
 
 // The columns are what a reduction keeps after its axes, or else the channels.
 Tiling tile_kernel(const Kernel& kernel) {
@@ -83,15 +88,6 @@ void run_kernel(const Kernel& kernel, const Buffers& buffers) {
   for (int i = 0; i < length(reducers); ++i) reducers[i].finish(buffers[kernel.reductions[i].buffer]);
 }
 
-struct CoreName {
-  const char* operator()(std::monostate) const { return "stream"; }
-  const char* operator()(const Convolution& core) const { return core.products[0].transposed ? "dgrad" : "fprop"; }
-  const char* operator()(const WeightGradient&) const { return "wgrad"; }
-  const char* operator()(const Pooling&) const { return "pool"; }
-  const char* operator()(const PoolingGradient&) const { return "pool_grad"; }
-  const char* operator()(const AllGather&) const { return "all_gather"; }
-};
-
 class CpuExecutable final : public Executable {
  public:
   explicit CpuExecutable(KernelPlan plan) : Executable(std::move(plan)) {}
@@ -101,7 +97,12 @@ class CpuExecutable final : public Executable {
   }
 
   [[nodiscard]] std::string step_name(int segment, int step) const override {
-    return std::string("spotweld_") + std::visit(CoreName{}, plan_.segments.at(segment).steps.at(step).kernels[0].core);
+    constexpr std::array kNames{"stream", "fprop", "wgrad", "pool", "pool_grad", "all_gather"};
+    static_assert(kNames.size() == std::variant_size_v<Core>);
+    const Core& core = plan_.segments.at(segment).steps.at(step).kernels[0].core;
+    const auto* convolution = std::get_if<Convolution>(&core);
+    return std::string("spotweld_") +
+           (convolution && convolution->products[0].transposed ? "dgrad" : kNames[core.index()]);
   }
 
  private:
@@ -120,6 +121,13 @@ class CpuExecutable final : public Executable {
 };
 
 }  // namespace
+
+void set_threads(int count) {
+  check(count >= 1, "set_threads: expected at least 1 thread, got {}", count);
+  threads = count;
+}
+
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task) { run_tasks(threads, count, task); }
 
 std::unique_ptr<Executable> make_executable(KernelPlan plan) {
   allocate(plan);

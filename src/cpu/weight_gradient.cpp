@@ -4,7 +4,6 @@
 
 #include "cpu/cores.hpp"
 #include "cpu/image.hpp"
-#include "cpu/threads.hpp"
 
 namespace spotweld::cpu {
 namespace {

@@ -3,7 +3,6 @@
 #include <mutex>
 
 #include "base/check.hpp"
-#include "cuda/estimate.hpp"
 #include "cuda/jit/compile.hpp"
 #include "cuda/launches.hpp"
 #include "cuda/runtime/driver.hpp"

@@ -1,9 +1,8 @@
 // The constants are fitted to an H100's times in benchmarks/layers.py, and err on the slow side. The cost models rank
 // one step's tiles, so they leave out what all of those pay alike.
-#include "cuda/estimate.hpp"
-
 #include <limits>
 
+#include "cuda/launches.hpp"
 #include "cuda/skeletons/table.hpp"
 #include "plan/summary.hpp"
 

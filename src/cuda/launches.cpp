@@ -34,7 +34,7 @@ void pack_masks(Context& context) {
   }
 }
 
-/// Never below 2^30, so that it differs from the positions that release 0.1.0 stored.
+/// Never below 2^30, so that no position among candidates, which older files hold, is taken for one.
 int identify(const KernelPlan& plan, const Step& step, const Candidate& candidate) {
   std::string text = fmt::format("{} {}", step.skeleton, candidate.name);
   for (const BufferId id : touches(step)) {

@@ -10,6 +10,10 @@
 
 namespace spotweld {
 
+/// Bounds a kernel's registers and arguments, and with them the time to plan and compile it.
+constexpr int kMaxCone = 40;
+constexpr int kMaxFusion = 80;
+
 /// The nodes of one program.
 struct Body {
   std::set<NodeId> computed;
@@ -38,6 +42,15 @@ struct Fusion {
   std::optional<AxisRange> reduced;
   bool direct = false;
   std::map<Shape, int> finishers;  ///< The fusion that reads this one's partial results, for each shape that they have.
+
+  [[nodiscard]] bool is_full() const {
+    return length(body.computed) + length(body.loads) > kMaxFusion || length(stores) > kMaxFusion;
+  }
+  void attach(NodeId id, Core own) {
+    core = std::move(own);
+    core_node = id;
+    body.computed.insert(id);
+  }
 };
 
 Kernel emit(const Graph& graph, const Fusion& fusion, const Precision& precision);

@@ -30,8 +30,8 @@ void Arguments::add_scalar(std::string_view type, std::string_view name, int ind
   scalars_.push_back({declare(type, name, size_of(real), size_of(real)), index, real == DType::Float64});
 }
 
-void Arguments::add_map(std::string_view name, const TensorMapLayout& layout, BufferId buffer, int64_t offset) {
-  maps_.push_back({{declare("TensorMap", name, sizeof(TensorMap), alignof(TensorMap)), buffer, offset}, layout});
+void Arguments::add(std::string_view name, const MappedTensor& tensor) {
+  maps_.push_back({tensor, declare("TensorMap", name, sizeof(TensorMap), alignof(TensorMap))});
 }
 
 std::string Arguments::definition(std::string_view name, std::string_view before, std::string_view after) const {

@@ -9,6 +9,13 @@
 
 namespace spotweld::cuda {
 
+/// `offset` is in bytes.
+struct MappedTensor {
+  TensorMapLayout layout;
+  BufferId buffer = -1;
+  int64_t offset = 0;
+};
+
 /// A struct that a kernel is passed: its declaration and its bytes, which grow together and so cannot disagree.
 /// Pointers, scalars and tensor maps are holes, which each call fills. A name that ends in "[]" appends to an array.
 class Arguments {
@@ -31,7 +38,7 @@ class Arguments {
   /// `offset` is in bytes. Without a buffer the pointer is null.
   void add_pointer(std::string_view pointee, std::string_view name, BufferId buffer, int64_t offset = 0);
   void add_scalar(std::string_view type, std::string_view name, int index, DType real);
-  void add_map(std::string_view name, const TensorMapLayout& layout, BufferId buffer, int64_t offset = 0);
+  void add(std::string_view name, const MappedTensor& tensor);
 
   /// Other members may go before and after the fields.
   [[nodiscard]] std::string definition(std::string_view name, std::string_view before = "",
@@ -52,8 +59,8 @@ class Arguments {
     BufferId buffer = -1;
     int64_t offset = 0;
   };
-  struct MapHole : Hole {
-    TensorMapLayout layout;
+  struct MapHole : MappedTensor {
+    int position = 0;
     void* address = nullptr;
   };
   struct ScalarHole {

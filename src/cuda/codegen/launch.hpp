@@ -6,7 +6,7 @@
 
 #include "cuda/codegen/arguments.hpp"
 #include "cuda/jit/source.hpp"
-#include "cuda/kernels/tiling.cuh"
+#include "cuda/kernels/tiles.cuh"
 
 namespace spotweld::cuda {
 

@@ -190,8 +190,8 @@ std::string ProgramCode::locate(const Access& access) {
     for (const AxisRange& run : all) {
       if (!depends_on(access, run.end - 1)) continue;
       std::string value = index;
-      if (run != all.back()) value = fmt::format("{}.divide({}).quotient", divisor(run.end, range.end), value);
-      if (run != all.front()) value = fmt::format("{}.divide({}).rest", divisor(run.begin, run.end), value);
+      if (run != all.back()) value = fmt::format("{}.divide({}).quotient", divisor({run.end, range.end}), value);
+      if (run != all.front()) value = fmt::format("{}.divide({}).rest", divisor(run), value);
       text += fmt::format("      const int i{} = {};\n", axes.emplace_back(run.end - 1), value);
     }
   }
@@ -275,8 +275,7 @@ std::string ProgramCode::number(int64_t value) {
   return fmt::format("numbers[{}]", numbers_.size() - 1);
 }
 
-std::string ProgramCode::divisor(int begin, int end) {
-  const AxisRange axes{begin, end};
+std::string ProgramCode::divisor(AxisRange axes) {
   if (!contains(divisors_, axes)) divisors_.push_back(axes);
   return fmt::format("divisors[{}]", std::ranges::find(divisors_, axes) - divisors_.begin());
 }

@@ -46,7 +46,7 @@ class ProgramCode {
   std::string locate(const Access& access);
   [[nodiscard]] std::string run() const;
   std::string number(int64_t value);
-  std::string divisor(int begin, int end);
+  std::string divisor(AxisRange axes);
 
   const KernelPlan& plan_;
   const Kernel& kernel_;

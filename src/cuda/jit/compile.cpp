@@ -1,8 +1,9 @@
 #include "cuda/jit/compile.hpp"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <fstream>
-#include <future>
 #include <mutex>
 #include <thread>
 #include <unordered_map>
@@ -11,10 +12,9 @@
 #include "base/check.hpp"
 #include "base/environment.hpp"
 #include "base/math.hpp"
+#include "base/threads.hpp"
 #include "cuda/jit/cache.hpp"
-#include "cuda/jit/headers.hpp"
 #include "cuda/jit/nvrtc.hpp"
-#include "cuda/jit/progress.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -54,27 +54,18 @@ void dump(const std::string& name, std::string_view bytes) {
   check(!(file << bytes).flush().fail(), "cuda: cannot write {} into SPOTWELD_DUMP_DIR ({})", name, *folder);
 }
 
-/// Calls `work` for each index on all cores, and rethrows a failure.
-template <class Work>
-void on_all_cores(std::size_t count, const Work& work) {
-  std::atomic<std::size_t> next = 0;
-  const auto drain = [&] {
-    try {
-      for (std::size_t index = next++; index < count; index = next++) work(index);
-    } catch (...) {
-      next = count;
-      throw;
-    }
-  };
-  std::vector<std::future<void>> helpers;
-  const std::size_t threads = std::min<std::size_t>(count, std::thread::hardware_concurrency());
-  try {
-    for (std::size_t i = 1; i < threads; ++i) helpers.push_back(std::async(std::launch::async, drain));
-  } catch (const std::system_error&) {
-    // The system allows no more threads, so fewer do the work.
-  }
-  drain();
-  for (auto& helper : helpers) helper.get();
+/// Counts compilations on the last line of stderr, if that is a terminal, and erases the line afterwards. All batches
+/// of a process share the line and the count, so the many plans of one model read as one job.
+void show_progress(int finished, int added) {
+  static std::mutex mutex;
+  static int done = 0;
+  static int total = 0;
+  const std::scoped_lock lock(mutex);
+  done += finished;
+  total += added;
+  if (isatty(STDERR_FILENO) == 0 || environment("TERM") == "dumb") return;
+  const std::string text = done < total ? fmt::format("spotweld: compiling kernels, {} of {} done", done, total) : "";
+  std::fputs(fmt::format("\r{}\x1b[K", text).c_str(), stderr);
 }
 
 /// Gives `keep` each source's binary, from the disk cache or else from NVRTC.
@@ -103,13 +94,20 @@ void find_or_compile(std::span<const Source* const> sources, std::string_view ar
   }
   if (cold.empty()) return;
 
-  Progress progress(length(cold));
-  on_all_cores(cold.size(), [&](std::size_t index) {
-    Binary binary = run_nvrtc(*cold[index], architecture);
-    disk.store(toolchain + cold[index]->text, binary);
-    finish(*cold[index], std::move(binary));
-    progress.advance();
-  });
+  std::atomic<int> left = length(cold);
+  show_progress(0, left);
+  try {
+    run_tasks(static_cast<int>(std::thread::hardware_concurrency()), length(cold), [&](int64_t index) {
+      Binary binary = run_nvrtc(*cold[index], architecture);
+      disk.store(toolchain + cold[index]->text, binary);
+      finish(*cold[index], std::move(binary));
+      --left;
+      show_progress(1, 0);
+    });
+  } catch (...) {
+    show_progress(0, -left);
+    throw;
+  }
   disk.trim();
 }
 

@@ -5,7 +5,6 @@
 #include <mutex>
 
 #include "base/math.hpp"
-#include "cuda/jit/headers.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/library.hpp"
 
@@ -79,49 +78,6 @@ std::vector<std::string> options_for(std::string_view architecture) {
   return options;
 }
 
-class Compilation {
- public:
-  explicit Compilation(const Source& source) {
-    std::vector<const char*> names;
-    std::vector<const char*> texts;
-    for (const Header& header : kernel_headers()) {
-      names.push_back(header.name);
-      texts.push_back(header.text);
-    }
-    const std::string file = source.name + ".cu";
-    api_.require(api_.nvrtcCreateProgram(&handle_, source.text.c_str(), file.c_str(), length(names), texts.data(),
-                                         names.data()));
-  }
-  Compilation(const Compilation&) = delete;
-  Compilation& operator=(const Compilation&) = delete;
-  ~Compilation() { api_.nvrtcDestroyProgram(&handle_); }
-
-  int compile(const std::vector<std::string>& options) {
-    std::vector<const char*> pointers(options.size());
-    std::ranges::transform(options, pointers.begin(), [](const std::string& option) { return option.c_str(); });
-    return api_.nvrtcCompileProgram(handle_, length(pointers), pointers.data());
-  }
-
-  [[nodiscard]] std::string cubin() const { return fetch(api_.nvrtcGetCUBINSize, api_.nvrtcGetCUBIN); }
-
-  [[nodiscard]] std::string log() const {
-    const std::string text = fetch(api_.nvrtcGetProgramLogSize, api_.nvrtcGetProgramLog);
-    return text.substr(0, text.find('\0'));
-  }
-
- private:
-  std::string fetch(int (*get_size)(void*, std::size_t*), int (*get)(void*, char*)) const {
-    std::size_t size = 0;
-    api_.require(get_size(handle_, &size));
-    std::string bytes(size, '\0');
-    api_.require(get(handle_, bytes.data()));
-    return bytes;
-  }
-
-  const Nvrtc& api_ = nvrtc();
-  void* handle_ = nullptr;
-};
-
 /// The largest number that ptxas reports in a unit, as in "Used 168 registers". There is one for each function.
 int reported(const std::string& log, std::string_view unit) {
   int largest = -1;
@@ -163,13 +119,34 @@ std::string describe_toolchain(std::string_view architecture) {
 }
 
 Binary run_nvrtc(const Source& source, std::string_view architecture) {
-  Compilation compilation(source);
-  const int status = compilation.compile(options_for(architecture));
-  const std::string log = compilation.log();
+  const Nvrtc& api = nvrtc();
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const Header& header : kernel_headers()) {
+    names.push_back(header.name);
+    texts.push_back(header.text);
+  }
+  void* program = nullptr;
+  api.require(api.nvrtcCreateProgram(&program, source.text.c_str(), (source.name + ".cu").c_str(), length(names),
+                                     texts.data(), names.data()));
+  const std::unique_ptr<void*, int (*)(void**)> owner(&program, api.nvrtcDestroyProgram);
+  const auto fetch = [&](auto get_size, auto get) {
+    std::size_t size = 0;
+    api.require(get_size(program, &size));
+    std::string bytes(size, '\0');
+    api.require(get(program, bytes.data()));
+    return bytes;
+  };
+
+  const std::vector<std::string> options = options_for(architecture);
+  std::vector<const char*> pointers(options.size());
+  std::ranges::transform(options, pointers.begin(), [](const std::string& option) { return option.c_str(); });
+  const int status = api.nvrtcCompileProgram(program, length(pointers), pointers.data());
+  const std::string log = fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog).c_str();  // Up to its final zero.
   check(status == 0, "nvrtc: cannot compile {} for {} ({}):\n{}", source.name, architecture,
-        nvrtc().nvrtcGetErrorString(status), log);
+        api.nvrtcGetErrorString(status), log);
   // Spilled registers live in the stack frame, so its size covers both.
-  return {.cubin = compilation.cubin(),
+  return {.cubin = fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
           .registers = reported(log, " registers"),
           .local_bytes = reported(log, " bytes stack frame"),
           .log = log};

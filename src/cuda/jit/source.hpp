@@ -1,10 +1,19 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace spotweld::cuda {
 
-/// One kernel. Its text may include the embedded headers of src/cuda/kernels by their file names.
+struct Header {
+  const char* name;
+  const char* text;
+};
+
+/// Those of src/cuda/kernels, which cmake/embed_headers.cmake turns into strings.
+const std::vector<Header>& kernel_headers();
+
+/// One kernel. Its text may include the headers by their file names.
 struct Source {
   std::string name;
   std::string text;

@@ -1,7 +1,7 @@
 // Integer types and compile-time loops. No kernel includes an outside header, which keeps compiles short.
 #pragma once
 
-#include "tiling.cuh"
+#include "tiles.cuh"
 
 namespace spotweld::cuda {
 

@@ -135,7 +135,7 @@ class Cooperative {
   }
 
   [[nodiscard]] Rows rows_of(int turn) const {
-    const CooperativeTiling& tiling = args_.tiling;
+    const auto& tiling = args_.tiling;
     const int share = turn < tiling.whole_turns ? kChunkRows : tiling.last_rows;
     const int first = turn * tiling.row_blocks * kChunkRows + row_block_ * share;
     const int last = args_.apply.rows - 1;

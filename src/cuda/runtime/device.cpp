@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/kernels/tiling.cuh"
+#include "cuda/kernels/tiles.cuh"
 #include "cuda/runtime/driver.hpp"
 
 namespace spotweld::cuda {

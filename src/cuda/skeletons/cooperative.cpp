@@ -79,14 +79,18 @@ class Passes {
     const int kept_turns = to_index(
         std::min<int64_t>(ceil_div(all_rows, turn_rows), (context.hardware.shared_bytes - fixed_bytes) / turn_bytes));
 
+    // A block takes every `row_blocks`-th chunk of rows, in *turns*, and the first turns stay in shared memory. What is
+    // left over is shared out evenly in one more, so that no block keeps the others waiting at the barrier.
+    Arguments tiling;
+    tiling.add("column_blocks", make_divisor(strips.column_blocks));
+    tiling.add("row_blocks", to_index(strips.row_blocks));
+    tiling.add("whole_turns", to_index(all_rows / turn_rows));
+    tiling.add("last_rows", to_index(ceil_div(all_rows % turn_rows, strips.row_blocks)));
+    tiling.add("kept_turns", kept_turns);
+    tiling.add("reversed", context.reversed ? 1 : 0);
     Arguments arguments;
     arguments.add("halves", Halves::kBoth);
-    arguments.add("tiling", CooperativeTiling{.column_blocks = make_divisor(strips.column_blocks),
-                                              .row_blocks = to_index(strips.row_blocks),
-                                              .whole_turns = to_index(all_rows / turn_rows),
-                                              .last_rows = to_index(ceil_div(all_rows % turn_rows, strips.row_blocks)),
-                                              .kept_turns = kept_turns,
-                                              .reversed = context.reversed ? 1 : 0});
+    arguments.add("tiling", tiling);
     context.reversed = !context.reversed;  // The second pass walks back.
     const auto lanes = static_cast<unsigned>(std::min(kCooperativeThreads / strips.columns(), kWarps));
     arguments.add("merging", Sweep{.parts = to_index(strips.row_blocks), .lanes_log2 = std::countr_zero(lanes)});

@@ -56,21 +56,20 @@ std::optional<int64_t> halo_width(const Operand& x, const StaticWindow& window, 
   return fits_im2col(x, window, height, padded) ? std::optional(padded) : std::nullopt;
 }
 
-void add_matrix_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Access& dense,
-                    const Shape& shape, int box_rows) {
+MappedTensor matrix_map(const KernelPlan& plan, const Access& dense, const Shape& shape, int box_rows) {
   const auto columns = static_cast<uint64_t>(to_index(channels(shape)));
   const DType dtype = plan.dtype(dense);
-  arguments.add_map(name,
-                    {.dtype = dtype,
-                     .rank = 2,
-                     .sizes = {columns, static_cast<uint64_t>(to_index(rows(shape)))},
-                     .byte_strides = {size_of(dtype) * columns},
-                     .box = {box_columns(dtype), static_cast<uint32_t>(box_rows)}},
-                    dense.buffer, dense.offset * size_of(dtype));
+  return {{.dtype = dtype,
+           .rank = 2,
+           .sizes = {columns, static_cast<uint64_t>(to_index(rows(shape)))},
+           .byte_strides = {size_of(dtype) * columns},
+           .box = {box_columns(dtype), static_cast<uint32_t>(box_rows)}},
+          dense.buffer,
+          dense.offset * size_of(dtype)};
 }
 
-void add_im2col_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Operand& x,
-                    const StaticWindow& window, int64_t height, int64_t width, int pixels) {
+MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWindow& window, int64_t height,
+                        int64_t width, int pixels) {
   TensorMapLayout layout{
       .dtype = plan.dtype(x),
       .rank = 4,
@@ -85,23 +84,23 @@ void add_im2col_map(Arguments& arguments, std::string_view name, const KernelPla
     const int64_t stride = x.access.strides[2 - axis];
     layout.byte_strides[axis] = size_of(layout.dtype) * (stride > 0 ? stride : product(x.shape, 3 - axis, 4));
   }
-  arguments.add_map(name, layout, x.access.buffer, x.access.offset * size_of(layout.dtype));
+  return {layout, x.access.buffer, x.access.offset * size_of(layout.dtype)};
 }
 
-void add_filter_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Product& product) {
+MappedTensor filter_map(const KernelPlan& plan, const Product& product) {
   const auto& [shape, access] = product.w;
   const DType dtype = plan.dtype(access);
   const bool is_batched = product.batches > 1;
   const auto filters = static_cast<uint64_t>(shape[0] / product.batches);
   const auto count = static_cast<uint64_t>(taps(product.window) * product.batches);
   const auto row = static_cast<uint64_t>(shape[3] * size_of(dtype));
-  arguments.add_map(name,
-                    {.dtype = dtype,
-                     .rank = 3,
-                     .sizes = {static_cast<uint64_t>(shape[3]), count, filters},
-                     .byte_strides = {is_batched ? row * filters : row, is_batched ? row : row * count},
-                     .box = {box_columns(dtype), 1, kBox}},
-                    access.buffer, access.offset * size_of(dtype));
+  return {{.dtype = dtype,
+           .rank = 3,
+           .sizes = {static_cast<uint64_t>(shape[3]), count, filters},
+           .byte_strides = {is_batched ? row * filters : row, is_batched ? row : row * count},
+           .box = {box_columns(dtype), 1, kBox}},
+          access.buffer,
+          access.offset * size_of(dtype)};
 }
 
 Arguments epilogue_arguments(const KernelPlan& plan, const Kernel& kernel, const Routes& routes, std::string_view type,
@@ -109,7 +108,7 @@ Arguments epilogue_arguments(const KernelPlan& plan, const Kernel& kernel, const
   Arguments fields;
   const auto add_maps = [&](std::string_view name, const std::vector<Route>& side, auto access_of) {
     for (int i = 0; i < length(side); ++i) {
-      if (side[i] == Route::kTile) add_matrix_map(fields, name, plan, access_of(i), kernel.shape, kBox);
+      if (side[i] == Route::kTile) fields.add(name, matrix_map(plan, access_of(i), kernel.shape, kBox));
     }
     if (!contains(side, Route::kTile)) fields.add(name, TensorMap{});
   };

@@ -24,12 +24,11 @@ bool fits_im2col(const Operand& x, const StaticWindow& window, int64_t height, i
 /// Nothing if the window does not allow that.
 std::optional<int64_t> halo_width(const Operand& x, const StaticWindow& window, int64_t height, int64_t width);
 
-void add_matrix_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Access& dense,
-                    const Shape& shape, int box_rows);
-void add_im2col_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Operand& x,
-                    const StaticWindow& window, int64_t height, int64_t width, int pixels);
+MappedTensor matrix_map(const KernelPlan& plan, const Access& dense, const Shape& shape, int box_rows);
+MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWindow& window, int64_t height,
+                        int64_t width, int pixels);
 
-void add_filter_map(Arguments& arguments, std::string_view name, const KernelPlan& plan, const Product& product);
+MappedTensor filter_map(const KernelPlan& plan, const Product& product);
 /// What `Slots` reads. `type` is the program's.
 Arguments epilogue_arguments(const KernelPlan& plan, const Kernel& kernel, const Routes& routes, std::string_view type,
                              const ProgramCode& program);

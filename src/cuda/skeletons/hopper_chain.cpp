@@ -45,14 +45,11 @@ int feeding_store(const Context& context, const Kernel& kernel, const Kernel& ne
   return store >= 0 && is_whole && layer_routes(context, kernel).stores[store] == Route::kTile ? store : -1;
 }
 
-struct ChainRoom {
-  int chunks = 0;
-  int stores = 1;
-  int masks = 0;
+struct ChainRoom : ChainTile {
   int weight_tiles = 0;
 
   ChainRoom(const Context& context, std::span<const Kernel> layers)
-      : chunks(boxes_of(only_product(layers[0]).x.shape)) {
+      : ChainTile{.chunks = boxes_of(only_product(layers[0]).x.shape), .stores = 1} {
     for (const Kernel& layer : layers) {
       const auto routes = layer_routes(context, layer).stores;
       stores = std::max(stores, to_index(std::ranges::count(routes, Route::kTile)));
@@ -102,7 +99,7 @@ Launch launch_hopper_chain(Context& context, const Step& step, const Candidate& 
   const Operand& x = only_product(layers[0]).x;
   const int64_t blocks = std::min<int64_t>(ceil_div(rows(x.shape), kBox), context.hardware.multiprocessors);
   Arguments arguments;
-  add_matrix_map(arguments, "x", plan, x.access, x.shape, kBox);
+  arguments.add("x", matrix_map(plan, x.access, x.shape, kBox));
 
   Instance instance{.name = fmt::format("chain_{}", layers.size()), .header = "hopper_chain.cuh"};
   std::vector<std::string> types;
@@ -114,7 +111,7 @@ Launch launch_hopper_chain(Context& context, const Step& step, const Candidate& 
     const ProgramCode program(context, layer, matrix_of(layer), routes);
     const std::string program_type = fmt::format("Program{}", i);
     Arguments fields;
-    add_filter_map(fields, "w", plan, product);
+    fields.add("w", filter_map(plan, product));
     fields.add("epilogue", epilogue_arguments(plan, layer, routes, program_type, program));
 
     const int feeds = i + 1 < length(layers) ? feeding_store(context, layer, layers[i + 1]) : -1;

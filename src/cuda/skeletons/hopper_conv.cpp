@@ -55,33 +55,33 @@ bool is_hopper_conv(const Context& context, std::span<const Kernel> kernels) {
 
 Arguments conv_arguments(const ConvProblem& conv, const ConvCover& tile, const ProgramCode& program) {
   const KernelPlan& plan = conv.context.plan;
+  const int pixels = tile.halo ? (tile.pixels + kHalo) / 2 : tile.pixels;  // Of one load.
   Arguments arguments;
   for (const Product& product : conv.products) {
-    if (const StaticWindow window = static_window(product); window.is_matrix) {
-      add_matrix_map(arguments, "x[]", plan, product.x.access, product.x.shape, tile.pixels);
-    } else {
-      add_im2col_map(arguments, "x[]", plan, product.x, window, conv.height, tile.width,
-                     tile.halo ? (tile.pixels + kHalo) / 2 : tile.pixels);
-    }
+    const StaticWindow window = static_window(product);
+    arguments.add("x[]", window.is_matrix ? matrix_map(plan, product.x.access, product.x.shape, pixels)
+                                          : im2col_map(plan, product.x, window, conv.height, tile.width, pixels));
   }
-  for (const Product& product : conv.products) add_filter_map(arguments, "w[]", plan, product);
+  for (const Product& product : conv.products) arguments.add("w[]", filter_map(plan, product));
   arguments.add("epilogue", epilogue_arguments(plan, conv.kernel, conv.routes, "Program", program));
 
   Arguments wgrad;
   for (const auto& [box, narrow, result] : conv.wgrads)
-    add_matrix_map(wgrad, "maps[]", plan, narrow->access, narrow->shape, kBox);
+    wgrad.add("maps[]", matrix_map(plan, narrow->access, narrow->shape, kBox));
   for (const FusedBox& fused : conv.wgrads) wgrad.add("boxes[]", fused.box);
   for (const FusedBox& fused : conv.wgrads) wgrad.add_pointer("float", "parts[]", fused.result);
   if (conv.wgrads.empty()) wgrad.add("unused", TensorMap{});
   arguments.add("wgrad", wgrad);
 
   check_fits_index(tile.row_tiles * tile.pixels);
-  arguments.add("tiling", ConvTiling{.grid = make_grid(conv.height, tile.width),
-                                     .output = make_extent(conv.output),
-                                     .channel_tiles = make_divisor(conv.channel_tiles(tile)),
-                                     .row_blocks = to_index(tile.row_blocks),
-                                     .row_tiles = to_index(tile.row_tiles),
-                                     .reversed = conv.context.reversed ? 1 : 0});
+  Arguments tiling;
+  tiling.add("grid", make_grid(conv.height, tile.width));  // In the order of computing: one phase, with a halo's gaps.
+  tiling.add("output", make_extent(conv.output));
+  tiling.add("channel_tiles", make_divisor(conv.channel_tiles(tile)));
+  tiling.add("row_blocks", to_index(tile.row_blocks));
+  tiling.add("row_tiles", to_index(tile.row_tiles));
+  tiling.add("reversed", conv.context.reversed ? 1 : 0);
+  arguments.add("tiling", tiling);
   for (const Product& product : conv.products) arguments.add("chunks[]", to_index(conv.chunks(product)));
   return arguments;
 }
@@ -98,10 +98,9 @@ Launch launch_hopper_conv(Context& context, const Step& step, const Candidate& c
   std::vector<std::string> windows;
   for (const Product& product : conv.products) windows.push_back(to_source(static_window(product)));
   const std::string type = fmt::format(
-      "HopperConv<{}, {}, Arguments,\n  ConvTile{{.channels = {}, .pixels = {}, .halo = {}, .resident = {}, .batched = "
-      "{}, "
-      ".quarters = {}, .pixel_stages = {}, .weight_stages = {}, .slots = {}, .wgrad_boxes = {}, .wgrad_stages = {}, "
-      ".unrolled = {}}},\n  {}>",
+      "HopperConv<{}, {}, Arguments,\n  ConvTile{{.channels = {}, .pixels = {}, .halo = {}, .resident = {}, "
+      ".batched = {}, .quarters = {}, .pixel_stages = {}, .weight_stages = {}, .slots = {}, .wgrad_boxes = {}, "
+      ".wgrad_stages = {}, .unrolled = {}}},\n  {}>",
       type_name(context.plan.dtype(conv.products[0].x)), type_name(context.plan.dtype(conv.products[0].w)),
       tile.channels, tile.pixels, tile.halo, tile.resident, tile.batched, tile.quarters, tile.pixel_stages,
       tile.weight_stages, tile.slots, tile.wgrad_boxes, tile.wgrad_stages, tile.unrolled, fmt::join(windows, ",\n  "));

@@ -8,8 +8,6 @@ namespace spotweld::cuda {
 struct Slotted {
   int tiles = 0;
   int masks = 0;
-
-  [[nodiscard]] int bytes() const { return tiles * kBoxBytes + masks * kBox * 8; }
 };
 
 /// 64 channels of a fused weight gradient.

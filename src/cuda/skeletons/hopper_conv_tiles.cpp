@@ -22,7 +22,8 @@ bool deepen(const ConvProblem& conv, ConvTile& tile) {
   std::vector<Ring> rings{{&tile.pixel_stages, pixel_loads(conv, tile)}};
   if (!tile.resident) rings.push_back({&tile.weight_stages, static_cast<double>(conv.steps) / conv.phases});
   const int chunks = tile.pixels / kBox;
-  rings.push_back({&tile.slots, chunks * (conv.in.bytes() > 0 ? 1.5 : 0.7) / (tile.channels == kBox ? 2 : 1)});
+  rings.push_back(
+      {&tile.slots, chunks * (conv.in.tiles + conv.in.masks > 0 ? 1.5 : 0.7) / (tile.channels == kBox ? 2 : 1)});
   if (!conv.wgrads.empty()) {
     tile.wgrad_stages = 2;
     rings.push_back({&tile.wgrad_stages, 0.7 * tile.pixels / kBox});
@@ -129,11 +130,9 @@ std::vector<Candidate> conv_candidates(const ConvProblem& conv, int64_t bytes) {
                         .halo = halo,
                         .batched = conv.batches > 1,
                         .quarters = conv.quarters,
-                        .pixel_stages = 2,
-                        .weight_stages = 2,
-                        .slots = 2,
+
                         .wgrad_boxes = boxes,
-                        .wgrad_stages = 1,
+
                         .unrolled = is_light && channels > kBox}};
         tile.width = halo ? padded.value_or(0) : tile.batched ? round_up(conv.width, pixels) : conv.width;
         tile.row_tiles = ceil_div(conv.output[0] * conv.height * tile.width, pixels);

@@ -99,26 +99,23 @@ Launch launch_hopper_wgrad(Context& context, const Step& step, const Candidate& 
   check_fits_index(tile.steps * kBox);
 
   Arguments arguments;
-  if (window.is_matrix) {
-    add_matrix_map(arguments, "x", plan, x.access, x.shape, kBox);
-  } else {
-    add_im2col_map(arguments, "x", plan, x, window, dy.shape[1], tile.width, kBox + (tile.halo ? kHalo : 0));
-  }
-  if (tile.halo) {
-    add_im2col_map(arguments, "dy", plan, dy, static_window({}), dy.shape[1], tile.width, kBox);
-  } else {
-    add_matrix_map(arguments, "dy", plan, dy.access, dy.shape, kBox);
-  }
+  const int pixels = kBox + (tile.halo ? kHalo : 0);
+  arguments.add("x", window.is_matrix ? matrix_map(plan, x.access, x.shape, kBox)
+                                      : im2col_map(plan, x, window, dy.shape[1], tile.width, pixels));
+  arguments.add("dy", tile.halo ? im2col_map(plan, dy, static_window({}), dy.shape[1], tile.width, kBox)
+                                : matrix_map(plan, dy.access, dy.shape, kBox));
   arguments.add_pointer("float", "parts", result);
-  arguments.add("tiling", WgradTiling{.grid = make_grid(dy.shape[1], tile.width),
-                                      .column_tiles = make_divisor(tile.column_tiles),
-                                      .row_tiles = make_divisor(tile.row_tiles),
-                                      .chunks = make_divisor(ceil_div(x.shape[3], kBox)),
-                                      .filters = to_index(dy.shape[3]),
-                                      .channels = to_index(x.shape[3]),
-                                      .steps = to_index(tile.steps),
-                                      .splits = to_index(tile.splits),
-                                      .reversed = context.reversed ? 1 : 0});
+  Arguments tiling;
+  tiling.add("grid", make_grid(dy.shape[1], tile.width));
+  tiling.add("column_tiles", make_divisor(tile.column_tiles));
+  tiling.add("row_tiles", make_divisor(tile.row_tiles));
+  tiling.add("chunks", make_divisor(ceil_div(x.shape[3], kBox)));
+  tiling.add("filters", to_index(dy.shape[3]));
+  tiling.add("channels", to_index(x.shape[3]));
+  tiling.add("steps", to_index(tile.steps));
+  tiling.add("splits", to_index(tile.splits));
+  tiling.add("reversed", context.reversed ? 1 : 0);
+  arguments.add("tiling", tiling);
 
   const LaunchShape shape{to_index(tile.row_tiles * tile.column_tiles * tile.splits), 128 * tile.warpgroups() + 32,
                           tile.stages * tile.stage_bytes() + kWgradBarrierBytes};

@@ -4,7 +4,6 @@
 #include <map>
 
 #include "base/check.hpp"
-#include "cuda/skeletons/streaming_cores.hpp"
 
 namespace spotweld::cuda {
 namespace {

@@ -16,4 +16,26 @@ bool streams_channel_bytes(const Context& context, const Kernel& kernel);
 /// Reorders a kernel's axes so that its rows run along a transposed output, which a warp then writes in whole sectors.
 void follow_stores(const KernelPlan& plan, Kernel& kernel);
 
+// The cores, in streaming_cores.cpp.
+
+struct CoreCode {
+  std::string name = "pointwise";
+  std::string_view header = "streaming.cuh";
+  std::string definitions;  ///< What the type needs.
+  std::string type = "NoCore";
+  Arguments fields;  ///< The type knows them as `CoreArguments`.
+};
+
+CoreCode core_code(const Context& context, const Kernel& kernel, int width);
+
+/// What a thread takes at once, if the core chooses its rows.
+struct Patches {
+  int64_t count = 0;
+  int rows_each = 0;
+};
+std::optional<Patches> patches_of(const Kernel& kernel);
+
+/// The pixels that one slice of a portable weight gradient sums.
+int64_t pixels_per_slice(const Context& context, const Kernel& kernel);
+
 }  // namespace spotweld::cuda

@@ -1,6 +1,6 @@
-#include "cuda/skeletons/streaming_cores.hpp"
-
+// The host's side of kernels/pooling.cuh and kernels/portable.cuh.
 #include "base/check.hpp"
+#include "cuda/skeletons/streaming.hpp"
 
 namespace spotweld::cuda {
 namespace {

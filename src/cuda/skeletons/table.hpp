@@ -1,4 +1,4 @@
-// A skeleton is a hand-written kernel template. Its launcher, in the file of the same stem, defines its row here.
+// A skeleton is a hand-written template in kernels/. Its launcher has the same stem here, and defines its row.
 #pragma once
 
 #include <any>

@@ -1,4 +1,4 @@
-#include "cpu/threads.hpp"
+#include "base/threads.hpp"
 
 #include <pthread.h>
 
@@ -12,11 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/check.hpp"
-#include "base/math.hpp"
-#include "cpu/engine.hpp"
-
-namespace spotweld::cpu {
+namespace spotweld {
 namespace {
 
 struct Job {
@@ -91,16 +87,9 @@ Pool* const pool = [] {
   return new Pool;
 }();
 
-std::atomic<int> threads = static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
-
 }  // namespace
 
-void set_threads(int count) {
-  check(count >= 1, "set_threads: expected at least 1 thread, got {}", count);
-  threads = count;
-}
-
-void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
+void run_tasks(int threads, int64_t count, const std::function<void(int64_t)>& task) {
   Job job{.task = task, .count = count, .seats = static_cast<int>(std::min<int64_t>(threads, count)) - 1};
   if (job.seats > 0) {
     pool->run(job);
@@ -110,4 +99,4 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
   if (job.error) std::rethrow_exception(job.error);
 }
 
-}  // namespace spotweld::cpu
+}  // namespace spotweld

@@ -1,4 +1,4 @@
-// Each skeleton's *tile*, a constant, and its *tiling*, an argument. Both compilers include this file.
+// What launchers and skeletons must agree on: routes, tiles and constants. Both compilers include this file.
 #pragma once
 
 #include "geometry.cuh"
@@ -52,17 +52,6 @@ struct CooperativeTile {
   int rows;  // That a thread has in flight.
 };
 
-/// How the cooperative skeleton's blocks cover rows x columns. A block takes every `row_blocks`-th chunk, in *turns*.
-/// What is left over is shared out evenly in one more, so that no block keeps the others waiting at the barrier.
-struct CooperativeTiling {
-  Divisor column_blocks;
-  int row_blocks;
-  int whole_turns;
-  int last_rows;   ///< Of a block, in the turn behind those.
-  int kept_turns;  ///< So many of the first turns stay in shared memory.
-  int reversed;
-};
-
 struct ConvTile {
   /// 128: the warpgroups share each tile's pixels. 64: they take turns, so one's epilogue hides behind the other's
   /// products.
@@ -76,24 +65,14 @@ struct ConvTile {
   /// Each image of the grid is a batch of a matrix product, padded to whole tiles. Its weights take a tap's place.
   bool batched;
   int quarters;  // Of a 128-byte row of input channels, that hold any.
-  int pixel_stages;
-  int weight_stages;
-  int slots;
+  int pixel_stages = 2;
+  int weight_stages = 2;
+  int slots = 2;
   /// Of a fused weight gradient, which reads the program's first store.
   int wgrad_boxes;
-  int wgrad_stages;
+  int wgrad_stages = 1;
   /// The epilogue's chunks overlap, which hides their latencies. That would make a heavy one spill.
   bool unrolled;
-};
-
-/// How the Hopper convolution's blocks cover its output.
-struct ConvTiling {
-  PixelGrid grid;  ///< The pixels in the order of computing: one phase's, with a halo's gaps.
-  Extent output;
-  Divisor channel_tiles;
-  int row_blocks;
-  int row_tiles;
-  int reversed;
 };
 
 /// 64 channels of a fused weight gradient's narrow operand, and the layout of the gradient that they are part of.
@@ -112,19 +91,6 @@ struct WgradTile {
   /// their padding, where dy loads as zero.
   bool halo;
   int stages;
-};
-
-/// How the Hopper weight gradient's blocks cover the filter and split the pixels.
-struct WgradTiling {
-  PixelGrid grid;
-  Divisor column_tiles;
-  Divisor row_tiles;
-  Divisor chunks;  ///< The input's channels, in 64s.
-  int filters;
-  int channels;
-  int steps;
-  int splits;
-  int reversed;
 };
 
 struct ChainTile {

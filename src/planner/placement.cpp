@@ -1,0 +1,119 @@
+// Which fusion computes a value.
+#include "planner/placer.hpp"
+
+namespace spotweld {
+namespace {
+
+/// A core's sums, or their product with a vector if that has the narrower type, as for a balanced filter.
+NodeId scaled_down(const Graph& graph, NodeId core, const Cone& cone) {
+  const auto user = std::ranges::find_if(cone.inner, [&](NodeId id) {
+    const Node& node = graph[id];
+    return (node.op == Op::Mul || node.op == Op::Fma) && node.args[0] == core && graph[core].op == Op::Conv &&
+           is_half(node.dtype) && graph[core].dtype == DType::Float32 && graph[node.args.back()].shape.size() == 1;
+  });
+  return user == cone.inner.end() ? core : *user;
+}
+
+}  // namespace
+
+Cone Placer::walk(NodeId root, const std::function<bool(NodeId)>& ends) {
+  Cone cone;
+  std::set<NodeId> seen{root};
+  for (std::vector<NodeId> open{root}; !open.empty();) {
+    const NodeId id = open.back();
+    const Node& node = graph_[id];
+    open.pop_back();
+    if (states_[id].is_leaf || node.shape != graph_[root].shape || ends(id)) {
+      cone.edge.push_back(id);
+    } else if (!is_pointwise(node.op)) {
+      cone.cores.push_back(id);
+    } else {
+      cone.inner.push_back(id);
+      std::ranges::copy_if(node.args, std::back_inserter(open), [&](NodeId arg) { return seen.insert(arg).second; });
+    }
+  }
+  return cone;
+}
+
+Cone Placer::cone(NodeId root) {
+  return walk(root, [&](NodeId id) { return states_[id].home >= 0 || hoist(id); });
+}
+
+int Placer::host(const Cone& cone, const Shape& shape, std::optional<AxisRange> reduced) {
+  int last = -1;
+  for (const NodeId id : cone.edge) {
+    if (graph_[id].shape == shape) last = std::max({last, states_[id].home, states_[id].last_reader});
+  }
+  if (last < 0 || !cone.cores.empty()) return -1;
+  const Fusion& fusion = fusions_[last];
+  if (fusion.segment != segment_ || fusion.is_full()) return -1;
+  if (reduced &&
+      (fusion.reduced.value_or(*reduced) != *reduced || (fusion.core_node >= 0 && !by_channel(*reduced, shape)))) {
+    return -1;
+  }
+  const auto is_ready = [&](NodeId id) {
+    if (states_[id].is_free || (graph_[id].shape == shape && fusion.body.has(id))) return true;
+    return (states_[id].view ? writers_[states_[id].view->buffer] : states_[id].home) < last;
+  };
+  return std::ranges::all_of(cone.edge, is_ready) ? last : -1;
+}
+
+int Placer::place(NodeId root, std::optional<AxisRange> reduced) {
+  const Node& node = graph_[root];
+  Cone behind = cone(root);
+  if (!behind.cores.empty() && reduced && !by_channel(*reduced, node.shape)) {
+    view(root);
+    behind = cone(root);
+  }
+  while (behind.cores.size() > 1) {
+    view(scaled_down(graph_, std::ranges::min(behind.cores), behind));
+    behind = cone(root);
+  }
+  int fusion = host(behind, node.shape, reduced);
+  if (fusion < 0) fusion = behind.cores.empty() ? add_fusion(node) : add_core_fusion(behind.cores[0]);
+
+  for (const NodeId id : behind.inner) {
+    fusions_[fusion].body.computed.insert(id);
+    states_[id].home = fusion;
+  }
+  // What is in memory comes first, since recomputing the rest may get by with the same loads.
+  std::ranges::stable_partition(behind.edge, [&](NodeId id) { return states_[id].view.has_value(); });
+  for (const NodeId id : behind.edge) {
+    if (!fusions_[fusion].body.has(id) && !recompute(id, fusion, reduced)) load(id, fusions_[fusion].body);
+    if (graph_[id].shape == node.shape && !states_[id].is_free) {
+      states_[id].last_reader = std::max(states_[id].last_reader, fusion);
+    }
+  }
+  return fusion;
+}
+
+void Placer::load(NodeId id, Body& body) {
+  if (states_[id].is_free) {
+    body.computed.insert(id);
+    for (const NodeId arg : graph_[id].args) load(arg, body);
+  } else if (!body.has(id)) {
+    body.loads[id] = view(id);
+  }
+}
+
+int Placer::add_core_fusion(NodeId id) {
+  const Node& node = graph_[id];
+  Body prologue;
+  if (is_pooling(node.op)) {
+    const Cone behind = cone(node.args[0]);
+    prologue.computed.insert(behind.inner.begin(), behind.inner.end());
+    for (const NodeId edge : behind.edge) load(edge, prologue);
+  }
+  Core core = make_core(id);
+  states_[id].home = add_fusion(node);
+  fusions_.back().prologue = std::move(prologue);
+  fusions_.back().attach(id, std::move(core));
+  return states_[id].home;
+}
+
+int Placer::add_fusion(const Node& root) {
+  fusions_.push_back({.shape = root.shape, .segment = segment_, .label = root.label});
+  return length(fusions_) - 1;
+}
+
+}  // namespace spotweld
