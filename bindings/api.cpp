@@ -1,4 +1,4 @@
-// What python/spotweld/graph.py and _plan.py stand on.
+// What `Graph`, `Plan` and `fuse` stand on.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
@@ -14,6 +14,7 @@
 #include "bindings.hpp"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace spotweld::api {
 namespace {
@@ -38,10 +39,12 @@ nb::list to_rows(const std::vector<TensorInfo>& infos) {
   return rows;
 }
 
-Handle compile(const Recording& self, std::string_view device, int64_t workspace_limit) {
+Handle compile(const Recording& self, std::string_view device, int64_t workspace_limit, bool shares_gpu) {
   std::vector<Record> records = self.records();  // Another thread may add to the graph once the lock is gone.
   const nb::gil_scoped_release unlocked;
-  return {std::make_shared<Compiled>(std::move(records), Compiled::Settings{Target(device), workspace_limit})};
+  return {std::make_shared<Compiled>(
+      std::move(records),
+      Compiled::Settings{.target = Target(device), .workspace_limit = workspace_limit, .shares_gpu = shares_gpu})};
 }
 
 Handle variant(const Handle& self, const std::vector<std::uintptr_t>& addresses, const std::vector<Strides>& strides) {
@@ -74,6 +77,7 @@ void bind_interface(nb::module_& m) {
       .def_prop_ro("device", [](const Handle& self) { return self.plan->device(); })
       .def_prop_ro("inputs", [](const Handle& self) { return to_rows(self.plan->inputs()); })
       .def_prop_ro("outputs", [](const Handle& self) { return to_rows(self.plan->outputs()); })
+      .def_prop_ro("updated", [](const Handle& self) { return self.plan->updated(); })
       .def_prop_ro("workspace_bytes", [](const Handle& self) { return self.plan->workspace_bytes(); })
       .def_prop_ro("executable", [](const Handle& self) { return &self.plan->executable(); })
       .def(
@@ -87,12 +91,13 @@ void bind_interface(nb::module_& m) {
       .def_static("load", &Recording::load)
       .def("save", &Recording::save)
       .def("add",
-           [](Recording& self, std::string op, std::vector<int> operands, Attributes attributes) {
-             return self.add({std::move(op), std::move(operands), std::move(attributes)});
+           [](Recording& self, std::string op, std::vector<int> operands, Attributes attributes, std::string label) {
+             return self.add({std::move(op), std::move(operands), std::move(attributes), std::move(label)});
            })
       .def("shape", &Recording::shape)
       .def("dtype", &Recording::dtype)
-      .def("compile", &compile)
+      .def_prop_ro("graph", &Recording::graph)
+      .def("compile", &compile, "device"_a, "workspace_limit"_a = -1, "shares_gpu"_a = false)
       .def("__str__", &Recording::to_string);
 }
 

@@ -8,7 +8,7 @@
 
 #include <bit>
 
-#include "api/target.hpp"
+#include "api/compiled.hpp"
 #include "base/check.hpp"
 #include "bindings.hpp"
 #include "cpu/engine.hpp"
@@ -26,10 +26,8 @@ namespace {
 std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
                                     const std::map<std::string, bool>& rewrites, bool shares_gpu, bool load) {
   const nb::gil_scoped_release unlocked;
-  const api::Target target(device);
-  KernelPlan plan = make_plan(graph, {.target = target.info(), .rewrites = rewrites});
-  if (!target.hardware) return cpu::make_executable(std::move(plan));
-  auto executable = cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {.shares_gpu = shares_gpu});
+  api::Compiled::Settings settings{.target = api::Target(device), .shares_gpu = shares_gpu};
+  auto executable = api::make_executable(make_plan(graph, {settings.target.info(), rewrites}), settings);
   if (load) executable->load();
   return executable;
 }
@@ -119,12 +117,8 @@ int64_t workspace_bytes(const Executable& self, int segment) {
 
 void bind_executable(nb::module_& m) {
   nb::class_<Executable>(m, "Executable")
-      .def(nb::new_(&compile), "graph"_a, "device"_a, "rewrites"_a = std::map<std::string, bool>{},
-           "shares_gpu"_a = false, "load"_a = true)
       .def("load", &Executable::load, nb::call_guard<nb::gil_scoped_release>())
       .def("pruned", &pruned, "given"_a, "missing"_a, "wanted"_a)
-      .def_prop_ro("externals", &external_names)
-      .def_prop_ro("segments", [](const Executable& self) { return self.plan().segments.size(); })
       .def_prop_ro("saved_bytes", [](const Executable& self) { return self.plan().saved_bytes; })
       .def("workspace_bytes", &workspace_bytes)
       .def("uses", &Executable::externals)
@@ -133,6 +127,10 @@ void bind_executable(nb::module_& m) {
       .def("steps", &steps)
       .def("estimate", &estimate)
       // Only tests call these.
+      .def(nb::new_(&compile), "graph"_a, "device"_a, "rewrites"_a = std::map<std::string, bool>{},
+           "shares_gpu"_a = false, "load"_a = true)
+      .def_prop_ro("externals", &external_names)
+      .def_prop_ro("segments", [](const Executable& self) { return self.plan().segments.size(); })
       .def("kernels", &kernels)
       .def("local_bytes", &Executable::local_bytes);
   m.def("rewrite_names", &rewrite_names);

@@ -1,3 +1,4 @@
+// The core's own ops, with axes in memory order. Only the tests of the planner and the kernels call these.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
@@ -68,7 +69,6 @@ void bind_types(nb::module_& m) {
       .def("update", [](Graph& graph, const Handle& input, const Handle& value) { graph.update(input, value); })
       .def("mark_fleeting", &Graph::mark_fleeting)
       .def("set_label", &Graph::set_label)
-      // Only tests call this.
       .def("index", [](Graph& graph, const Shape& shape, int axis) -> Handle { return graph.index(shape, axis); });
 }
 
@@ -127,8 +127,6 @@ void bind_ops(nb::module_& m) {
   m.def("gradient", [](const Handle& x, const Handles& outputs, const Handles& seeds) -> Handle {
     return gradient(x, tensors(outputs), tensors(seeds));
   });
-
-  // Only tests call these.
   m.def("sum", [](const Handle& x, int begin, int end) -> Handle { return sum(x, {begin, end}); });
   m.def("max", [](const Handle& x, const Axes& axes) -> Handle { return reduce(Reduce::Max, x, axes); });
   m.def("dgrad", [](const Handle& dy, const Handle& w, const WindowHandle& by, const Shape& shape) -> Handle {

@@ -185,6 +185,16 @@ class Graph {
   Tensor avg_pool_backward(const Tensor& dy, const Shape& shape, const Extents& size,
                            const AvgPoolOptions& options = {});
 
+  // Batch norms over all axes but axis 1. The other operands have a value for each channel, or are numbers.
+
+  /// With the batch's own statistics, as in training.
+  Tensor batch_norm(const Tensor& x, const Operand& gain = 1, const Operand& bias = 0, double eps = 1e-5);
+  Tensor batch_mean(const Tensor& x);
+  /// Biased.
+  Tensor batch_variance(const Tensor& x);
+  Tensor frozen_norm(const Tensor& x, const Operand& gain, const Operand& bias, const Operand& mean,
+                     const Operand& variance, double eps = 1e-5);
+
   // Shapes, as in NumPy.
 
   Tensor reshape(const Tensor& x, const Shape& shape);

@@ -21,12 +21,13 @@ def _infos(rows: list[_core.TensorRow]) -> tuple[TensorInfo, ...]:
 
 
 class Plan:
-    """Made by `Graph.compile` or `load`. Any number of threads may call it at once."""
+    """Made by `Graph.compile`, `explain` or `load`. Any number of threads may call it at once."""
 
     def __init__(self, compiled: _core.Compiled) -> None:
         self._compiled = compiled
         self._inputs = _infos(compiled.inputs)
         self._outputs = _infos(compiled.outputs)
+        self._updated = compiled.updated
         self._names = {info.name for info in self._inputs}
         self._tensors = [info for info in self._inputs if not info.is_scalar]
         self._scalars = [info.name for info in self._inputs if info.is_scalar]
@@ -61,6 +62,10 @@ class Plan:
 
         # The lists hold on to copies and to the workspace until the kernels are queued.
         views = [self._view(info, arguments[info.name], home) for info in self._tensors]
+        for name in self._updated:
+            x = arguments[name]
+            if not any(view[0] is x for view in views) or not getattr(getattr(x, "flags", None), "writeable", True):
+                raise Error(f"run: {name} is overwritten, so it must be a writable array of the first input's library")
         scalars = [_number(name, arguments[name]) for name in self._scalars]
         addresses = [view[1] for view in views]
         compiled = self._compiled.variant(addresses, [view[2] for view in views])

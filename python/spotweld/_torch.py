@@ -76,7 +76,7 @@ BOOKKEEPING = {"_forward_hooks_always_called", "_forward_hooks_with_kwargs", "_f
 BOOKKEEPING |= {"_load_state_dict_post_hooks", "_load_state_dict_pre_hooks", "_non_persistent_buffers_set"}
 BOOKKEEPING |= {"_state_dict_hooks", "_state_dict_pre_hooks"}
 parameters, buffers, children = map(attrgetter, (PARAMETERS, BUFFERS, CHILDREN))
-pre_hooks, device_types = attrgetter("_forward_pre_hooks"), attrgetter("_device_types")
+pre_hooks, device_types, version = map(attrgetter, ("_forward_pre_hooks", "_device_types", "_version"))
 convolve = _find("nn.Conv2d._conv_forward")
 
 
@@ -108,6 +108,12 @@ def is_wanted(node: torch.autograd.graph.Node) -> bool:
         return bool(_will_execute(node))
     except RuntimeError:  # Its answer for a leaf that `autograd.grad` returns.
         return True
+
+
+def saved_unchecked(ctx: Any) -> list[Any]:
+    """A node's saved tensors, overwritten or not. Empty if hooks have packed them."""
+    saved = ctx._raw_saved_tensors
+    return [] if any(tensor.unpack_hook for tensor in saved) else [tensor.data for tensor in saved]
 
 
 def set_sequence_number(node: torch.autograd.graph.Node, number: int) -> None:

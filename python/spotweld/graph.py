@@ -39,10 +39,13 @@ def _type_name(dtype: object) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
+_LISTS = ("shape", "strides", "axes", "size", "stride", "padding", "dilation", "before", "after")
+_FLAGS = ("propagate_nan", "count_padding", "ceil_mode", "aligned", "backward", "average_gradients", "on")
 _PARAMETERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    **dict.fromkeys(("shape", "strides", "axes", "size", "stride", "padding", "dilation"), (_list, "64-bit integers")),
-    **dict.fromkeys(("axis", "groups", "workspace_limit"), (_integer, "a 64-bit integer")),
-    **dict.fromkeys(("propagate_nan", "count_padding"), (bool, "true or false")),
+    **dict.fromkeys(_LISTS, (_list, "64-bit integers")),
+    **dict.fromkeys(("axis", "groups", "workspace_limit", "ranks", "tag"), (_integer, "a 64-bit integer")),
+    **dict.fromkeys(_FLAGS, (bool, "true or false")),
+    "eps": (float, "a number"),
     "name": (_text, "a string"),
     "dtype": (_type_name, "a type"),
 }
@@ -153,6 +156,7 @@ class Graph:
 
     def __init__(self) -> None:
         self._recording = _core.Recording()
+        self._label = ""  # Of the ops that are added from now on, for reports.
 
     def input(self, name: str, shape: Sequence[int], dtype: object, strides: Sequence[int] = ()) -> Tensor:
         """Without strides, a tensor of rank 4 is channels-last and any other row-major."""
@@ -442,6 +446,24 @@ class Graph:
             count_padding=count_padding,
         )
 
+    # Batch norms over all axes but axis 1. The other operands have a value for each channel, or are numbers.
+
+    def batch_norm(self, x: Tensor, gain: Operand = 1, bias: Operand = 0, eps: float = 1e-5) -> Tensor:
+        """With the batch's own statistics, as in training."""
+        return self._add("batch_norm", [x, gain, bias], eps=eps)
+
+    def batch_mean(self, x: Tensor) -> Tensor:
+        return self._add("batch_mean", [x])
+
+    def batch_variance(self, x: Tensor) -> Tensor:
+        """Biased."""
+        return self._add("batch_variance", [x])
+
+    def frozen_norm(
+        self, x: Tensor, gain: Operand, bias: Operand, mean: Operand, variance: Operand, eps: float = 1e-5
+    ) -> Tensor:
+        return self._add("frozen_norm", [x, gain, bias, mean, variance], eps=eps)
+
     # Shapes, as in NumPy.
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -459,7 +481,9 @@ class Graph:
         limit = -1 if workspace_limit is None else _parameter("compile", "workspace_limit", workspace_limit)
         if workspace_limit is not None and limit < 0:
             raise Error(f"compile: the workspace limit must not be negative, got {workspace_limit}")
-        return Plan(self._recording.compile(str(device), limit))
+        compiled = self._recording.compile(str(device), limit)
+        compiled.executable.load()
+        return Plan(compiled)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._recording.save(path)
@@ -476,7 +500,7 @@ class Graph:
 
     def _add(self, op: str, operands: Sequence[Operand], **parameters: object) -> Tensor:
         attributes = {key: _parameter(op, key, value) for key, value in parameters.items()}
-        return Tensor(self, self._recording.add(op, [self._position(op, x) for x in operands], attributes))
+        return Tensor(self, self._recording.add(op, [self._position(op, x) for x in operands], attributes, self._label))
 
     def _logical(self, sign: str, op: str, *operands: Operand) -> Tensor:
         """On integers, a reader would take these operators to be bitwise."""
@@ -494,4 +518,4 @@ class Graph:
         if not isinstance(x, numbers.Real):
             raise Error(f"{op}: expected a tensor of the graph or a number, got {kind_of(x)}")
         dtype = "bool" if isinstance(x, bool) else "int64" if isinstance(x, numbers.Integral) else "float32"
-        return self._recording.add("constant", [], {"value": to_float(f"{op}: a number", x), "dtype": dtype})
+        return self._recording.add("constant", [], {"value": to_float(f"{op}: a number", x), "dtype": dtype}, "")

@@ -15,7 +15,7 @@ namespace {
 constexpr std::size_t kMaxVariants = 64;
 
 KernelPlan plan_for(const Lowering& lowering, const Target& target) {
-  return make_plan(lowering.lowered().graph, {.target = target.info()});
+  return make_plan(lowering.lowered().graph, {.target = target.info(), .rewrites = lowering.lowered().rewrites});
 }
 
 /// Asking for room to align the workspace lets callers pass any pointer.
@@ -26,21 +26,26 @@ void check_limit(int64_t workspace, int64_t limit) {
         "compile: the plan needs a workspace of {} bytes, above the limit of {}", with_slack(workspace), limit);
 }
 
-std::unique_ptr<Executable> build(const KernelPlan& plan, const Target& target, int64_t limit,
-                                  std::vector<int>& choices) {
-  if (!target.hardware) {
-    auto executable = cpu::make_executable(plan);
-    check_limit(executable->plan().segments[0].workspace_bytes, limit);
-    return executable;
-  }
+int64_t saved_bytes(const KernelPlan& plan) { return round_up(plan.saved_bytes, kBlockAlignment); }
+
+/// A public call runs all segments, with the saved block in front of their workspace.
+int64_t all_bytes(const KernelPlan& plan) {
+  return saved_bytes(plan) + std::ranges::max(plan.segments, {}, &Segment::workspace_bytes).workspace_bytes;
+}
+
+}  // namespace
+
+std::unique_ptr<Executable> make_executable(KernelPlan plan, Compiled::Settings& settings) {
+  const auto& [target, limit, stored, at_hand, shares_gpu] = settings;
+  if (!target.hardware) return cpu::make_executable(std::move(plan));
+  std::vector<int>& choices = settings.choices ? *settings.choices : settings.choices.emplace();
+  if (choices.empty() && !at_hand.empty()) choices = cuda::choices_among(at_hand, plan, *target.hardware);
   const int64_t room = limit < 0 ? limit : std::max<int64_t>(limit - kBlockAlignment, 0);
   const auto fits = [&] { return room < 0 || cuda::workspace_bytes(plan, *target.hardware, {choices, room}) <= room; };
   if (!choices.empty() && !fits()) choices.clear();  // Tuning knows no limit.
   if (!fits()) check_limit(cuda::workspace_bytes(plan, *target.hardware, {}), limit);
-  return cuda::make_executable(plan, *target.hardware, target.gpu, {choices, room});
+  return cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {choices, room, shares_gpu});
 }
-
-}  // namespace
 
 Compiled::Compiled(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts)
     : records_(std::move(records)), settings_(std::move(settings)) {
@@ -50,13 +55,20 @@ Compiled::Compiled(std::vector<Record> records, Settings settings, const std::ve
   layouts_ = lowering.lowered().layouts;
   check(!outputs_.empty(), "compile: the graph has no output");
 
-  auto& [target, limit, choices, at_hand] = settings_;
-  const KernelPlan plan = plan_for(lowering, target);
-  if (!choices) choices = target.hardware ? recall_tuning(checksum(records_), target.stamp()) : std::vector<int>{};
-  if (choices->empty() && target.hardware && !at_hand.empty())
-    choices = cuda::choices_among(at_hand, plan, *target.hardware);
-  executable_ = build(plan, target, limit, *choices);
-  executable_->load();
+  for (const Output& output : lowering.lowered().graph.outputs()) {
+    if (output.updates >= 0) updated_.push_back(output.name);
+  }
+
+  const Target& target = settings_.target;
+  if (!settings_.choices && target.hardware) settings_.choices = recall_tuning(checksum(records_), target.stamp());
+  executable_ = make_executable(plan_for(lowering, target), settings_);
+  check_limit(all_bytes(executable_->plan()), settings_.workspace_limit);
+}
+
+Compiled::Pointer Compiled::make(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts) {
+  const auto compiled = std::make_shared<Compiled>(std::move(records), std::move(settings), layouts);
+  compiled->executable().load();
+  return compiled;
 }
 
 Compiled::Pointer Compiled::from_file(File file, std::string_view device) {
@@ -71,7 +83,7 @@ Compiled::Pointer Compiled::from_file(File file, std::string_view device) {
     if (!is_same) settings.at_hand.push_back(kernel.digest);
     cuda::offer(kernel.digest, std::move(kernel.binary));
   }
-  return std::make_shared<Compiled>(std::move(file.records), std::move(settings));
+  return make(std::move(file.records), std::move(settings));
 }
 
 Compiled::Pointer Compiled::load(const std::filesystem::path& path, std::string_view device) {
@@ -83,7 +95,7 @@ Compiled::Pointer Compiled::load(const std::filesystem::path& path, std::string_
 }
 
 File Compiled::to_file() const {
-  const auto& [target, limit, choices, at_hand] = settings_;
+  const auto& [target, limit, choices, at_hand, shares_gpu] = settings_;
   // Without a GPU's number: the machine that loads the file may have fewer.
   StoredPlan stored{target.hardware ? "cuda" : "cpu", limit, target.stamp(), choices.value_or(std::vector<int>{})};
   if (target.hardware) {
@@ -96,7 +108,7 @@ File Compiled::to_file() const {
   return {records_, stored};
 }
 
-std::size_t Compiled::workspace_bytes() const { return with_slack(executable_->plan().segments[0].workspace_bytes); }
+std::size_t Compiled::workspace_bytes() const { return with_slack(all_bytes(executable_->plan())); }
 
 std::string Compiled::to_string() const {
   std::string text = fmt::format("plan for {}, with a workspace of {} bytes", device(), workspace_bytes());
@@ -106,11 +118,13 @@ std::string Compiled::to_string() const {
   };
   for (const TensorInfo& x : inputs_) add("input", x);
   for (const TensorInfo& x : outputs_) add("output", x);
-  const std::vector<Step>& steps = executable_->plan().segments[0].steps;
-  for (int step = 0; step < length(steps); ++step) {
-    const StepSummary summary = summarize(executable_->plan(), steps[step]);
-    text += fmt::format("\n  kernel {}: {}; {} bytes, {} flops", executable_->step_name(0, step),
-                        fmt::join(summary.ops, ", "), summary.bytes, summary.flops);
+  const KernelPlan& plan = executable_->plan();
+  for (int segment = 0; segment < length(plan.segments); ++segment) {
+    for (int step = 0; step < length(plan.segments[segment].steps); ++step) {
+      const StepSummary summary = summarize(plan, plan.segments[segment].steps[step]);
+      text += fmt::format("\n  kernel {}: {}; {} bytes, {} flops", executable_->step_name(segment, step),
+                          fmt::join(summary.ops, ", "), summary.bytes, summary.flops);
+    }
   }
   return text;
 }
@@ -122,7 +136,7 @@ Compiled::Pointer Compiled::autotuned() const {
   const std::vector<int> choices =
       cuda::autotune(plan_for(Lowering(records_, {}), target), *target.hardware, *target.gpu);
   remember_tuning(checksum(records_), target.stamp(), choices);
-  return std::make_shared<Compiled>(records_, Settings{target, settings_.workspace_limit, choices});
+  return make(records_, Settings{target, settings_.workspace_limit, choices});
 }
 
 Compiled::Pointer Compiled::variant(std::span<void* const> addresses, const std::vector<Strides>& strides) const {
@@ -142,7 +156,7 @@ Compiled::Pointer Compiled::variant(std::span<void* const> addresses, const std:
   }
   // Compiled outside the lock. The choices do not carry over, as another layout may take other steps.
   const Settings settings{settings_.target, settings_.workspace_limit, std::vector<int>{}};
-  const Pointer variant = std::make_shared<Compiled>(records_, settings, layouts);
+  const Pointer variant = make(records_, settings, layouts);
   const std::scoped_lock lock(mutex_);
   if (variants_.size() >= kMaxVariants) variants_.clear();
   return variants_[layouts] = variant;
@@ -154,7 +168,10 @@ void Compiled::run(std::span<void* const> addresses, std::span<const double> sca
   const std::size_t given = workspace.data() == nullptr ? 0 : workspace.size();
   check(given >= needed, "run: the workspace must have {} bytes, got {}", needed, given);
   const auto gap = -reinterpret_cast<std::uintptr_t>(workspace.data()) % kBlockAlignment;
-  executable_->run(0, {addresses, nullptr, needed == 0 ? nullptr : workspace.data() + gap, scalars}, stream);
+  const KernelPlan& plan = executable_->plan();
+  std::byte* const saved = needed == 0 ? nullptr : workspace.data() + gap;
+  for (int segment = 0; segment < length(plan.segments); ++segment)
+    executable_->run(segment, {addresses, saved, saved + saved_bytes(plan), scalars}, stream);
 }
 
 }  // namespace spotweld::api

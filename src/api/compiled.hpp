@@ -9,7 +9,7 @@
 
 namespace spotweld::api {
 
-/// A plan, as both the C++ and the Python interface hold it. It never changes, so threads may share it.
+/// A plan, as `fuse` and both interfaces hold it. It never changes, so threads may share it.
 class Compiled : public std::enable_shared_from_this<Compiled> {
  public:
   using Pointer = std::shared_ptr<const Compiled>;
@@ -19,9 +19,13 @@ class Compiled : public std::enable_shared_from_this<Compiled> {
     int64_t workspace_limit = -1;
     std::optional<std::vector<int>> choices;  ///< Without any, those that the disk remembers.
     std::vector<std::uint64_t> at_hand;       ///< Failing that too, steps prefer the kernels with these digests.
+    bool shares_gpu = false;
   };
 
+  /// Only plans. Its executable must load its kernels before it runs, is saved or is shared.
   Compiled(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts = {});
+  /// Loads them too.
+  static Pointer make(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts = {});
 
   /// An empty `device` is the file's.
   static Pointer from_file(File file, std::string_view device);
@@ -31,8 +35,10 @@ class Compiled : public std::enable_shared_from_this<Compiled> {
   [[nodiscard]] const std::string& device() const { return settings_.target.name; }
   [[nodiscard]] const std::vector<TensorInfo>& inputs() const { return inputs_; }
   [[nodiscard]] const std::vector<TensorInfo>& outputs() const { return outputs_; }
+  /// The inputs that a call overwrites.
+  [[nodiscard]] const std::vector<std::string>& updated() const { return updated_; }
   [[nodiscard]] std::size_t workspace_bytes() const;
-  [[nodiscard]] const Executable& executable() const { return *executable_; }
+  [[nodiscard]] Executable& executable() const { return *executable_; }
   [[nodiscard]] std::string to_string() const;
 
   [[nodiscard]] Pointer autotuned() const;
@@ -50,11 +56,15 @@ class Compiled : public std::enable_shared_from_this<Compiled> {
   Settings settings_;
   std::vector<TensorInfo> inputs_;
   std::vector<TensorInfo> outputs_;
+  std::vector<std::string> updated_;
   std::vector<Layout> layouts_;  ///< Of the input tensors.
   std::unique_ptr<Executable> executable_;
 
   mutable std::mutex mutex_;
   mutable std::map<std::vector<Layout>, Pointer> variants_;
 };
+
+/// Hands a plan to the target's engine. The settings keep the choices that it takes.
+std::unique_ptr<Executable> make_executable(KernelPlan plan, Compiled::Settings& settings);
 
 }  // namespace spotweld::api

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "api/base64.hpp"
+#include "api/ops.hpp"
 #include "base/check.hpp"
 #include "base/files.hpp"
 #include "base/fingerprint.hpp"
@@ -17,7 +18,7 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 constexpr std::size_t kMaxBytes = 256U << 20;
 constexpr int kMaxDepth = 64;
 constexpr int kMaxValues = 64 * kMaxOps;
@@ -199,7 +200,7 @@ std::string to_json(const File& file) {
     "checksum": "{:016x}",
     "ops": {}
   }})",
-                                 kFormatVersion, checksum(file.records), to_lines(file.records));
+                                 format_version(file.records), checksum(file.records), to_lines(file.records));
   if (const auto& plan = file.plan) {
     json += fmt::format(R"(,
   "plan": {{

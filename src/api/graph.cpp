@@ -81,8 +81,7 @@ Graph::Graph() : recording_(std::make_shared<Recording>()) {}
 Plan Graph::compile(std::string_view device, const CompileOptions& options) const {
   const std::size_t bytes = options.workspace_limit.value_or(SIZE_MAX);
   const int64_t limit = std::in_range<int64_t>(bytes) ? static_cast<int64_t>(bytes) : -1;
-  return Plan(
-      std::make_shared<Compiled>(held(recording_, "compile").records(), Compiled::Settings{Target(device), limit}));
+  return Plan(Compiled::make(held(recording_, "compile").records(), {Target(device), limit}));
 }
 
 void Graph::save(const std::filesystem::path& path) const { held(recording_, "save").save(path); }
@@ -220,6 +219,16 @@ Tensor Graph::avg_pool_backward(const Tensor& dy, const Shape& shape, const Exte
                                 const AvgPoolOptions& options) {
   return record(recording_, "avg_pool_backward", {dy},
                 pool_attributes(size, options, {{"shape", shape}, {"count_padding", options.count_padding}}));
+}
+
+Tensor Graph::batch_norm(const Tensor& x, const Operand& gain, const Operand& bias, double eps) {
+  return record(recording_, "batch_norm", {x, gain, bias}, {{"eps", eps}});
+}
+Tensor Graph::batch_mean(const Tensor& x) { return record(recording_, "batch_mean", {x}); }
+Tensor Graph::batch_variance(const Tensor& x) { return record(recording_, "batch_variance", {x}); }
+Tensor Graph::frozen_norm(const Tensor& x, const Operand& gain, const Operand& bias, const Operand& mean,
+                          const Operand& variance, double eps) {
+  return record(recording_, "frozen_norm", {x, gain, bias, mean, variance}, {{"eps", eps}});
 }
 
 Tensor Graph::reshape(const Tensor& x, const Shape& shape) {

@@ -12,9 +12,10 @@ Lowering::Lowering(std::span<const Record> records, std::vector<Layout> layouts)
   for (const Record& record : records) {
     if (record.op == "gradient" && record.operands.size() > 1) differentiated.insert(record.operands[1]);
   }
+  const std::vector<Preference> wanted = preferences(records);
   for (const Record& record : records) {
     const int id = length(values_);
-    apply(record);
+    apply(record, wanted[id]);
     // Equal values and transposes share a node. A gradient must count the uses of just one, so that gets its own.
     core::Tensor& x = values_.back().tensor;
     if (x && differentiated.contains(id) && !record.operands.empty()) {
@@ -23,21 +24,23 @@ Lowering::Lowering(std::span<const Record> records, std::vector<Layout> layouts)
   }
 }
 
-void Lowering::apply(const Record& record) {
+void Lowering::apply(const Record& record, Preference wanted) {
   const OpEntry& op = find_op(record.op);
-  check(length(record.operands) == op.operands, "{}: expected {} operands, got {}", op.name, op.operands,
-        record.operands.size());
+  const int count = length(record.operands);
+  check(op.operands < 0 ? count >= -op.operands : count == op.operands, "{}: expected {} operands, got {}", op.name,
+        std::abs(op.operands), count);
   for (const auto& [key, attribute] : record.attributes) {
-    check(contains(op.attributes, key), "{}: it has no attribute \"{}\"", op.name, key);
+    check(contains(op.attributes, key) || contains(op.options, key), "{}: it has no attribute \"{}\"", op.name, key);
   }
   std::vector<Value> operands;
   operands.reserve(record.operands.size());
   for (const int id : record.operands) operands.push_back(value(id));
-  values_.push_back(op.lower({record, operands, lowered_}));
+  lowered_.graph.set_label(record.label);
+  values_.push_back(op.lower({record, operands, lowered_, wanted}));
 }
 
 const Value& Lowering::value(int id) const {
-  check(id >= 0 && id < length(values_) && values_[id].tensor, "graph: operand {} is not an earlier tensor", id);
+  check(has_value(id), "graph: operand {} is not an earlier tensor", id);
   return values_[id];
 }
 

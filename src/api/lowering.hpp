@@ -17,8 +17,9 @@ class Lowering {
   ~Lowering() = default;
 
   /// Trusts nothing about the record. If it throws, the graph computes what it did before.
-  void apply(const Record& record);
+  void apply(const Record& record, Preference wanted = nullptr);
 
+  [[nodiscard]] bool has_value(int id) const { return id >= 0 && id < length(values_) && values_[id].tensor; }
   [[nodiscard]] const Value& value(int id) const;
   [[nodiscard]] const Lowered& lowered() const { return lowered_; }
 

@@ -48,17 +48,19 @@ TensorInfo describe(const Record& record, const Shape& shape, Strides strides) {
 }
 
 Value lower_input(const Call& call) {
-  auto& [graph, inputs, outputs, layouts] = call.lowered;
+  auto& [graph, inputs, outputs, layouts, rewrites] = call.lowered;
   const std::size_t position = graph.inputs().size();
   const bool is_replaced = position < layouts.size();
   const TensorInfo info = describe(call.record, call.record.integers("shape"),
                                    is_replaced ? layouts[position].strides : call.record.integers("strides"));
-  const bool aligned = !is_replaced || layouts[position].aligned;
-  const Order order = natural_order(info.shape);
+  const bool aligned =
+      is_replaced ? layouts[position].aligned : !call.record.has("aligned") || call.record.flag("aligned");
+  const Order order =
+      natural_order(info.shape, call.wanted ? call.wanted(length(info.shape)) : memory_order(info.shape, info.strides));
   const core::Tensor x = graph.input(info.name, permute(info.shape, order), parse_dtype(info.dtype),
                                      permute(info.strides, order), aligned);
   inputs.push_back(info);
-  if (!is_replaced) layouts.push_back(make_layout(info.shape, info.strides, true));
+  if (!is_replaced) layouts.push_back(make_layout(info.shape, info.strides, aligned));
   return {x, info.shape, order};
 }
 
@@ -81,8 +83,27 @@ Value lower_output(const Call& call) {
   // The core checks this too, but would speak of its own order of axes.
   check(keeps_apart(x.shape, info.strides), "output {}: strides {} make the elements of shape {} overlap", info.name,
         info.strides, x.shape);
-  call.lowered.graph.output(info.name, retype(x.tensor, parse_dtype(info.dtype)), 0, permute(info.strides, x.order));
+  const int segment = call.record.has("backward") && call.record.flag("backward") ? 1 : 0;
+  call.lowered.graph.output(info.name, retype(x.tensor, parse_dtype(info.dtype)), segment,
+                            permute(info.strides, x.order));
   call.lowered.outputs.push_back(info);
+  return {};
+}
+
+Value lower_update(const Call& call) {
+  const Value& state = call.x[0];
+  check(call.x[1].shape == state.shape, "update: expected shape {}, got {}", state.shape, call.x[1].shape);
+  call.lowered.graph.update(state.tensor, arrange(call.x[1], state.order));
+  return {};
+}
+
+Value lower_fleeting(const Call& call) {
+  call.lowered.graph.mark_fleeting(call.record.text("name"));
+  return {};
+}
+
+Value lower_rewrite(const Call& call) {
+  call.lowered.rewrites[call.record.text("name")] = call.record.flag("on");
   return {};
 }
 
@@ -91,7 +112,7 @@ Value lower_output(const Call& call) {
 /// The core has an op of the same name.
 Value lower_pointwise(const Call& call) {
   const auto [tensors, result] = broadcast(call.record.op, call.x);
-  return result.with(pointwise(parse_pointwise(call.record.op), tensors));
+  return result.with(pointwise(parse_pointwise(call.record.op), tensors, read_dtype(call.record)));
 }
 
 Value lower_clamp_backward(const Call& call) {
@@ -145,20 +166,17 @@ Value lower_reshape(const Call& call) {
   if (open != shape.end()) *open = elements(x.shape) / elements(shape);
   check(elements(shape) == elements(x.shape), "reshape: shape {} does not fit {}", x.shape, asked);
 
-  const auto long_axes = [](Order axes, const Shape& sizes) {
-    std::erase_if(axes, [&](int axis) { return sizes[axis] == 1; });
-    return axes;
-  };
-  const Order from = long_axes(row_major(x.rank()), x.shape);
-  const Order to = long_axes(row_major(length(shape)), shape);
-  if (permute(x.shape, from) != permute(shape, to)) {
-    return from_core(reshape(arrange(x, row_major(x.rank())), shape), row_major(length(shape)));
-  }
-  // Only axes of size 1 come or go, so the others keep their order in memory.
-  Order order = long_axes(x.order, x.shape);
-  const core::Tensor squeezed = arrange(x, order);
-  for (int& axis : order) axis = to[std::ranges::find(from, axis) - from.begin()];
-  return {squeezed, shape, order};
+  return reshaped(x, shape);
+}
+
+Value lower_pad(const Call& call) {
+  const Value& x = call.x[0];
+  const Shape& before = call.record.integers("before");
+  const Shape& after = call.record.integers("after");
+  check(length(before) == x.rank() && length(after) == x.rank(), "pad: expected {} amounts on each side, got {} and {}",
+        x.rank(), before, after);
+  const Order order = default_order(x.rank());
+  return from_core(pad(arrange(x, order), permute(before, order), permute(after, order)), order);
 }
 
 Value lower_transpose(const Call& call) {
@@ -170,54 +188,79 @@ Value lower_transpose(const Call& call) {
   return {x.tensor, permute(x.shape, axes), order};
 }
 
+/// The operands are y, x and dy, and then any further pairs of y and dy.
 Value lower_gradient(const Call& call) {
-  const Value& y = call.x[0];
-  const Value& x = call.x[1];
-  const Value& dy = call.x[2];
-  check(is_float(y.dtype()), "gradient: y must have a floating type, got {}", name(y.dtype()));
-  check(dy.shape == y.shape, "gradient: dy must have shape {}, got {}", y.shape, dy.shape);
-  return x.with(gradient(x.tensor, {y.tensor}, {arrange(dy, y.order)}));
+  check(call.x.size() % 2 == 1, "gradient: the last y has no dy");
+  std::vector<core::Tensor> outputs;
+  std::vector<core::Tensor> seeds;
+  for (int i = 2; i < length(call.x); i += 2) {
+    const Value& y = call.x[i == 2 ? 0 : i - 1];
+    const Value& dy = call.x[i];
+    check(is_float(y.dtype()), "gradient: y must have a floating type, got {}", name(y.dtype()));
+    check(dy.shape == y.shape, "gradient: dy must have shape {}, got {}", y.shape, dy.shape);
+    outputs.push_back(y.tensor);
+    seeds.push_back(arrange(dy, y.order));
+  }
+  return call.x[1].with(gradient(call.x[1].tensor, outputs, seeds));
 }
 
-std::vector<OpEntry> make_table() {
-  std::vector<OpEntry> table{
-      {"input", 0, lower_input, {"name", "shape", "dtype", "strides"}},
-      {"scalar", 0, lower_scalar, {"name", "dtype"}},
-      {"constant", 0, lower_constant, {"value", "dtype"}},
-      {"output", 1, lower_output, {"name", "dtype", "strides"}},
-      {"clamp_backward", 4, lower_clamp_backward},
-      {"cast", 1, lower_cast, {"dtype"}},
-      {"index", 1, lower_index, {"axis"}},
-      {"sum", 1, lower_reduction<Reduce::Sum>, {"axes"}},
-      {"mean", 1, lower_reduction<Reduce::Mean>, {"axes"}},
-      {"max", 1, lower_reduction<Reduce::Max>, {"axes"}},
-      {"min", 1, lower_reduction<Reduce::Min>, {"axes"}},
-      {"absmax", 1, lower_reduction<Reduce::AbsMax>, {"axes"}},
-      {"matmul", 2, lower_matmul},
-      {"conv", 2, lower_conv, {"stride", "padding", "dilation", "groups"}},
-      {"dgrad", 2, lower_dgrad, {"shape", "stride", "padding", "dilation", "groups"}},
-      {"wgrad", 2, lower_wgrad, {"shape", "stride", "padding", "dilation", "groups"}},
-      {"max_pool", 1, lower_max_pool, {"size", "stride", "padding", "propagate_nan"}},
-      {"max_pool_index", 1, lower_max_pool_index, {"size", "stride", "padding", "propagate_nan"}},
-      {"max_pool_backward", 2, lower_max_pool_backward, {"shape", "size", "stride", "padding"}},
-      {"avg_pool", 1, lower_avg_pool, {"size", "stride", "padding", "count_padding"}},
-      {"avg_pool_backward", 1, lower_avg_pool_backward, {"shape", "size", "stride", "padding", "count_padding"}},
-      {"reshape", 1, lower_reshape, {"shape"}},
-      {"transpose", 1, lower_transpose, {"axes"}},
-      {"gradient", 3, lower_gradient},
-  };
+std::map<std::string_view, OpEntry> make_table() {
+  const Preference image = channels_last;
+  const Preference usual = default_order;
   // clang-format off
-  for (const std::string_view op : {
+  std::vector<OpEntry> ops{
+      {"input", 0, lower_input, {}, {"name", "shape", "dtype", "strides"}, {"aligned"}},
+      {"scalar", 0, lower_scalar, {}, {"name", "dtype"}},
+      {"constant", 0, lower_constant, {}, {"value", "dtype"}},
+      {"output", 1, lower_output, {}, {"name", "dtype", "strides"}, {"backward"}},
+      {"clamp_backward", 4, lower_clamp_backward},
+      {"cast", 1, lower_cast, {}, {"dtype"}},
+      {"index", 1, lower_index, {}, {"axis"}},
+      {"sum", 1, lower_reduction<Reduce::Sum>, usual, {"axes"}},
+      {"mean", 1, lower_reduction<Reduce::Mean>, usual, {"axes"}},
+      {"max", 1, lower_reduction<Reduce::Max>, usual, {"axes"}},
+      {"min", 1, lower_reduction<Reduce::Min>, usual, {"axes"}},
+      {"absmax", 1, lower_reduction<Reduce::AbsMax>, usual, {"axes"}},
+      {"matmul", 2, lower_matmul, row_major},
+      {"conv", 2, lower_conv, image, {"stride", "padding", "dilation", "groups"}},
+      {"dgrad", 2, lower_dgrad, image, {"shape", "stride", "padding", "dilation", "groups"}},
+      {"wgrad", 2, lower_wgrad, image, {"shape", "stride", "padding", "dilation", "groups"}},
+      {"max_pool", 1, lower_max_pool, image, {"size", "stride", "padding", "propagate_nan"}, {"dilation", "ceil_mode"}},
+      {"max_pool_index", 1, lower_max_pool_index, image, {"size", "stride", "padding", "propagate_nan"}},
+      {"max_pool_backward", 2, lower_max_pool_backward, image, {"shape", "size", "stride", "padding"}},
+      {"avg_pool", 1, lower_avg_pool, image, {"size", "stride", "padding", "count_padding"}, {"ceil_mode"}},
+      {"avg_pool_backward", 1, lower_avg_pool_backward, image, {"shape", "size", "stride", "padding", "count_padding"}},
+      {"reshape", 1, lower_reshape, {}, {"shape"}},
+      {"transpose", 1, lower_transpose, {}, {"axes"}},
+      {"gradient", -3, lower_gradient},
+      {"update", 2, lower_update, {}, {}, {}, 2},
+      {"fleeting", 0, lower_fleeting, {}, {"name"}, {}, 2},
+      {"rewrite", 0, lower_rewrite, {}, {"name", "on"}, {}, 2},
+      {"pad", 1, lower_pad, usual, {"before", "after"}, {}, 2},
+      {"linear", 2, lower_linear, row_major, {}, {}, 2},
+      {"batch_norm", 3, lower_batch_norm, image, {"eps"}, {}, 2},
+      {"batch_mean", 1, lower_batch_mean, image, {}, {}, 2},
+      {"batch_variance", 1, lower_batch_variance, image, {}, {}, 2},
+      {"frozen_norm", 5, lower_frozen_norm, image, {"eps"}, {"dtype"}, 2},
+      {"sync_norm", 3, lower_sync_norm, image, {"eps", "ranks", "tag", "average_gradients"}, {}, 2},
+      {"sync_statistic", 1, lower_sync_statistic, {}, {"name"}, {}, 2},
+  };
+  const std::vector<std::string_view> pointwise_of_version_1{
       "neg", "abs", "sign", "floor", "ceil", "reciprocal", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "erf",
       "add", "sub", "mul", "div", "fmod", "pow", "maximum", "minimum",
       "equal", "not_equal", "less", "less_equal", "greater", "greater_equal",
       "logical_not", "logical_and", "logical_or", "select",
       "relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "hardswish", "clamp",
       "relu_backward", "leaky_relu_backward", "gelu_backward", "gelu_tanh_backward", "silu_backward",
-      "sigmoid_backward", "tanh_backward", "hardswish_backward"}) {
-    table.push_back({op, arity(parse_pointwise(op)), lower_pointwise});
-  }
+      "sigmoid_backward", "tanh_backward", "hardswish_backward"};
   // clang-format on
+  for (int row = 0; row < static_cast<int>(Op::Cast); ++row) {
+    const auto op = static_cast<Op>(row);
+    ops.push_back(
+        {name(op), arity(op), lower_pointwise, {}, {}, {"dtype"}, contains(pointwise_of_version_1, name(op)) ? 1 : 2});
+  }
+  std::map<std::string_view, OpEntry> table;
+  for (OpEntry& op : ops) table[op.name] = std::move(op);
   return table;
 }
 
@@ -233,11 +276,40 @@ const Shape& read_shape(const Record& record) {
   return record.integers("shape");
 }
 
+std::optional<DType> read_dtype(const Record& record) {
+  return record.has("dtype") ? std::optional(parse_dtype(record.text("dtype"))) : std::nullopt;
+}
+
 const OpEntry& find_op(std::string_view name) {
-  static const std::vector<OpEntry> table = make_table();
-  const auto found = std::ranges::find(table, name, &OpEntry::name);
+  static const std::map<std::string_view, OpEntry> table = make_table();
+  const auto found = table.find(name);
   check(found != table.end(), "graph: there is no op named \"{}\"", name);
-  return *found;
+  return found->second;
+}
+
+std::vector<Preference> preferences(std::span<const Record> records) {
+  std::vector<Preference> wanted(records.size());
+  for (int id = length(records) - 1; id >= 0; --id) {
+    const Record& record = records[id];
+    const OpEntry& op = find_op(record.op);
+    Preference own = op.lower == lower_pointwise || op.lower == lower_cast ? wanted[id] : op.prefers;
+    if (op.lower == lower_output && record.integers("strides").empty()) own = default_order;
+    for (const int operand : record.operands) {
+      if (own != nullptr && operand >= 0 && operand < id) wanted[operand] = own;
+    }
+  }
+  return wanted;
+}
+
+int format_version(std::span<const Record> records) {
+  int version = 1;
+  for (const Record& record : records) {
+    const OpEntry& op = find_op(record.op);
+    const bool has_more =
+        record.attributes.size() > op.attributes.size() || length(record.operands) > std::abs(op.operands);
+    version = std::max({version, op.version, has_more ? 2 : 1});
+  }
+  return version;
 }
 
 }  // namespace spotweld::api

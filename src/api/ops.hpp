@@ -1,4 +1,4 @@
-// The table of public ops. Each entry turns a record into nodes of the core's graph.
+// The table of ops, for `Graph` and `fuse` alike. Each entry turns a record into nodes of the core's graph.
 #pragma once
 
 #include <limits>
@@ -25,29 +25,50 @@ struct Lowered {
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
   std::vector<Layout> layouts;  ///< Of the input tensors. Those that are here beforehand replace the declared ones.
+  std::map<std::string, bool> rewrites;
 };
 
 struct Call {
   const Record& record;
   std::span<const Value> x;
   Lowered& lowered;
+  Preference wanted = nullptr;  ///< By the result's first user that has one.
 };
 
 struct OpEntry {
   std::string_view name;
-  int operands = 0;
+  int operands = 0;  ///< If negative, at least so many.
   Value (*lower)(const Call&) = nullptr;
-  std::vector<std::string_view> attributes;  ///< A record has exactly these.
+  Preference prefers = nullptr;
+  std::vector<std::string_view> attributes;  ///< A record has all of these,
+  std::vector<std::string_view> options;     ///< and may have these, which files of version 1 lack.
+  int version = 1;                           ///< Of the first file format that has the op.
 };
 
 const OpEntry& find_op(std::string_view name);
+/// For each record, what its users want of it. Pointwise ops pass that on to their operands.
+std::vector<Preference> preferences(std::span<const Record> records);
+/// The oldest version of the file format that holds these.
+int format_version(std::span<const Record> records);
 
 /// A record's "shape", within the core's limits.
 const Shape& read_shape(const Record& record);
+/// Its option "dtype".
+std::optional<DType> read_dtype(const Record& record);
+
+// norm_ops.cpp
+
+Value lower_batch_norm(const Call& call);
+Value lower_batch_mean(const Call& call);
+Value lower_batch_variance(const Call& call);
+Value lower_frozen_norm(const Call& call);
+Value lower_sync_norm(const Call& call);
+Value lower_sync_statistic(const Call& call);
 
 // window_ops.cpp
 
 Value lower_matmul(const Call& call);
+Value lower_linear(const Call& call);
 Value lower_conv(const Call& call);
 Value lower_dgrad(const Call& call);
 Value lower_wgrad(const Call& call);

@@ -20,7 +20,9 @@ struct Record {
   std::string op;
   std::vector<int> operands;  ///< Positions of earlier records.
   Attributes attributes;
+  std::string label;  ///< Where it came from, for reports. Files leave it out.
 
+  [[nodiscard]] bool has(std::string_view key) const { return attributes.contains(key); }
   // Each throws if the attribute is missing or of another type.
   [[nodiscard]] bool flag(std::string_view key) const;
   [[nodiscard]] std::int64_t integer(std::string_view key) const;

@@ -28,7 +28,7 @@ std::string Recording::to_string() const {
   std::vector<std::string> lines;
   for (int id = 0; id < length(records_); ++id) {
     const std::string call = api::to_string(records_[id]);
-    lines.push_back(records_[id].op == "output" ? call : fmt::format("%{}: {}{} = {}", id, dtype(id), shape(id), call));
+    lines.push_back(!lowering_.has_value(id) ? call : fmt::format("%{}: {}{} = {}", id, dtype(id), shape(id), call));
   }
   return fmt::format("{}", fmt::join(lines, "\n"));
 }

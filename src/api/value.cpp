@@ -10,14 +10,35 @@ Value with_rank(Value x, int rank) {
   return x;
 }
 
+Order long_axes(Order axes, const Shape& shape) {
+  std::erase_if(axes, [&](int axis) { return shape[axis] == 1; });
+  return axes;
+}
+
 }  // namespace
 
-Order default_order(int rank) { return rank == 4 ? Order{0, 2, 3, 1} : row_major(rank); }
+Order channels_last(int rank) {
+  Order order = row_major(rank);
+  if (rank > 2) std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return order;
+}
 
-Order natural_order(const Shape& shape) {
-  Order long_axes = row_major(length(shape));
-  std::erase_if(long_axes, [&](int axis) { return shape[axis] == 1; });
-  return long_axes.size() <= 1 ? long_axes : default_order(length(shape));
+Order memory_order(const Shape& shape, const Strides& strides) {
+  const auto stride = [&](int axis) { return strides[axis]; };
+  Order order;
+  for (const Preference usual : {default_order, row_major}) {
+    order = usual(length(shape));
+    Order decisive = long_axes(order, shape);
+    std::erase_if(decisive, [&](int axis) { return stride(axis) == 0; });
+    if (std::ranges::is_sorted(decisive, std::greater{}, stride)) return order;
+  }
+  std::ranges::stable_sort(order, std::greater{}, stride);
+  return order;
+}
+
+Order natural_order(const Shape& shape, const Order& otherwise) {
+  const Order axes = long_axes(row_major(length(shape)), shape);
+  return axes.size() <= 1 ? axes : otherwise;
 }
 
 Shape permute(const Shape& values, const Order& order) {
@@ -45,12 +66,36 @@ Value from_core(core::Tensor x, const Order& order) {
   return {x, shape, order};
 }
 
+Value reshaped(const Value& x, const Shape& shape) {
+  const Order from = long_axes(row_major(x.rank()), x.shape);
+  const Order to = long_axes(row_major(length(shape)), shape);
+  const Order stored = long_axes(x.order, x.shape);
+  std::map<int64_t, Order> runs;  // The new axes for each run of old ones, by its place in memory.
+  for (auto old = from.begin(), next = to.begin(); old != from.end();) {
+    const auto first = std::ranges::find(stored, *old);
+    auto place = first;
+    Order& run = runs[first - stored.begin()];
+    for (int64_t taken = 1, given = 1; run.empty() || taken != given;) {
+      if (given < taken) {
+        given *= shape[run.emplace_back(*next++)];
+      } else if (place != stored.end() && *place++ == *old) {
+        taken *= x.shape[*old++];
+      } else {
+        return from_core(reshape(arrange(x, row_major(x.rank())), shape), row_major(length(shape)));
+      }
+    }
+  }
+  Order order;
+  for (const auto& [place, run] : runs) order.insert(order.end(), run.begin(), run.end());
+  return {reshape(x.tensor, permute(shape, order)), shape, order};
+}
+
 Broadcast broadcast(std::string_view op, std::span<const Value> operands) {
   Shape shape;
   for (const Value& x : operands) shape = broadcast_shapes(op, shape, x.shape);
 
   // A view of a computed value forces it into memory, so the first such operand of the full size sets the order.
-  Broadcast all{.result = {{}, shape, natural_order(shape)}};
+  Broadcast all{.result = {{}, shape, natural_order(shape, default_order(length(shape)))}};
   int best = 0;
   for (const Value& operand : operands) {
     const Value x = with_rank(operand, length(shape));

@@ -12,6 +12,8 @@ namespace core = spotweld;
 
 /// For each axis of a core tensor, its public axis. Axes of size 1 may be left out.
 using Order = std::vector<int>;
+/// The order in which an op takes an operand of some rank. Null if any will do.
+using Preference = Order (*)(int rank);
 
 struct Value {
   core::Tensor tensor;
@@ -25,10 +27,14 @@ struct Value {
 };
 
 inline Order row_major(int rank) { return AxisRange{0, rank}.axes(); }
+/// Axis 1 comes last.
+Order channels_last(int rank);
 /// The default layout: channels-last for rank 4, else row-major.
-Order default_order(int rank);
+inline Order default_order(int rank) { return rank == 4 ? channels_last(rank) : row_major(rank); }
+/// From the outermost axis in memory to the innermost.
+Order memory_order(const Shape& shape, const Strides& strides);
 /// How a new value of that shape lives in the core. A vector has only its one axis, like a reduction's result.
-Order natural_order(const Shape& shape);
+Order natural_order(const Shape& shape, const Order& otherwise);
 
 /// Sizes or strides in the core's order.
 Shape permute(const Shape& values, const Order& order);
@@ -37,6 +43,9 @@ Shape permute(const Shape& values, const Order& order);
 core::Tensor arrange(const Value& x, const Order& order);
 /// The value of a core tensor that has all its axes.
 Value from_core(core::Tensor x, const Order& order);
+
+/// The same elements in another shape. They keep their order in memory where the axes that merge lie side by side.
+Value reshaped(const Value& x, const Shape& shape);
 
 /// Operands as the core can broadcast them, and the result's axes.
 struct Broadcast {

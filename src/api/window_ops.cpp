@@ -1,4 +1,4 @@
-// The public contractions and pooling. Their checks come before the core's, to speak of N,C,H,W.
+// The contractions and pooling. Their checks come before the core's, to speak of N,C,H,W.
 #include "api/ops.hpp"
 #include "base/check.hpp"
 #include "graph/sliding.hpp"
@@ -51,8 +51,11 @@ Window conv_window(const Record& record, const Shape& x, const Shape& w) {
 
 Window pool_window(const Record& record) {
   const auto size = read_pair(record, "size");
-  return make_window(record, size, record.integers("stride").empty() ? size : read_pair(record, "stride"), {1, 1});
+  return make_window(record, size, record.integers("stride").empty() ? size : read_pair(record, "stride"),
+                     record.has("dilation") ? read_pair(record, "dilation") : std::array<int64_t, 2>{1, 1});
 }
+
+bool ceil_mode(const Record& record) { return record.has("ceil_mode") && record.flag("ceil_mode"); }
 
 /// An operand that must have the shape of the forward op's result.
 core::Tensor like_result(const Record& record, std::string_view what, const Value& dy, const Shape& x, int64_t channels,
@@ -80,7 +83,7 @@ std::pair<core::Tensor, core::Tensor> match_types(const Record& record, core::Te
 
 core::Tensor max_pool_of(const Call& call) {
   const Record& record = call.record;
-  return max_pool(image(record, "x", call.x[0]), pool_window(record), false, record.flag("propagate_nan"));
+  return max_pool(image(record, "x", call.x[0]), pool_window(record), ceil_mode(record), record.flag("propagate_nan"));
 }
 
 }  // namespace
@@ -92,6 +95,15 @@ Value lower_matmul(const Call& call) {
       match_types(call.record, arrange(left, row_major(left.rank())), arrange(right, row_major(right.rank())));
   const core::Tensor product = matmul(a, b);
   return from_core(product, row_major(product.rank()));
+}
+
+Value lower_linear(const Call& call) {
+  const Value& left = call.x[0];
+  const Value& right = call.x[1];
+  check(left.rank() > 0 && right.rank() == 2, "linear: expected shapes ...,C and K,C, got {} and {}", left.shape,
+        right.shape);
+  const auto [x, w] = match_types(call.record, arrange(left, row_major(left.rank())), arrange(right, row_major(2)));
+  return from_core(conv(x, w), row_major(left.rank()));
 }
 
 Value lower_conv(const Call& call) {
@@ -135,8 +147,9 @@ Value lower_max_pool_backward(const Call& call) {
 
 Value lower_avg_pool(const Call& call) {
   const Record& record = call.record;
-  return from_core(avg_pool(image(record, "x", call.x[0]), pool_window(record), false, record.flag("count_padding")),
-                   image_order());
+  return from_core(
+      avg_pool(image(record, "x", call.x[0]), pool_window(record), ceil_mode(record), record.flag("count_padding")),
+      image_order());
 }
 
 Value lower_avg_pool_backward(const Call& call) {

@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_map_only
 from torchvision import models, ops
 
 import spotweld
-from spotweld import _core
 from spotweld._fuse.node import FusedNode
 
 SNAPSHOT = Path(__file__).with_suffix(".jsonl")
@@ -37,7 +36,7 @@ MODES = {"training": torch.bfloat16, "training in fp16": torch.float16, "inferen
 def costs(model, inputs, mode):
     with torch.autocast("cpu", MODES[mode]), torch.set_grad_enabled(mode != "inference"):
         report = spotweld.explain(model.train(mode != "inference"), *inputs)
-    steps = [step for plan in report.plans for step in _core.Executable(plan._graph, "sm_90", load=False).steps()]
+    steps = [step for plan in report.plans for step in plan._graph._recording.compile("sm_90").executable.steps()]
     totals = {key: sum(step[key] for step in steps) for key in ("bytes", "flops")}
     return {"unfused": len(report.unfused), "plans": len(report.plans), "launches": len(steps)} | totals
 

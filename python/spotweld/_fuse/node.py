@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 
 from spotweld import _buckets, _core, _ranks, _torch
 from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline, Sizes
+from spotweld.graph import Graph
 
 _BLOCK_ALIGNMENT = 256
 _MAX_PRUNED = 16
@@ -64,13 +65,12 @@ class _Sweep(NamedTuple):
 
 
 class FusedNode:
-    """A call's tensors are numbered as `names` is: inputs, outputs, seeds, gradients."""
+    """A call's tensors are numbered in this order: inputs, outputs, seeds, gradients."""
 
     def __init__(
         self,
-        graph: _core.Graph,
-        executable: _core.Executable,
-        names: list[str],
+        graph: Graph,
+        compiled: _core.Compiled,
         inputs: Sequence[Outline],
         states: list[int],
         outputs: list[Spec],
@@ -78,7 +78,8 @@ class FusedNode:
         collectives: list[Collective],
     ) -> None:
         self.graph = graph
-        self.executable = executable
+        self.compiled = compiled
+        self.executable = executable = compiled.executable
         self.states = states  # The inputs that forward overwrites.
         self.outputs = outputs
         self.backward = backward
@@ -86,8 +87,10 @@ class FusedNode:
         self._device = inputs[0].device
         self._collectives = collectives
 
-        number = {name: index for index, name in enumerate(names)}
-        self._externals = [number[name] for name in executable.externals]
+        results = range(len(inputs), len(inputs) + len(outputs))
+        self._seeds = range(results.stop, results.stop + len(backward.seeded))
+        self._gradients = range(self._seeds.stop, self._seeds.stop + len(backward.leaves))
+        self._externals = [*range(len(inputs)), *self._seeds, *results, *self._gradients]  # In the executable's order.
         self._forward = _Segment(executable, 0, self._uses(executable, 0), executable.workspace_bytes(0))
         self._inputs = [Spec(tensor.shape, tensor.strides, tensor.dtype) for tensor in inputs]
         self._input_alignments = [TENSOR_ALIGNMENT if x.is_aligned else x.dtype.itemsize for x in inputs]
@@ -97,8 +100,6 @@ class FusedNode:
         # Backward sees the tensors that forward kept for it, then the seeds.
         specs, alignments = self._inputs + outputs, self._input_alignments + [TENSOR_ALIGNMENT] * len(outputs)
         self._kept = [use for use in self._uses(executable, 1) if use < len(specs)]
-        self._seeds = range(len(specs), len(specs) + len(backward.seeded))
-        self._gradients = range(self._seeds.stop, len(names))
         self._expected = [specs[use] for use in self._kept] + [outputs[output] for output in backward.seeded]
         self._alignments = [alignments[use] for use in self._kept] + [TENSOR_ALIGNMENT] * len(backward.seeded)
         self._whole = self._sweep(executable, [True] * len(backward.leaves))
@@ -128,9 +129,24 @@ class FusedNode:
         tensors = inputs + outputs
         ctx.save_for_backward(saved, *[tensors[index] for index in self._kept])
         ctx.set_materialize_grads(False)
+        if len(self.backward.seeded) > 1:
+            ctx.versions = [_torch.version(tensors[index]) for index in self._kept]
         if len(self.backward.seeded) < len(outputs):
             ctx.mark_non_differentiable(*[y for index, y in enumerate(outputs) if index not in self.backward.seeded])
         return tuple(outputs)
+
+    def unpack(self, ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Any]:
+        """What `record` has saved. A tensor may have been overwritten if only a branch without a seed reads it."""
+        try:
+            return list(ctx.saved_tensors)
+        except RuntimeError:
+            given = [grads[output] is not None for output in self.backward.seeded]
+            if all(given) or not (kept := _torch.saved_unchecked(ctx)):
+                raise
+            reads = (i for i in self._prune(given, None).reads if i < len(self._kept))
+            if any(_torch.version(kept[1 + i]) != ctx.versions[i] for i in reads):
+                raise
+            return kept
 
     def differentiate(
         self, kept: Sequence[Any], grads: Sequence[Tensor | None], wanted: Sequence[bool] | None = None
@@ -255,7 +271,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         require_first_derivative()
-        return None, *ctx.node.differentiate(ctx.saved_tensors, grads, ctx.node.wanted(ctx))
+        return None, *ctx.node.differentiate(ctx.node.unpack(ctx, grads), grads, ctx.node.wanted(ctx))
 
 
 _apply: Callable[..., tuple[Tensor, ...]] = _torch.direct_apply(_Fused)  # No transform gets this far.

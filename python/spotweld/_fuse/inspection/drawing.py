@@ -84,7 +84,7 @@ def _draw_plan(group: Element, plan: Fused, number: int) -> int:
             _write(group, left, 2 * _LINE, name, "note")
 
     most = max(kernel.bytes for kernel in plan.kernels)
-    for index, sources in enumerate(_core.step_sources(plan._executable)):
+    for index, sources in enumerate(_core.step_sources(plan._compiled.executable)):
         _draw_kernel(group, plan.kernels[index], *places[index], most)
         # What forward saves for backward would cover the page with lines.
         for source in sorted(sources):

@@ -67,7 +67,7 @@ class _Notes(Observer):
             for step in node.executable.steps()
         )
         names, modules = tuple(op.name for op in ops), tuple(self.path(op.label) for op in ops)
-        self.steps.append(Fused(self.path(), names, modules, kernels, node.graph, node.executable))
+        self.steps.append(Fused(self.path(), names, modules, kernels, node.graph, node.compiled))
 
     def unfused(self, item: Unfused) -> None:
         self.steps.append(item)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from spotweld import _core
+from spotweld._plan import Plan
+from spotweld.graph import Graph
 
 _MAX_CELL = 56
 
@@ -30,9 +33,13 @@ class Fused:
     ops: tuple[str, ...]
     modules: tuple[str, ...]
     kernels: tuple[Kernel, ...]
-    # For the drawing and the benchmarks, and for compiling the same graph for another device.
-    _graph: _core.Graph = field(repr=False, compare=False)
-    _executable: _core.Executable = field(repr=False, compare=False)
+    _graph: Graph = field(repr=False, compare=False)  # To plan it for another device.
+    _compiled: _core.Compiled = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """To tune, save or call. Its tuning serves every model that is planned from then on."""
+        return Plan(self._compiled)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
-"""Builds the core's graph for given PyTorch tensors, keeping track of what PyTorch would say about each result."""
+"""Builds a graph for given PyTorch tensors, keeping track of what PyTorch would say about each result."""
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,34 +9,31 @@ from typing import Any
 
 import torch
 
-from spotweld import _core, _ranks
+from spotweld import _torch
+from spotweld._arrays import to_float
 from spotweld._fuse.lowering import layout
 from spotweld._fuse.lowering.layout import Order, Sizes
 from spotweld._fuse.node import Backward, Collective, FusedNode, Spec
 from spotweld._fuse.outline import Outline, outline
 from spotweld._fuse.program import Refusal
+from spotweld.graph import Graph, Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
 
 
-@functools.cache
-def core_type(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 @dataclass(eq=False)
 class Value:
-    """A tensor as PyTorch would have it. The core's tensor has its axes in `order`."""
+    """A tensor as PyTorch would have it."""
 
     shape: Sizes
     strides: Sizes
     dtype: torch.dtype
     leaves: int  # A bit for each register that a gradient flows back to.
     register: int | None = None  # Set for an input.
-    tensor: _core.Tensor | None = None  # An input has none until an op says in which order it wants the axes.
-    order: Order = ()
+    tensor: Tensor | None = None  # An input has none until an op reads it.
     base: Value | None = None  # The one whose memory it shows, if it is a view.
+    factors: Sequence[Tensor] = ()  # If it is a tensor times a vector of channels, those two.
 
     @property
     def is_input(self) -> bool:
@@ -51,11 +47,21 @@ class Value:
     def memory_order(self) -> Order:
         return layout.order_of(self.shape, self.strides)
 
+    @property
+    def spec(self) -> Spec:
+        """That of a new tensor like it. An axis of size 1 keeps its stride, from which PyTorch reads the format."""
+        dense = layout.dense_strides(self.shape, self.memory_order)
+        strides = tuple(d if size > 1 else s for size, s, d in zip(self.shape, self.strides, dense, strict=True))
+        return Spec(self.shape, strides, self.dtype)
+
+
+Operand = Value | Tensor | float
+
 
 class Builder:
     def __init__(self, tensors: Sequence[Any], device: torch.device) -> None:
         """`tensors` is indexed by register."""
-        self.graph = _core.Graph()
+        self.graph = Graph()
         self.device = device
         self.values: dict[int, Value] = {}
         self.inputs: list[int] = []  # The registers that the plan takes, in its order.
@@ -63,7 +69,7 @@ class Builder:
         self._tensors = tensors
         self._outlines: dict[int, Outline] = {}
         self._given: dict[int, Value] = {}  # All that come from outside, whether an op has read them yet or not.
-        self._updates: dict[Value, _core.Tensor] = {}
+        self._updates: dict[Value, Tensor] = {}
         self._saved: set[Value] = set()
         self._addresses: Counter[int] = Counter()
         self._updated_addresses: set[int] = set()
@@ -93,29 +99,36 @@ class Builder:
         if not tensor.shape and tensor.dtype != torch.int64:
             raise Refusal("an operand has no axes")
 
-    def read(self, value: Value, order: Order | None = None) -> _core.Tensor:
-        """The core's tensor with its axes in `order`, by default in PyTorch's."""
-        order = layout.row_major(value.rank) if order is None else order
+    def read(self, value: Value) -> Tensor:
         if value in self._updates:
             raise Refusal("it reads a running statistic that has just changed")  # A gradient would flow through it.
         if value.tensor is None:
             assert value.register is not None
-            shape, strides = layout.permute(value.shape, order), layout.permute(value.strides, order)
-            aligned = self._outlines[value.register].is_aligned
-            value.tensor = self.graph.input(f"input{value.register}", shape, core_type(value.dtype), strides, aligned)
-            value.order = order
+            options = {} if self._outlines[value.register].is_aligned else {"aligned": False}
+            value.tensor = self._input(f"input{len(self.inputs)}", value.shape, value.strides, value.dtype, **options)
             self.inputs.append(value.register)
-        return _arrange(value.tensor, value.shape, value.order, order)
+        return value.tensor
 
-    def result(
-        self, tensor: _core.Tensor, order: Order, memory: Order, dtype: torch.dtype, *operands: Value | None
-    ) -> Value:
-        """`tensor` has its axes in `order`; PyTorch would lay them out in the order `memory`."""
-        shape = tuple([size for _, size in sorted(zip(order, tensor.shape, strict=True))])
-        leaves = 0
-        for operand in filter(None, operands):
-            leaves |= operand.leaves
-        return Value(shape, layout.dense_strides(shape, memory), dtype, leaves, None, tensor, order)
+    def _input(self, name: str, shape: Sizes, strides: Sizes, dtype: torch.dtype, **options: bool) -> Tensor:
+        return self.add("input", name=name, shape=shape, strides=strides, dtype=dtype, **options)
+
+    def add(self, op: str, *operands: Operand, **parameters: object) -> Tensor:
+        """Any op of the graph's table. Numbers are floating, since PyTorch's promotion has been worked out."""
+        tensors = [
+            self.read(x) if isinstance(x, Value) else x if isinstance(x, Tensor) else to_float(f"{op}: a number", x)
+            for x in operands
+        ]
+        return self.graph._add(op, tensors, **parameters)
+
+    def cast(self, x: Value, dtype: torch.dtype) -> Tensor:
+        return self.read(x) if x.dtype == dtype else self.add("cast", x, dtype=dtype)
+
+    def result(self, tensor: Tensor, memory: Order, *operands: Operand | None) -> Value:
+        """PyTorch would lay it out in the order `memory`."""
+        shape, leaves = tensor.shape, 0
+        for operand in operands:
+            leaves |= operand.leaves if isinstance(operand, Value) else 0
+        return Value(shape, layout.dense_strides(shape, memory), getattr(torch, tensor.dtype), leaves, None, tensor)
 
     def save(self, result: Value, *values: Value | None) -> Value:
         """Notes what PyTorch saves for the gradient of `result`. The user may overwrite any other before backward."""
@@ -125,11 +138,11 @@ class Builder:
                 value = value.base
         return result
 
-    def latest(self, state: Value) -> _core.Tensor:
+    def latest(self, state: Value) -> Tensor:
         """A running statistic, with the updates so far."""
-        return _core.cast(self._updates[state], core_type(state.dtype)) if state in self._updates else self.read(state)
+        return self.add("cast", self._updates[state], dtype=state.dtype) if state in self._updates else self.read(state)
 
-    def update(self, state: Value, tensor: _core.Tensor) -> None:
+    def update(self, state: Value, tensor: Tensor) -> None:
         """Overwrites a running statistic."""
         if state.register is None or 0 in state.strides:
             raise Refusal("a running statistic has no memory of its own")
@@ -141,63 +154,36 @@ class Builder:
 
     def finish(self, outputs: list[int], rewrites: Mapping[str, bool]) -> FusedNode:
         """A plan that computes the registers `outputs`. Its kernels are not yet compiled."""
-        self.graph.set_label("")
+        self.graph._label = ""
         for state, tensor in self._updates.items():
             assert state.tensor is not None
-            self.graph.update(state.tensor, tensor)
+            self.add("update", state.tensor, tensor)
         values = [self.values[register] for register in outputs]
-        tensors = [self._emit(f"output{i}", v, self.read(v, v.order), 0) for i, v in zip(outputs, values, strict=True)]
-
-        seeded = [position for position, value in enumerate(values) if value.leaves]
-        ends = [tensors[position] for position in seeded]
-        seeds = [self.graph.input(f"seed{i}", end.shape, end.dtype) for i, end in zip(seeded, ends, strict=True)]
-        leaves = [value for value in self._given.values() if any(value.leaves & output.leaves for output in values)]
-        for leaf in leaves:
-            assert leaf.tensor is not None
-            self._emit(f"gradient{leaf.register}", leaf, _core.gradient(leaf.tensor, ends, seeds), 1)
-
-        externals = {f"input{register}": self._given[register] for register in self.inputs}
-        externals |= {f"output{register}": self.values[register] for register in outputs}
-        for name, value in externals.items():
-            if value not in self._saved:
-                self.graph.mark_fleeting(name)
+        specs = [value.spec for value in values]
+        for i, (value, spec) in enumerate(zip(values, specs, strict=True)):
+            self.graph.output(f"output{i}", self.read(value), spec.dtype, spec.strides)
+        position = {register: index for index, register in enumerate(self.inputs)}
+        backward = self._differentiate(values, position)
+        for name, on in rewrites.items():
+            self.add("rewrite", name=name, on=on)
 
         # Collectives hold some multiprocessors while they wait for other ranks.
-        executable = _core.Executable(
-            self.graph, str(self.device), rewrites, shares_gpu=_ranks.world() is not None, load=False
-        )
-        position = {register: index for index, register in enumerate(self.inputs)}
-        backward = Backward(
-            leaves=[position[leaf.register] for leaf in leaves if leaf.register is not None],
-            gradients=[self._spec(leaf) for leaf in leaves],
-            seeded=seeded,
-            reaches=[[bool(leaf.leaves & values[i].leaves) for i in seeded] for leaf in leaves],
-        )
-        names = [*externals, *(f"seed{i}" for i in seeded), *(f"gradient{leaf.register}" for leaf in leaves)]
+        compiled = self.graph._recording.compile(str(self.device), shares_gpu=_torch.world() is not None)
         inputs = [self._outlines[register] for register in self.inputs]
         states = sorted(position[state.register] for state in self._updates if state.register is not None)
-        specs = [self._spec(value) for value in values]
-        return FusedNode(self.graph, executable, names, inputs, states, specs, backward, self.collectives)
+        return FusedNode(self.graph, compiled, inputs, states, specs, backward, self.collectives)
 
-    def _emit(self, name: str, like: Value, tensor: _core.Tensor, segment: int) -> _core.Tensor:
-        """Makes an output with the type and memory order of `like` from a tensor that has its axes in `like.order`."""
-        if not layout.same_memory(like.shape, like.order, like.memory_order):
-            tensor = _arrange(tensor, like.shape, like.order, like.memory_order)
-        if tensor.dtype != core_type(like.dtype):
-            tensor = _core.pointwise("copy", [tensor], core_type(like.dtype))
-        self.graph.output(name, tensor, segment)
-        return tensor
-
-    def _spec(self, like: Value) -> Spec:
-        dense = layout.dense_strides(like.shape, like.memory_order)
-        # An axis of size 1 keeps its stride: PyTorch reads the memory format from it.
-        strides = tuple(d if size > 1 else s for size, s, d in zip(like.shape, like.strides, dense, strict=True))
-        return Spec(like.shape, strides, like.dtype)
-
-
-def _arrange(tensor: _core.Tensor, shape: Sizes, old: Order, new: Order) -> _core.Tensor:
-    if old == new:
-        return tensor
-    if layout.same_memory(shape, old, new):
-        return _core.reshape(tensor, layout.permute(shape, new))
-    return _core.transpose(tensor, [old.index(axis) for axis in new])
+    def _differentiate(self, outputs: list[Value], position: dict[int, int]) -> Backward:
+        seeded = [i for i, output in enumerate(outputs) if output.leaves]
+        leaves = {position[i]: x for i, x in self._given.items() if any(x.leaves & y.leaves for y in outputs)}
+        gradients = [leaf.spec for leaf in leaves.values()]
+        pairs = [x for i in seeded for x in (self.read(outputs[i]), self._input(f"seed{i}", *outputs[i].spec))]
+        for (i, leaf), spec in zip(leaves.items(), gradients, strict=True):
+            gradient = self.add("gradient", pairs[0], leaf, *pairs[1:])
+            self.add("output", gradient, name=f"gradient{i}", dtype=spec.dtype, strides=spec.strides, backward=True)
+        for kind, values in (("input", map(self._given.get, self.inputs)), ("output", outputs)) if leaves else ():
+            for i, value in enumerate(values):
+                if value not in self._saved:
+                    self.add("fleeting", name=f"{kind}{i}")
+        reaches = [[bool(leaf.leaves & outputs[i].leaves) for i in seeded] for leaf in leaves.values()]
+        return Backward(list(leaves), gradients, seeded, reaches)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 from spotweld._fuse.outline import Sizes as Sizes
 
@@ -20,10 +19,6 @@ def row_major(rank: int) -> Order:
 
 def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
-
-
-def permute(sizes: Sequence[int], order: Order) -> Sizes:
-    return tuple([sizes[axis] for axis in order])
 
 
 @remembered

@@ -30,7 +30,7 @@ _SMALL_US = 100
 def first_slow_op(stretch: Sequence[Op], builder: Builder, estimate: Sequence[tuple[str, float]]) -> int | None:
     """The position of an op to leave to PyTorch. `estimate` has the label and the time of each of the plan's steps."""
     total = sum(time for _, time in estimate)
-    if not total or builder.collectives:
+    if not total:
         return None
     theirs = [_in_pytorch(op, builder) for op in stretch]
     layers = [position for position, op in enumerate(stretch) if ops.is_contraction(op.function)]
@@ -41,7 +41,8 @@ def first_slow_op(stretch: Sequence[Op], builder: Builder, estimate: Sequence[tu
     times = {position: ours[stretch[position].label] / sharing[stretch[position].label] for position in layers}
 
     if total > _margin(stretch, layers, builder, sum(theirs)) * sum(theirs) + _NOTICEABLE_US:
-        return max(layers, key=lambda position: times[position] - theirs[position], default=0)
+        alone = None if builder.collectives else 0  # A norm over ranks has no kernel of PyTorch's to fall back on.
+        return max(layers, key=lambda position: times[position] - theirs[position], default=alone)
     # The others' gain may hide a layer that is far slower than PyTorch is with the ops on both sides of it.
     neighbours = zip([-1, *layers], layers, [*layers[1:], len(stretch)], strict=False)
     return next(

@@ -6,16 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
-from spotweld import _core
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.lowering.ops.common import lowers, require, require_float, require_number
-from spotweld._fuse.lowering.ops.formats import elementwise_result, working_order
+from spotweld._fuse.lowering.ops.formats import elementwise_result
+from spotweld.graph import Tensor
 
-# Takes the operand as the core has it, then the call's options.
-Formula = Callable[..., _core.Tensor]
+Formula = Callable[..., Tensor]  # Takes the builder and the operand, then the call's options.
 
 
 def _activation(*functions: Callable[..., Any], saves_result: bool = False) -> Callable[[Formula], Formula]:
@@ -32,64 +30,53 @@ def _activation(*functions: Callable[..., Any], saves_result: bool = False) -> C
 def _lowering(formula: Formula, overwrites: bool, saves_result: bool) -> Callable[..., Value]:
     def lowering(b: Builder, input: Value, *args: Any, inplace: bool = False, **kwargs: Any) -> Value:
         require_float(input)
-        order, in_place = working_order(input), overwrites or inplace
-        y = formula(b.graph, b.read(input, order), *args, **kwargs)
-        result = elementwise_result(b, y, order, input.dtype, [input], in_place)
+        in_place = overwrites or inplace
+        result = elementwise_result(b, formula(b, input, *args, **kwargs), [input], in_place)
         return b.save(result, result if saves_result else None if in_place else input)
 
     return lowering
 
 
 def _table_op(name: str) -> Formula:
-    return lambda _, x: _core.pointwise(name, [x])
+    return lambda b, x: b.add(name, x)
 
 
-_activation(functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_, saves_result=True)(_table_op("relu"))
-_activation(torch.sigmoid, torch.sigmoid_, Tensor.sigmoid, Tensor.sigmoid_, saves_result=True)(_table_op("sigmoid"))
-_activation(torch.tanh, torch.tanh_, Tensor.tanh, Tensor.tanh_, saves_result=True)(_table_op("tanh"))
+for _name in ("relu", "sigmoid", "tanh"):
+    _spellings = [getattr(owner, _name + end) for owner in (torch, torch.Tensor) for end in ("", "_")]
+    _activation(*_spellings, saves_result=True)(_table_op(_name))
+_activation(functional.relu, saves_result=True)(_table_op("relu"))
 _activation(functional.silu)(_table_op("silu"))
 _activation(functional.hardswish)(_table_op("hardswish"))
 
 
 @_activation(functional.gelu)
-def gelu(_: _core.Graph, x: _core.Tensor, *, approximate: str = "none") -> _core.Tensor:
+def gelu(b: Builder, x: Value, *, approximate: str = "none") -> Tensor:
     require(approximate in ("none", "tanh"))
-    return _core.pointwise("gelu_tanh" if approximate == "tanh" else "gelu", [x])
+    return b.add("gelu_tanh" if approximate == "tanh" else "gelu", x)
 
 
 @_activation(functional.leaky_relu, functional.leaky_relu_)
-def leaky_relu(graph: _core.Graph, x: _core.Tensor, negative_slope: float = 0.01) -> _core.Tensor:
+def leaky_relu(b: Builder, x: Value, negative_slope: float = 0.01) -> Tensor:
     require_number(negative_slope)
-    return _core.pointwise("leaky_relu", [x, graph.constant(negative_slope)])
-
-
-def _flat_beyond(
-    graph: _core.Graph, x: _core.Tensor, y: _core.Tensor, ends: dict[str, tuple[float, float]]
-) -> _core.Tensor:
-    """`ends` maps a comparison to its bound and the result there. A clamp would pass a gradient at the bound itself."""
-    for comparison, (bound, level) in ends.items():
-        beyond = _core.pointwise(comparison, [x, graph.constant(bound)])
-        y = _core.pointwise("select", [beyond, graph.constant(level), y])
-    return y
+    return b.add("leaky_relu", x, negative_slope)
 
 
 @_activation(functional.hardtanh, functional.hardtanh_)
-def hardtanh(graph: _core.Graph, x: _core.Tensor, min_val: float = -1.0, max_val: float = 1.0) -> _core.Tensor:
+def hardtanh(b: Builder, x: Value, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     require_number(min_val, max_val)
     require(min_val <= max_val)
-    return _flat_beyond(graph, x, x, {"less_equal": (min_val, min_val), "greater_equal": (max_val, max_val)})
+    # A clamp would pass a gradient at the bounds themselves.
+    raised = b.add("select", b.add("less_equal", x, min_val), min_val, x)
+    return b.add("select", b.add("greater_equal", x, max_val), max_val, raised)
 
 
 @_activation(functional.relu6)
-def relu6(graph: _core.Graph, x: _core.Tensor) -> _core.Tensor:
-    return hardtanh(graph, x, 0, 6)
+def relu6(b: Builder, x: Value) -> Tensor:
+    return hardtanh(b, x, 0, 6)
 
 
 @_activation(functional.hardsigmoid)
-def hardsigmoid(graph: _core.Graph, x: _core.Tensor) -> _core.Tensor:
-    def apply(op: str, *args: _core.Tensor | float) -> _core.Tensor:
-        return _core.pointwise(op, [arg if isinstance(arg, _core.Tensor) else graph.constant(arg) for arg in args])
-
+def hardsigmoid(b: Builder, x: Value) -> Tensor:
     # A NaN passes, but gets no gradient. Neither does anything else through `ceil`.
-    flat = apply("select", apply("less_equal", x, -3), 0, apply("minimum", apply("ceil", x), 1))
-    return apply("select", apply("less", apply("abs", x), 3), apply("fma", x, 1 / 6, 0.5), flat)
+    flat = b.add("select", b.add("less_equal", x, -3), 0, b.add("minimum", b.add("ceil", x), 1))
+    return b.add("select", b.add("less", b.add("abs", x), 3), b.add("fma", x, 1 / 6, 0.5), flat)

@@ -3,42 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import dropwhile
+import math
 
 import torch
 from torch import Tensor
 
-from spotweld import _core
-from spotweld._fuse.lowering import layout
-from spotweld._fuse.lowering.builder import FLOATS, Builder, Value, core_type
-from spotweld._fuse.lowering.layout import Order, Sizes
+from spotweld._fuse.lowering.builder import FLOATS, Builder, Operand, Value
 from spotweld._fuse.lowering.ops.common import MASKS, Lowering, lowers, require, require_float, require_number
-from spotweld._fuse.lowering.ops.formats import broadcast_shape, elementwise_result, working_order
+from spotweld._fuse.lowering.ops.formats import broadcast_shape, elementwise_result
 from spotweld._fuse.lowering.ops.norms import count_batch
-
-Operand = Value | float
-
-
-@dataclass(eq=False)
-class _Scaled(Value):
-    """A tensor times a vector of channels. With a shift it becomes an `fma`, which the planner folds into weights."""
-
-    factors: Sequence[_core.Tensor] = ()
-
-
-def _read(b: Builder, operand: Operand, shape: Sizes, order: Order) -> _core.Tensor:
-    """The operand, to be broadcast to a result of `shape` whose axes are in `order`."""
-    if not isinstance(operand, Value):
-        return b.graph.constant(operand)
-    if operand.shape == shape:
-        return b.read(operand, order)
-    missing = len(shape) - operand.rank
-    tensor = b.read(operand, tuple(axis - missing for axis in order if axis >= missing))
-    # Without its leading ones, a value for each channel is a vector, which is what the planner looks for.
-    sizes = layout.permute((1,) * missing + operand.shape, order)
-    return _core.reshape(tensor, list(dropwhile(lambda size: size == 1, sizes)) or [1])
 
 
 def _binary(b: Builder, op: str, x: Operand, y: Operand, in_place: bool = False) -> Value:
@@ -53,21 +26,19 @@ def _binary(b: Builder, op: str, x: Operand, y: Operand, in_place: bool = False)
         require(values[0].shape == shape and values[0].dtype in FLOATS)
         dtype = values[0].dtype
 
-    order = working_order(*values)
-    tensors = [_read(b, operand, shape, order) for operand in (x, y)]
-    for operand, other in zip((x, y), tensors[::-1], strict=True):
-        if op == "add" and isinstance(operand, _Scaled) and (operand.shape, operand.order) == (shape, order):
-            op, tensors = "fma", [*operand.factors, other]
-    total = _core.reshape(_core.pointwise(op, tensors, core_type(dtype)), layout.permute(shape, order))
-    result = elementwise_result(b, total, order, dtype, (x, y), in_place)
+    operands: tuple[Operand, ...] = (x, y)
+    for operand, other in ((x, y), (y, x)) if op == "add" else ():
+        # A scale and a shift are a frozen norm, which the planner may fold into weights if it is one op.
+        if isinstance(operand, Value) and operand.factors and operand.shape == shape:
+            operands = (*operand.factors, other)
+    result = elementwise_result(b, b.add("fma" if operands[2:] else op, *operands, dtype=dtype), (x, y), in_place)
     for operand, other in ((x, y), (y, x)) if op in ("mul", "div") else ():
         is_divisor = op == "div" and operand is y
         if isinstance(operand, Value) and (is_divisor or (isinstance(other, Value) and other.leaves)):
             b.save(result, None if in_place and operand is x else operand)
-    if op == "mul" and len(shape) > 1:
-        for scaled, scale in (tensors, tensors[::-1]):
-            if scaled.shape == total.shape and scale.shape == total.shape[-1:]:
-                return _Scaled(**vars(result), factors=(scaled, scale))
+    for scaled, scale in (values, values[::-1]) if op == "mul" and len(values) == 2 and len(shape) > 1 else ():
+        if scaled.shape == shape and math.prod(scale.shape) == max(scale.shape):
+            result.factors = b.read(scaled), b.read(scale)
     return result
 
 
@@ -109,9 +80,7 @@ def _unary(b: Builder, op: str, x: Value, in_place: bool = False) -> Value:
     require_float(x)
     widened = b.autocast and b.device.type == "cuda" and op in ("reciprocal", "rsqrt") and not in_place
     dtype = torch.promote_types(x.dtype, torch.float32) if widened else x.dtype
-    order = working_order(x)
-    y = _core.pointwise(op, [b.read(x, order)], core_type(dtype))
-    result = elementwise_result(b, y, order, dtype, [x], in_place)
+    result = elementwise_result(b, b.add(op, x, dtype=dtype), [x], in_place)
     return result if op == "neg" else b.save(result, result)
 
 

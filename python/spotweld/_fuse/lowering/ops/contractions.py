@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from torch.nn import functional
 
 from spotweld import _core
 from spotweld._fuse.lowering import layout
-from spotweld._fuse.lowering.builder import FLOATS, Builder, Value, core_type
+from spotweld._fuse.lowering.builder import FLOATS, Builder, Value
 from spotweld._fuse.lowering.layout import Order
 from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, Pair, lowers, pair, require, require_float
-from spotweld._fuse.lowering.ops.formats import IMAGE, image_format
+from spotweld._fuse.lowering.ops.formats import image_format
 from spotweld._fuse.program import Refusal
 
 
@@ -28,10 +29,7 @@ def tensor_core_types(device: torch.device) -> list[str]:
         raise Refusal(str(error).removeprefix("device: ")) from None
 
 
-def _contract(
-    b: Builder, x: Value, w: Value, bias: Value | None, orders: tuple[Order, Order, Order], window: _core.Window
-) -> Value:
-    """`orders` has the axes of `x`, those of `w`, and the result's memory order."""
+def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memory: Order, **window: Pair) -> Value:
     operands = [operand for operand in (x, w, bias) if operand is not None]
     dtypes = {b.autocast if b.autocast and v.dtype != torch.float64 else v.dtype for v in operands}
     require(len(dtypes) == 1 and all(operand.dtype in FLOATS for operand in operands), "its operands' types differ")
@@ -39,17 +37,14 @@ def _contract(
     if b.device.type == "cuda":
         fast = tensor_core_types(b.device)
         require(bool(fast), "there is no fast kernel for it on this GPU")
-        require(core_type(dtype) in fast, f"there is no fast GPU kernel for it in {core_type(dtype)}")
+        name = str(dtype).removeprefix("torch.")
+        require(name in fast, f"there is no fast GPU kernel for it in {name}")
 
-    def operand(value: Value, order: Order) -> _core.Tensor:
-        tensor = b.read(value, order)
-        return tensor if tensor.dtype == core_type(dtype) else _core.cast(tensor, core_type(dtype))
-
-    y = _core.conv(operand(x, orders[0]), operand(w, orders[1]), window)
+    y = b.add(op, b.cast(x, dtype), b.cast(w, dtype), **window)
     if bias is not None:
         require(bias.shape == w.shape[:1], "its bias is not a vector of the output's width")
-        y = _core.pointwise("add", [y, b.read(bias)], y.dtype)
-    result = b.result(y, orders[0], orders[2], dtype, *operands)
+        y = b.add("add", y, b.add("reshape", bias, shape=(-1, *[1] * (w.rank - 2))), dtype=dtype)
+    result = b.result(y, memory, *operands)
     # Under autocast it is the cast that PyTorch saves.
     return b.save(result, *[value for value, other in ((x, w), (w, x)) if value.dtype == dtype and other.leaves])
 
@@ -68,16 +63,18 @@ def conv2d(
     require(groups == 1, "it is grouped")
     require_float(input, 4)
     require_float(weight, 4)
-    size, stride, dilation = weight.shape[2:], pair(stride), pair(dilation)
+    stride, dilation = pair(stride), pair(dilation)
     if padding == "same":
         require(stride == (1, 1))
-        total = [step * (taps - 1) for step, taps in zip(dilation, size, strict=True)]
-        before, after = pair([n // 2 for n in total]), pair([n - n // 2 for n in total])
+        total = [step * (taps - 1) for step, taps in zip(dilation, weight.shape[2:], strict=True)]
+        sides = [side for n in total for side in (n // 2, n - n // 2)]
+        if any(n % 2 for n in total):  # PyTorch pads a copy, and saves that.
+            input = replace(input, register=None, tensor=b.read(input), base=None)
     else:
-        before = after = pair(0 if padding == "valid" else padding)  # type: ignore[arg-type]
-    require(min(before) >= 0 and min(*stride, *dilation) > 0 and input.shape[1] == weight.shape[1])
-    window = _core.Window(size, stride, dilation, before, after)
-    return _contract(b, input, weight, bias, (IMAGE, IMAGE, image_format(input, weight)), window)
+        sides = list(pair(0 if padding == "valid" else padding))  # type: ignore[arg-type]
+    require(min(sides) >= 0 and min(*stride, *dilation) > 0 and input.shape[1] == weight.shape[1])
+    memory = image_format(input, weight)
+    return _contract(b, "conv", input, weight, bias, memory, stride=stride, padding=sides, dilation=dilation, groups=1)
 
 
 @lowers(functional.linear, kind=HEAVY)
@@ -85,8 +82,7 @@ def linear(b: Builder, input: Value, weight: Value, bias: Value | None = None) -
     require_float(input)
     require_float(weight, 2)
     require(input.shape[-1] == weight.shape[1])
-    order = layout.row_major(input.rank)
-    return _contract(b, input, weight, bias, (order, (0, 1), order), _core.Window())
+    return _contract(b, "linear", input, weight, bias, layout.row_major(input.rank))
 
 
 def is_contraction(function: Callable[..., Any]) -> bool:

@@ -1,4 +1,4 @@
-"""The shape and the memory order that PyTorch gives a result, and the order in which the core computes it."""
+"""The shape and the memory order that PyTorch gives a result."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from spotweld import _core, _torch
+from spotweld import _torch
 from spotweld._fuse.lowering import layout
-from spotweld._fuse.lowering.builder import Builder, Value
+from spotweld._fuse.lowering.builder import Builder, Operand, Value
 from spotweld._fuse.lowering.layout import Order, Sizes
 from spotweld._fuse.lowering.ops.common import require
 from spotweld._fuse.primitives import norm
+from spotweld.graph import Tensor
 
 IMAGE = layout.channels_last(4)
 
@@ -49,7 +50,7 @@ def _norm_in_cudnn(device: torch.device, x: Value, vectors: Sequence[Value | Non
     return options.group is None and backend.name == "Cudnn"
 
 
-def elementwise_order(*operands: Value | float) -> Order:
+def elementwise_order(*operands: Operand) -> Order:
     """The memory order of a pointwise result, as PyTorch's `TensorIterator` finds it."""
     layouts = tuple([_Layout(x.shape, x.strides) for x in operands if isinstance(x, Value)])
     return _iteration_order(layouts, has_number=len(layouts) < len(operands))
@@ -89,22 +90,12 @@ def _iteration_order(values: tuple[_Layout, ...], has_number: bool) -> Order:
     return tuple(reversed(axes))
 
 
-def elementwise_result(
-    b: Builder, y: _core.Tensor, order: Order, dtype: torch.dtype, operands: Sequence[Value | float], in_place: bool
-) -> Value:
-    """`y` has its axes in `order`. An op in place keeps its first operand's strides."""
-    values = [operand for operand in operands if isinstance(operand, Value)]
-    result = b.result(y, order, elementwise_order(*operands), dtype, *values)
-    if in_place:
-        result.strides = values[0].strides
+def elementwise_result(b: Builder, y: Tensor, operands: Sequence[Operand], in_place: bool) -> Value:
+    """An op in place keeps its first operand's strides."""
+    result = b.result(y, elementwise_order(*operands), *operands)
+    if in_place and isinstance(operands[0], Value):
+        result.strides = operands[0].strides
     return result
-
-
-def working_order(*operands: Value) -> Order:
-    """The order in which the core already has the largest operand, or else the one that follows the result's memory."""
-    shape = broadcast_shape(operands)
-    built = (value.order for value in operands if value.tensor is not None and value.shape == shape)
-    return next(built, None) or layout.order_of(shape, layout.dense_strides(shape, elementwise_order(*operands, 0)))
 
 
 def broadcast_shape(values: Sequence[Value | _Layout]) -> Sizes:

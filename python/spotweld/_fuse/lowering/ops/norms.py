@@ -11,15 +11,14 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.nn import functional
 
-from spotweld import _core
 from spotweld._fuse import calls
-from spotweld._fuse.lowering import layout
-from spotweld._fuse.lowering.builder import HALVES, Builder, Value, core_type
+from spotweld._fuse.lowering.builder import HALVES, Builder, Operand, Value
 from spotweld._fuse.lowering.ops.common import HEAVY, lowers, require, require_float
-from spotweld._fuse.lowering.ops.formats import IMAGE, elementwise_order, norm_strides
+from spotweld._fuse.lowering.ops.formats import elementwise_order, norm_strides
 from spotweld._fuse.node import Collective
 from spotweld._fuse.primitives import norm
 from spotweld._fuse.program import is_constant
+from spotweld.graph import Tensor
 
 
 def _per_channel(x: Value, *vectors: Value | None) -> None:
@@ -28,51 +27,42 @@ def _per_channel(x: Value, *vectors: Value | None) -> None:
         require(vector.shape == x.shape[1:2])
 
 
-def _track(b: Builder, state: Value, batch: _core.Tensor, scale: float, momentum: float | _core.Tensor) -> None:
+def _track(b: Builder, state: Value, batch: Tensor, scale: float, momentum: float | Tensor) -> None:
     """Moves a running statistic toward `batch * scale`."""
-    constant = b.graph.constant
-
-    def apply(op: str, *args: _core.Tensor) -> _core.Tensor:
-        return _core.pointwise(op, args, batch.dtype)
-
-    if isinstance(momentum, _core.Tensor):
-        keep, take = apply("sub", constant(1), momentum), apply("mul", momentum, constant(scale))
-    else:
-        keep, take = constant(1 - momentum), constant(momentum * scale)
-    b.update(state, apply("fma", batch, take, apply("mul", b.latest(state), keep)))
+    kept = b.add("mul", b.latest(state), 1.0 - momentum, dtype=batch.dtype)
+    b.update(state, b.add("fma", batch, momentum * float(scale), kept, dtype=batch.dtype))
 
 
-def count_batch(b: Builder, counter: Value) -> _core.Tensor:
+def count_batch(b: Builder, counter: Value) -> Tensor:
     require(counter.dtype == torch.int64 and counter.shape == (1,), "its counter is not one int64")
-    count = _core.pointwise("add", [b.latest(counter), b.graph.constant(1)], "int64")
+    count = b.add("add", b.latest(counter), 1, dtype=torch.int64)
     b.update(counter, count)
     return count
 
 
-def _momentum(b: Builder, momentum: float | None, batches: Value | None, dtype: str) -> float | _core.Tensor:
+def _momentum(b: Builder, momentum: float | None, batches: Value | None, dtype: str) -> float | Tensor:
     """Counts the batch. Without a momentum, all batches weigh the same."""
     count = count_batch(b, batches) if batches else None
     if momentum is None and count is not None:
-        return _core.pointwise("div", [b.graph.constant(1), _core.cast(count, dtype)], dtype)
+        return b.add("div", 1, b.add("cast", count, dtype=dtype))
     return momentum or 0.0
 
 
 def _train(
-    b: Builder, x: _core.Tensor, gain: _core.Tensor | None, shift: _core.Tensor | None, options: norm.Options
-) -> tuple[_core.Tensor, _core.Tensor, _core.Tensor, float]:
+    b: Builder, x: Value, gain: Operand, shift: Operand, options: norm.Options
+) -> tuple[Tensor, Tensor, Tensor, float]:
     """The result, the batch's mean and variance, and the factor that makes the variance unbiased."""
-    group, rows = options.group, math.prod(x.shape[:-1])
+    group, rows = options.group, math.prod(x.shape) // x.shape[1]
     require(group is None or isinstance(group, ProcessGroup))
     require(rows > 1 or options.allow_single or (group and group.size() > 1), "it has one value per channel")
     if group is None:
-        return *_core.batch_norm(x, gain, shift, options.eps), rows / max(rows - 1, 1)
-    y, mean, variance, count = _core.sync_norm(
-        x, gain, shift, options.eps, group.size(), len(b.collectives), options.average_gradients
-    )
+        y = b.add("batch_norm", x, gain, shift, eps=options.eps)
+        return y, b.add("batch_mean", x), b.add("batch_variance", x), rows / max(rows - 1, 1)
+    peers = {"ranks": group.size(), "tag": len(b.collectives), "average_gradients": options.average_gradients}
+    y = b.add("sync_norm", x, gain, shift, eps=options.eps, **peers)
+    mean, variance, count = (b.add("sync_statistic", y, name=name) for name in ("mean", "variance", "count"))
     b.collectives.append(Collective(group, getattr(torch, mean.dtype)))
-    one = b.graph.constant(1)
-    freedom = _core.pointwise("maximum", [_core.pointwise("sub", [count, one]), one])
-    return y, mean, _core.pointwise("mul", [variance, _core.pointwise("div", [count, freedom])]), 1
+    return y, mean, variance * (count / b.add("maximum", count - 1.0, 1)), 1
 
 
 @lowers(norm.normalize, kind=HEAVY)
@@ -95,19 +85,17 @@ def normalize(
     require(not any(state and state.leaves for state in (running_mean, running_var)))
     require(is_constant((options.momentum, options.eps)), "its momentum or eps is not a Python number")
     require(options.eps > 0 or (options.eps == 0 and not options.training), "its eps is not positive")
-    order = layout.channels_last(input.rank)
-    x = b.read(input, order)
-    gain, shift = (b.read(vector) if vector else None for vector in (weight, bias))
+    gain, shift = weight or 1, bias or 0
     if options.training:
-        y, mean, variance, correction = _train(b, x, gain, shift, options)
+        y, mean, variance, correction = _train(b, input, gain, shift, options)
         momentum = _momentum(b, options.momentum, batches, mean.dtype)
         if running_mean and running_var:
             _track(b, running_mean, mean, 1, momentum)
             _track(b, running_var, variance, correction, momentum)
     else:
         assert running_mean and running_var
-        y = _core.frozen_norm(x, gain, shift, b.read(running_mean), b.read(running_var), options.eps)
-    result = b.result(y, order, order, input.dtype, input, weight, bias)
+        y = b.add("frozen_norm", input, gain, shift, running_mean, running_var, eps=options.eps)
+    result = b.result(y, input.memory_order, input, weight, bias)
     result.strides = norm_strides(b.device, input, (weight, bias, running_mean, running_var), options)
     # The running statistics do not count: a training call may move them before backward.
     return b.save(result, input, weight)
@@ -167,11 +155,8 @@ def frozen_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Valu
     require_float(x, 4)
     require(all(vector and not vector.leaves for vector in vectors), "its buffers require gradients")
     _per_channel(x, *vectors)
-    gain, shift, mean, variance = map(b.read, vectors)
     # It is written with plain arithmetic, which promotes.
     dtype = functools.reduce(torch.promote_types, (vector.dtype for vector in vectors), x.dtype)
-    tensor = b.read(x, IMAGE)
-    if dtype == torch.float64:  # The scale is worked out in the precision of the operand's statistics.
-        tensor = _core.cast(tensor, core_type(dtype))
-    y = _core.frozen_norm(tensor, gain, shift, mean, variance, module.eps, core_type(dtype))
-    return b.result(y, IMAGE, elementwise_order(x), dtype, x)
+    # The scale is worked out in the precision of the operand's statistics.
+    operand = b.cast(x, dtype) if dtype == torch.float64 else x
+    return b.result(b.add("frozen_norm", operand, *vectors, eps=module.eps, dtype=dtype), elementwise_order(x), x)

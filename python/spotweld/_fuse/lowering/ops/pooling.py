@@ -9,19 +9,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spotweld import _core
+from spotweld import graph
 from spotweld._fuse.lowering import layout
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.lowering.ops.common import Pair, lowers, pair, require, require_float
-from spotweld._fuse.lowering.ops.formats import IMAGE, image_format
+from spotweld._fuse.lowering.ops.formats import image_format
 
 
-def _pool_window(x: Value, size: Pair, stride: Pair | None, padding: Pair, dilation: Pair = 1) -> _core.Window:
+def _pool_window(x: Value, size: Pair, stride: Pair | None, padding: Pair, ceil_mode: bool) -> dict[str, object]:
     require_float(x, 4)
-    size, padding, dilation = pair(size), pair(padding), pair(dilation)
+    size, padding = pair(size), pair(padding)
     stride = size if stride in (None, (), []) else pair(stride)
-    require(min(*size, *stride, *dilation) > 0 and all(0 <= p <= n // 2 for p, n in zip(padding, size, strict=True)))
-    return _core.Window(size, stride, dilation, padding, padding)
+    require(min(*size, *stride) > 0 and all(0 <= p <= n // 2 for p, n in zip(padding, size, strict=True)))
+    return {"size": size, "stride": stride, "padding": padding, "ceil_mode": ceil_mode}
+
+
+def _image_mean(b: Builder, x: Value) -> graph.Tensor:
+    return b.add("copy", b.add("sum", x, axes=(2, 3)) * (1 / math.prod(x.shape[2:])), dtype=x.dtype)
 
 
 @lowers(functional.max_pool2d, torch.max_pool2d)
@@ -35,10 +39,10 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Value:
-    window = _pool_window(input, kernel_size, stride, padding, dilation)
+    window = _pool_window(input, kernel_size, stride, padding, ceil_mode)
     require(math.prod(pair(kernel_size)) < 256, "its window has more than 255 elements")
-    y = _core.max_pool(b.read(input, IMAGE), window, bool(ceil_mode))
-    return b.result(y, IMAGE, image_format(input), input.dtype, input)
+    y = b.add("max_pool", input, dilation=pair(dilation), propagate_nan=True, **window)
+    return b.result(y, image_format(input), input)
 
 
 @lowers(functional.avg_pool2d)
@@ -53,11 +57,10 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Value:
     require(divisor_override is None, "it has a divisor of its own")
-    window = _pool_window(input, kernel_size, stride, padding)
-    x = b.read(input, IMAGE)
+    window = _pool_window(input, kernel_size, stride, padding, ceil_mode)
     whole = pair(kernel_size) == input.shape[2:] and pair(padding) == (0, 0)
-    y = _core.mean(x, 1, 3) if whole else _core.avg_pool(x, window, bool(ceil_mode), bool(count_include_pad))
-    return b.result(y, IMAGE, image_format(input), input.dtype, input)
+    y = _image_mean(b, input) if whole else b.add("avg_pool", input, count_padding=count_include_pad, **window)
+    return b.result(y, image_format(input), input)
 
 
 @lowers(functional.adaptive_avg_pool2d)
@@ -74,7 +77,6 @@ def adaptive_avg_pool2d(b: Builder, input: Value, output_size: int | Sequence[in
 def mean(b: Builder, input: Value, dim: Pair = (), keepdim: bool = False) -> Value:
     require_float(input, 4)
     require(dim in ((2, 3), [2, 3], (-2, -1), [-2, -1], (-1, -2), [-1, -2]), "it is not over height and width")
-    y = _core.mean(b.read(input, IMAGE), 1, 3)
-    if keepdim:
-        return b.result(y, IMAGE, layout.row_major(4), input.dtype, input)
-    return b.result(_core.reshape(y, input.shape[:2]), (0, 1), (0, 1), input.dtype, input)
+    y = _image_mean(b, input)
+    y = y if keepdim else b.add("reshape", y, shape=input.shape[:2])
+    return b.result(y, layout.row_major(len(y.shape)), input)

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from spotweld import _core
 from spotweld._fuse.lowering import layout
-from spotweld._fuse.lowering.builder import FLOATS, Builder, Value, core_type
+from spotweld._fuse.lowering.builder import FLOATS, Builder, Value
 from spotweld._fuse.lowering.layout import Sizes
 from spotweld._fuse.lowering.ops.common import MASKS, VIEWS, Lowering, lowers, require, require_float
-from spotweld._fuse.lowering.ops.formats import IMAGE, elementwise_order, image_format, is_dense, working_order
+from spotweld._fuse.lowering.ops.formats import elementwise_order, image_format, is_dense
 from spotweld._fuse.program import Refusal, map_leaves
 
 
@@ -25,8 +24,8 @@ def pad(b: Builder, input: Value, pad: Sequence[int], mode: str = "constant", va
     require(mode == "constant" and not value, "it does not pad with zeros")
     require(len(pad) in (2, 4) and min(pad) >= 0 and max(pad) > 0, "it does not only add rows and columns")
     left, right, top, bottom = (*pad, 0, 0)[:4]
-    y = _core.pad(b.read(input, IMAGE), (0, top, left, 0), (0, bottom, right, 0))
-    return b.result(y, IMAGE, image_format(input), input.dtype, input)
+    y = b.add("pad", input, before=(0, 0, top, left), after=(0, 0, bottom, right))
+    return b.result(y, image_format(input), input)
 
 
 def _preview(
@@ -51,12 +50,8 @@ def _reshaping(function: Callable[..., Tensor]) -> Lowering:
     def lowering(b: Builder, input: Value, *args: Any, **kwargs: Any) -> Value:
         view, base = _preview(function, input, args, kwargs)
         require(view.numel() == math.prod(input.shape), "it is a slice")
-        shape, strides = tuple(view.shape), view.stride()
-        old, new = layout.row_major(input.rank), layout.row_major(len(shape))
-        if not layout.same_memory(shape, layout.order_of(shape, strides), new) and is_dense(input, input.memory_order):
-            old, new = input.memory_order, layout.order_of(shape, strides)  # Both walk the same memory.
-        y = _core.reshape(b.read(input, old), layout.permute(shape, new))
-        return Value(shape, strides, input.dtype, input.leaves, None, y, new, base)
+        y = b.add("reshape", input, shape=view.shape)
+        return Value(tuple(view.shape), view.stride(), input.dtype, input.leaves, None, y, base)
 
     return lowering
 
@@ -79,13 +74,8 @@ def add_axes(b: Builder, input: Value, index: Any) -> Value:
 def permute(b: Builder, input: Value, *axes: Any, dims: Sequence[int] | None = None) -> Value:
     given = dims or (axes[0] if len(axes) == 1 and isinstance(axes[0], Sequence) else axes)
     view, _ = _preview(torch.permute, input, [given], {})
-    sources = [axis % input.rank for axis in given]
-    # Only the axes' names change, so the core has nothing to do.
-    order = working_order(input)
-    renamed = tuple(map(sources.index, order))
-    return Value(
-        tuple(view.shape), view.stride(), input.dtype, input.leaves, None, b.read(input, order), renamed, input
-    )
+    y = b.add("transpose", input, axes=given)
+    return Value(tuple(view.shape), view.stride(), input.dtype, input.leaves, None, y, input)
 
 
 # These give their operand itself, or a tensor with its memory, if there is nothing to change.
@@ -93,18 +83,15 @@ def permute(b: Builder, input: Value, *axes: Any, dims: Sequence[int] | None = N
 
 def alias(b: Builder, x: Value, dtype: torch.dtype | None = None, strides: Sizes | None = None) -> Value:
     """The same elements as a new value, rounded to `dtype`."""
-    order, dtype = working_order(x), dtype or x.dtype
-    y = b.read(x, order)
+    dtype = dtype or x.dtype
     if dtype != x.dtype:
         require_float(x)
         require(dtype in FLOATS, "it does not give a floating-point tensor")
-        y = _core.cast(y, core_type(dtype))
         if not is_dense(x, x.memory_order):
             strides = layout.dense_strides(x.shape, elementwise_order(x))
     strides = strides or x.strides
-    return Value(
-        x.shape, strides, dtype, x.leaves, None, y, order, x if (dtype, strides) == (x.dtype, x.strides) else None
-    )
+    base = x if (dtype, strides) == (x.dtype, x.strides) else None
+    return Value(x.shape, strides, dtype, x.leaves, None, b.cast(x, dtype), base)
 
 
 @lowers(Tensor.contiguous, kind=VIEWS)
