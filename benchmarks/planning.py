@@ -34,11 +34,9 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 @contextmanager
 def pretended_h100() -> Iterator[None]:
     """The tensors are on the CPU, and the plans' results stay unwritten."""
-    executable = _core.Executable
+    plain = _core.Recording.compile
     with (
-        mock.patch.object(
-            _core, "Executable", lambda graph, _, *more, **options: executable(graph, "sm_90", *more, **options)
-        ),
+        mock.patch.object(_core.Recording, "compile", lambda records, _, **options: plain(records, "sm_90", **options)),
         mock.patch.object(FusedNode, "_run", lambda *_: None),
         mock.patch.object(FusedNode, "_block", lambda *_: torch.empty(0)),
         torch.autocast("cpu", torch.bfloat16),

@@ -1,10 +1,12 @@
 // What `Graph`, `Plan` and `fuse` stand on.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
@@ -32,11 +34,21 @@ std::vector<void*> to_pointers(const std::vector<std::uintptr_t>& addresses) {
   return pointers;
 }
 
-nb::list to_rows(const std::vector<TensorInfo>& infos) {
-  nb::list rows;
-  for (const TensorInfo& x : infos)
-    rows.append(nb::make_tuple(x.name, x.shape, x.dtype, x.strides, x.bytes, x.is_scalar));
+auto to_rows(const std::vector<TensorInfo>& infos) {
+  std::vector<std::tuple<std::string, Shape, std::string, Strides, std::size_t, bool>> rows;
+  rows.reserve(infos.size());
+  for (const TensorInfo& x : infos) rows.emplace_back(x.name, x.shape, x.dtype, x.strides, x.bytes, x.is_scalar);
   return rows;
+}
+
+/// What keeps a DLPack array alive; its address, shape and strides; and its type's code and bits.
+auto read_dlpack(const nb::object& capsule) {
+  using Array = nb::ndarray<nb::ro>;
+  const auto x = nb::cast<Array>(capsule, false);
+  const nb::object owner = nb::capsule(new Array(x), [](void* held) noexcept { delete static_cast<Array*>(held); });
+  return std::tuple(owner, std::bit_cast<std::uintptr_t>(x.data()), Shape(x.shape_ptr(), x.shape_ptr() + x.ndim()),
+                    Strides(x.stride_ptr(), x.stride_ptr() + x.ndim()), x.dtype().code,
+                    x.dtype().bits * x.dtype().lanes);
 }
 
 Handle compile(const Recording& self, std::string_view device, int64_t workspace_limit, bool shares_gpu) {
@@ -61,6 +73,7 @@ void run(const Handle& self, const std::vector<std::uintptr_t>& addresses, const
 
 void bind_interface(nb::module_& m) {
   using Path = std::filesystem::path;
+  m.def("read_dlpack", &read_dlpack);
   nb::class_<Handle>(m, "Compiled")
       .def_static(
           "load", [](const Path& path, std::string_view device) { return Handle{Compiled::load(path, device)}; },

@@ -1,4 +1,4 @@
-// The module spotweld._core. python/spotweld/_core.pyi describes it.
+// The module spotweld._core. The build writes its stub.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -3,6 +3,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -40,12 +41,11 @@ std::unique_ptr<Executable> pruned(const Executable& self, std::vector<BufferId>
   return executable;
 }
 
-nb::list kernels(const Executable& self) {
-  nb::list all;
-  for (const auto& [source, binary] : cuda::kernels(self)) {
-    all.append(
-        nb::make_tuple(source.name, source.text, binary->log, nb::bytes(binary->cubin.data(), binary->cubin.size())));
-  }
+/// Each GPU step's name, source, compiler log and machine code.
+auto kernels(const Executable& self) {
+  std::vector<std::tuple<std::string, std::string, std::string, nb::bytes>> all;
+  for (const auto& [source, binary] : cuda::kernels(self))
+    all.emplace_back(source.name, source.text, binary->log, nb::bytes(binary->cubin.data(), binary->cubin.size()));
   return all;
 }
 
@@ -54,6 +54,7 @@ nb::tuple extent(const Buffer& buffer) {
   return nb::make_tuple(buffer.place == Place::Saved, buffer.offset, buffer.offset + buffer.bytes);
 }
 
+/// `pointers` follows the segment's externals. `all_gather(tag, message, result)` takes two extents.
 void run(const Executable& self, int segment, const std::vector<std::uintptr_t>& pointers, std::uintptr_t saved,
          std::uintptr_t workspace, std::uintptr_t stream, nb::handle all_gather) {
   const nb::gil_scoped_release unlocked;
@@ -72,8 +73,8 @@ void run(const Executable& self, int segment, const std::vector<std::uintptr_t>&
   self.run(segment, memory, std::bit_cast<void*>(stream));
 }
 
-nb::list steps(const Executable& self) {
-  nb::list all;
+auto steps(const Executable& self) {
+  std::vector<nb::typed<nb::dict, nb::str, nb::any>> all;
   const KernelPlan& plan = self.plan();
   for (int segment = 0; segment < length(plan.segments); ++segment) {
     for (int step = 0; step < length(plan.segments[segment].steps); ++step) {
@@ -85,7 +86,7 @@ nb::list steps(const Executable& self) {
       entry["ops"] = summary.ops;
       entry["bytes"] = summary.bytes;
       entry["flops"] = summary.flops;
-      all.append(entry);
+      all.emplace_back(entry);
     }
   }
   return all;

@@ -84,7 +84,6 @@ void bind_ops(nb::module_& m) {
   m.def("transpose", [](const Handle& x, const std::vector<int>& axes) -> Handle { return transpose(x, axes); });
   m.def("pad",
         [](const Handle& x, const Shape& before, const Shape& after) -> Handle { return pad(x, before, after); });
-  m.def("mean", [](const Handle& x, int begin, int end) -> Handle { return mean(x, {begin, end}); });
   m.def(
       "conv",
       [](const Handle& x, const Handle& w, const WindowHandle& by, int64_t groups) -> Handle {

@@ -30,7 +30,7 @@ __all__ = [
     "unfuse",
     "verify",
 ]
-__version__ = "0.1.0"
+__version__ = _core.version
 
 _core.set_nvrtc_folders(
     [

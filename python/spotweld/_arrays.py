@@ -14,13 +14,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from spotweld import _dlpack
-from spotweld._core import Error
+from spotweld._core import Error, read_dlpack
 
 CPU = -1  # A device is this, or a GPU's number.
 UNKNOWN = -2
 MANAGED = -3  # Any GPU can read it. The CPU could too, but it has no stream on which to wait for their writes.
 EXTRA_TYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2"}  # NumPy lacks these.
+_DLPACK_TYPES = {
+    0: "int{}",
+    1: "uint{}",
+    2: "float{}",
+    4: "bfloat{}",
+    6: "bool",
+    10: "float8_e4m3fn",
+    12: "float8_e5m2",
+}
 
 
 class TensorInfo(NamedTuple):
@@ -60,6 +68,7 @@ class Library(ABC):
         """A new array and its address."""
 
     def from_dlpack(self, x: Any) -> Any:
+        """For an array that `view` must copy."""
         return self.module.from_dlpack(x)
 
     def stream(self, device: int) -> int:
@@ -103,7 +112,7 @@ class Torch(Library):
         return x, x.data_ptr()
 
     def from_dlpack(self, x: Any) -> Any:
-        return self.module.from_dlpack(_dlpack.ForwardStrides(x))
+        raise BufferError("PyTorch takes no negative strides or misaligned elements; copy it")  # It would abort.
 
     def stream(self, device: int) -> int:
         return 0 if device == CPU else int(self._private.current_stream(device))
@@ -189,12 +198,35 @@ def fallback_library(device: int, dtypes: set[str]) -> Library:
 
 def dlpack_device(x: Any) -> int:
     kind, number = x.__dlpack_device__()
-    devices = {_dlpack.HOST: CPU, _dlpack.PINNED: CPU, _dlpack.CUDA: int(number), _dlpack.MANAGED: MANAGED}
-    return devices.get(int(kind), UNKNOWN)
+    return {1: CPU, 2: int(number), 3: CPU, 13: MANAGED}.get(int(kind), UNKNOWN)  # 3 is the host's pinned memory.
 
 
-def on_device(x: Any, device: int) -> _dlpack.OnDevice:
-    return _dlpack.OnDevice(x, _dlpack.HOST, 0) if device == CPU else _dlpack.OnDevice(x, _dlpack.CUDA, device)
+def dlpack_view(info: TensorInfo, x: Any, home: Library, device: int) -> tuple[Any, int, Sequence[int]]:
+    """As `Library.view`. The array's producer makes the stream of `home` wait for it."""
+    stream = None if device == CPU else home.stream(device) or 1  # DLPack's number for the default stream.
+    try:
+        try:
+            capsule = x.__dlpack__(stream=stream, max_version=(1, 1))
+        except TypeError:  # The protocol's way to find an older producer.
+            capsule = x.__dlpack__(stream=stream)
+        owner, address, shape, strides, code, bits = read_dlpack(capsule)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise Error(f"run: {info.name} does not pass through DLPack: {error}") from error
+    check_like(info, tuple(shape), _DLPACK_TYPES.get(code, "an unknown type of {} bits").format(bits))
+    if min(strides, default=0) >= 0 and address % (bits // 8) == 0:
+        return owner, address, strides
+    library = fallback_library(CPU, {info.dtype}) if device == CPU else home
+    try:
+        return library.view(library.from_dlpack(x))
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise Error(f"run: {info.name} does not pass through DLPack: {error}") from error
+
+
+def check_like(info: TensorInfo, shape: tuple[int, ...], dtype: str) -> None:
+    if shape != info.shape:
+        raise Error(f"run: {info.name} must have shape {info.shape}, got {tuple(shape)}")
+    if dtype != info.dtype:
+        raise Error(f"run: {info.name} must be {info.dtype}, got {dtype}")
 
 
 def device_name(device: int) -> str:

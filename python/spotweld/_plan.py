@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from spotweld import _arrays, _core
@@ -13,7 +14,7 @@ from spotweld._core import Error
 __all__ = ["Plan", "TensorInfo", "load"]
 
 
-def _infos(rows: list[_core.TensorRow]) -> tuple[TensorInfo, ...]:
+def _infos(rows: Iterable[tuple[str, list[int], str, list[int], int, bool]]) -> tuple[TensorInfo, ...]:
     return tuple(
         TensorInfo(name, tuple(shape), dtype, tuple(strides), size, is_scalar)
         for name, shape, dtype, strides, size, is_scalar in rows
@@ -108,15 +109,9 @@ class Plan:
             # Its own library would free a copy without waiting for the plan's stream.
             if library is not None and library.view(x)[0] is not x:
                 raise Error(f"run: {info.name} does not pass through DLPack as it lies; copy it")
-            library = _arrays.fallback_library(CPU, {info.dtype}) if device == CPU else home
-            try:
-                x = library.from_dlpack(_arrays.on_device(x, self._device))
-            except (BufferError, RuntimeError, TypeError) as error:
-                raise Error(f"run: {info.name} does not pass through DLPack: {error}") from error
-        if x.shape != info.shape:
-            raise Error(f"run: {info.name} must have shape {info.shape}, got {tuple(x.shape)}")
-        if x.dtype != library.dtype(info.dtype):
-            raise Error(f"run: {info.name} must be {info.dtype}, got {str(x.dtype).removeprefix('torch.')}")
+            return _arrays.dlpack_view(info, x, home, self._device)
+        if x.shape != info.shape or x.dtype != library.dtype(info.dtype):
+            _arrays.check_like(info, x.shape, str(x.dtype).removeprefix("torch."))
         return library.view(x)
 
 

@@ -59,8 +59,6 @@ Tensor reduce(Reduce kind, Tensor x, Axes axes);
 Tensor sum(Tensor x, AxisRange axes);
 /// The sum over all axes but the last.
 inline Tensor sum_rows(Tensor x) { return sum(x, {0, x.rank() - 1}); }
-/// Keeps the type of `x`, and the axes with size 1.
-Tensor mean(Tensor x, AxisRange axes);
 
 struct Moments {
   Tensor mean;

@@ -47,13 +47,6 @@ Tensor sum(Tensor x, AxisRange axes) {
   return primitive(Op::Sum, x, axes.axes());
 }
 
-Tensor mean(Tensor x, AxisRange axes) {
-  check(is_float(x->dtype), "mean: expected a floating type, got {}", name(x->dtype));
-  const Tensor total = sum(x, axes);
-  const auto count = static_cast<double>(product(x->shape, axes.begin, axes.end));
-  return reshape(retype(total * (1 / count), arithmetic(x->dtype)), reduced_shape(x->shape, axes.axes(), true));
-}
-
 Moments moments(Tensor x) {
   check(x.rank() >= 2, "moments: expected rows of channels, got shape {}", x->shape);
   const Axes axes = AxisRange{0, x.rank() - 1}.axes();

@@ -175,8 +175,8 @@ def test_dlpack_beside_another_library(first, foreign):
         assert call(dtype, torch.arange(6).to(getattr(torch, dtype))[::2]) == [0, 2, 4]
     backwards = np.arange(3, dtype=np.int8)[::-1]
     assert call("int8", backwards) == [2, 1, 0]
-    with pytest.raises(spotweld.Error, match="x does not pass through DLPack: PyTorch takes no negative strides"):
-        call("bfloat16", backwards)  # Only PyTorch imports this type.
+    with pytest.raises(spotweld.Error, match="x must be bfloat16, got int8"):
+        call("bfloat16", backwards)
 
 
 def test_a_graph_of_scalars(device):

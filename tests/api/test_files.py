@@ -112,7 +112,7 @@ def unsigned(text):
 FAULTS = [
     (lambda text: "", "it is empty"),
     (lambda text: "[1]", "it is not a Spotweld graph or plan"),
-    (lambda text: text.replace('"version": 1', '"version": 2, "new": 0'), "its version is 2, newer than"),
+    (lambda text: text.replace('"version": 1', '"version": 3, "new": 0'), "its version is 3, newer than"),
     (lambda text: text.replace(":", ";", 1), "it is damaged: not JSON at byte 13"),
     (lambda text: text.replace("0.5", "0.6"), "it is damaged: the graph does not match its checksum"),
     (lambda text: text.replace('"tuning": []', '"tuning": [-1]'), '"tuning" has a value that is not an integer'),

@@ -1,11 +1,12 @@
 """DLPack arrays in the host's pinned memory, and in managed memory."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
 
 import spotweld
-from spotweld import _arrays, _dlpack
 
 PINNED, ROCM, MANAGED = 3, 10, 13
 
@@ -22,8 +23,16 @@ class Exporter:
     def __dlpack__(self, **options):
         capsule = self.x.__dlpack__(**options)
         if self.kind:
-            _dlpack.tensor_in(capsule).device = self.kind, 0
+            set_device_kind(capsule, self.kind)
         return capsule
+
+
+def set_device_kind(capsule, kind):
+    api, held = ctypes.PyDLL(None), ctypes.py_object(capsule)
+    api.PyCapsule_GetName.restype, api.PyCapsule_GetPointer.restype = ctypes.c_char_p, ctypes.c_void_p
+    name = api.PyCapsule_GetName(held)
+    header = 32 if name == b"dltensor_versioned" else 0
+    ctypes.c_int32.from_address(api.PyCapsule_GetPointer(held, name) + header + 8).value = kind
 
 
 class Unversioned(Exporter):
@@ -38,7 +47,7 @@ def product(device, dtype="float32"):
 
 
 @pytest.mark.parametrize("exporter", [Exporter, Unversioned])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])  # NumPy imports one, and PyTorch the other.
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_cpu_plan_reads_pinned_memory(exporter, dtype):
     a, b = torch.full((3,), 2.0), torch.arange(6, dtype=getattr(torch, dtype))[::2]
     assert product("cpu", dtype)(a=exporter(a, PINNED), b=exporter(b, PINNED))["y"].tolist() == [0, 4, 8]
@@ -48,15 +57,6 @@ def test_a_cpu_plan_reads_pinned_memory(exporter, dtype):
 def test_a_cpu_plan_refuses_what_a_gpu_may_be_writing(kind, name):
     with pytest.raises(spotweld.Error, match=f"b must be on cpu, got {name}"):
         product("cpu")(a=torch.ones(3), b=Exporter(torch.ones(3), kind))
-
-
-def test_managed_memory_is_exported_as_that_of_the_plans_gpu():
-    x = np.ones(3)
-    exported = _arrays.on_device(Exporter(x, MANAGED), 1)
-    capsule = exported.__dlpack__()
-    tensor = _dlpack.tensor_in(capsule)
-    assert exported.__dlpack_device__() == tuple(tensor.device) == (2, 1)
-    assert tensor.data == x.ctypes.data
 
 
 @pytest.mark.gpu

@@ -208,7 +208,6 @@ def test_both_languages_and_the_manual_have_every_op():
     ops = {name for name in vars(spotweld.Graph) if name[0] != "_"} - {"compile", "save", "load", "output"}
     assert ops == set(re.findall(r"^  Tensor (\w+)\(", header, re.MULTILINE))
     assert ops <= set(re.findall(r"`(\w+)[`(]", (root / "docs/ops.md").read_text()))
-    assert f'"{spotweld.__version__}"' in (root / "include/spotweld/version.hpp").read_text()
 
 
 def test_a_gradient_through_a_huge_max_pool_backward_is_refused():

@@ -92,7 +92,7 @@ def test_a_relu_on_an_input_saves_a_mask_and_no_copy():
     (plan,) = spotweld.explain(
         nn.Sequential(nn.ReLU(), conv()).requires_grad_(False), torch.randn(2, 8, 16, 16).requires_grad_()
     ).plans
-    assert plan._executable.saved_bytes <= 2 * 8 * 16 * 16 + 4 * 8 * 8 * 9 + 256
+    assert plan._compiled.executable.saved_bytes <= 2 * 8 * 16 * 16 + 4 * 8 * 8 * 9 + 256
 
 
 def test_an_output_may_be_overwritten():
@@ -120,6 +120,46 @@ def test_an_unused_head_that_overflows(device, head):
         main.sum().backward()
     assert fused.side.weight.grad is None
     assert (fused.trunk.weight.grad - plain.trunk.weight.grad).norm() < 1e-2 * plain.trunk.weight.grad.norm()
+
+
+def assert_same_gradients(model, run):
+    found = []
+    for twin in twins(model.to(memory_format=torch.channels_last)):
+        torch.manual_seed(0)
+        run(twin, randn(2, 8, 6, 6).to(memory_format=torch.channels_last) * 1)
+        found.append([parameter.grad for parameter in twin.parameters()])
+    torch.testing.assert_close(*found, **EXACT)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("through_data", [True, False])
+def test_uneven_padding_saves_a_copy_of_the_input(through_data):
+    def run(model, x):
+        y = model(x)
+        (x.data if through_data else x).mul_(2)
+        y.sum().backward()
+
+    assert_same_gradients(nn.Sequential(nn.Conv2d(8, 8, 2, padding="same"), nn.ReLU()), run)
+
+
+def two_heads():
+    return Net(lambda m, x: (m.a(h := m.trunk(x)), m.b(h).sigmoid()), trunk=conv(), a=conv(), b=conv())
+
+
+def test_what_only_an_unused_head_reads_may_be_overwritten():
+    def run(model, x):
+        a, b = model(x)
+        b.sum().backward(retain_graph=True)
+        with torch.no_grad():
+            model.b.weight -= model.b.weight.grad
+        b.clamp_(0.1, 0.9)
+        a.sum().backward(retain_graph=True)
+        with torch.no_grad():
+            model.a.weight += 1
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(a.sum(), x)
+
+    assert_same_gradients(two_heads(), run)
 
 
 @pytest.mark.parametrize("seed", range(40))

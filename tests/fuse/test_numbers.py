@@ -10,7 +10,6 @@ from torch.nn import functional
 from torchvision.ops import FrozenBatchNorm2d
 
 import spotweld
-from spotweld import _core
 from spotweld._fuse import calls
 from spotweld._fuse.lowering.builder import Builder
 from spotweld._fuse.lowering.ops import LOWERINGS
@@ -172,15 +171,15 @@ def test_behind_a_norm_of_one_channel(device):
 
 def fold_into_fp16(monkeypatch, scale):
     """Rounds each filter as it would be with the scale in it."""
-    graphs, plain_graph, plain_conv = [], _core.Graph, _core.conv
+    plain = Builder.add
 
-    def faulty_conv(x, w, window):
-        constant = graphs[-1].constant(scale)
-        folded = _core.cast(_core.pointwise("mul", [w, constant], "float32"), "float16")
-        return plain_conv(x, _core.pointwise("div", [folded, constant], "float16"), window)
+    def add(b, op, *operands, **parameters):
+        if op == "conv":
+            folded = plain(b, "cast", plain(b, "mul", operands[1], scale, dtype="float32"), dtype="float16")
+            operands = operands[0], plain(b, "div", folded, scale, dtype="float16")
+        return plain(b, op, *operands, **parameters)
 
-    monkeypatch.setattr(_core, "Graph", lambda: graphs.append(plain_graph()) or graphs[-1])
-    monkeypatch.setattr(_core, "conv", faulty_conv)
+    monkeypatch.setattr(Builder, "add", add)
 
 
 @pytest.mark.parametrize(
@@ -197,9 +196,16 @@ def test_verify_finds_a_scale_that_is_folded_into_fp16(monkeypatch, build, x, sc
 
 @pytest.mark.parametrize("dtype", [float16, bfloat16])
 def test_verify_finds_a_promoted_value_in_16_bits(monkeypatch, dtype):
-    model, x, avg_pool = pascals(FOLLOWERS["avg_pool"]), exact_randn(2, 8, 4, 4), _core.avg_pool
+    model, x, plain = pascals(FOLLOWERS["avg_pool"]), exact_randn(2, 8, 4, 4), Builder.add
+
+    def add(b, op, *operands, **parameters):
+        if op == "avg_pool":
+            operands = [plain(b, "cast", *operands, dtype=dtype)]
+        result = plain(b, op, *operands, **parameters)
+        return plain(b, "cast", result, dtype="float32") if op == "avg_pool" else result
+
     with torch.autocast("cpu", dtype):
         spotweld.verify(model, x)
-        monkeypatch.setattr(_core, "avg_pool", lambda h, *rest: avg_pool(_core.cast(h, str(dtype)[6:]), *rest))
+        monkeypatch.setattr(Builder, "add", add)
         with pytest.raises(spotweld.Error, match="the result of avg_pool2d"):
             spotweld.verify(model, x)

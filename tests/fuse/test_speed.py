@@ -6,20 +6,14 @@ from torch import nn
 from torchvision.models import resnet18
 
 import spotweld
-from spotweld import _core
 from spotweld._fuse.lowering.speed import SLOWER
-from spotweld._fuse.node import FusedNode
+from support.h100 import plan_for_h100
 
 
 @pytest.fixture
 def device(device, monkeypatch):
     if device == "cpu":
-        executable = _core.Executable
-        monkeypatch.setattr(executable, "load", lambda _: None)
-        monkeypatch.setattr(
-            _core, "Executable", lambda graph, _, *rest, **more: executable(graph, "sm_90", *rest, **more)
-        )
-        monkeypatch.setattr(FusedNode, "_run", lambda *_: None)
+        plan_for_h100(monkeypatch)
     return device
 
 
@@ -54,6 +48,11 @@ def test_patches_of_an_image_are_slow_only_for_its_gradient(device, input_grad):
 def test_a_wide_layer_on_one_row(device, training):
     with torch.set_grad_enabled(training):
         assert left_to_pytorch(device, [nn.Linear(4096, 4096)], 1, 4096) == ["0"]
+
+
+def test_beside_a_norm_over_ranks(device, one_rank):
+    norm = spotweld.nn.BatchNorm2d(64, process_group=torch.distributed.group.WORLD)
+    assert left_to_pytorch(device, [nn.Conv2d(16, 64, 16, 16), norm], 2, 16, 32, 32) == ["0"]
 
 
 def test_a_small_loss_does_not_cut_a_network(device):

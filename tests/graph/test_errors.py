@@ -48,7 +48,6 @@ REFUSED: dict[str, Callable[[Operands], object]] = {
     "pad: expected 2 amounts": lambda o: _core.pad(o.half, (1,), (1, 1)),
     "pad: ... leave nothing of shape [4]": lambda o: _core.pad(o.vector, (-2,), (-2,)),
     "sum: shape [4] has no axes [0, 2)": lambda o: _core.sum(o.vector, 0, 2),
-    "mean: expected a floating type, got int64": lambda o: _core.mean(o.count, 0, 1),
     "conv: ... got float32 and float16": lambda o: _core.conv(o.x, o.half),
     "conv: the filter has shape [4, 3, 3, 3] but the window is 1x1": lambda o: _core.conv(o.x, o.w),
     "conv: expected a K,R,S,C filter, got shape [4]": lambda o: _core.conv(o.x, o.vector),

@@ -76,7 +76,9 @@ class Value:
     def mean(self, begin: int, end: int) -> Value:
         terms = math.prod(self.shape[begin:end])
         node = oracle.average(self.node, lambda t: t.mean(list(range(begin, end)), keepdim=True), terms)
-        return Value(self.case, _core.mean(self.core, begin, end), node)
+        total = _core.sum(self.core, begin, end)
+        core = _core.pointwise("mul", [total, self.case.graph.constant(1 / terms)], self.core.dtype)
+        return Value(self.case, _core.reshape(core, node.shape), node)
 
     def conv(self, w: Value, window: Window = MATRIX, groups: int = 1) -> Value:
         core = _core.conv(self.core, w.core, _core.Window(**asdict(window)), groups)

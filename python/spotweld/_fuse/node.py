@@ -136,7 +136,7 @@ class FusedNode:
         return tuple(outputs)
 
     def unpack(self, ctx: Any, grads: Sequence[Tensor | None]) -> Sequence[Any]:
-        """What `record` has saved. A tensor may have been overwritten if only a branch without a seed reads it."""
+        """What `save` has left. A tensor may have been overwritten if only a branch without a seed reads it."""
         try:
             return list(ctx.saved_tensors)
         except RuntimeError:
@@ -223,7 +223,7 @@ class FusedNode:
             functools.partial(self._all_gather, (workspace, saved)) if self._collectives else None,
         )
 
-    def _all_gather(self, blocks: tuple[Any, Any], tag: int, *extents: _core.Extent) -> None:
+    def _all_gather(self, blocks: tuple[Any, Any], tag: int, *extents: tuple[bool, int, int]) -> None:
         group, dtype = self._collectives[tag]
         _ranks.all_gather(group, *[blocks[is_saved][start:stop].view(dtype) for is_saved, start, stop in extents])
 

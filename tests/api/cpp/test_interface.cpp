@@ -45,6 +45,13 @@ TEST(Graph, EachMethodAndOperatorRecordsItsOp) {
   expect(-a, "neg(%0)");
   // clang-format on
   expect(g.clamp(a, b, a), "clamp(%0, %1, %0)");
+  const auto rows = g.input("rows", {4, 2}, "float32");
+  const std::string text = print(g);
+  const std::string own = text.substr(text.rfind('%'), text.rfind(": ") - text.rfind('%'));
+  expect(g.batch_norm(rows, a, b, 0.5), "batch_norm(" + own + ", %0, %1, eps=0.5)");
+  expect(g.frozen_norm(rows, a, b, b, a, 0.5), "frozen_norm(" + own + ", %0, %1, %1, %0, eps=0.5)");
+  expect(g.batch_mean(rows), "batch_mean(");
+  expect(g.batch_variance(rows), "batch_variance(");
   expect_error([&] { a + Graph().scalar("s"); }, "add: an operand belongs to another graph");
 }
 
