@@ -145,6 +145,8 @@ class Graph {
   Tensor sigmoid(const Tensor& x);
   Tensor tanh(const Tensor& x);
   Tensor hardswish(const Tensor& x);
+  Tensor softplus(const Tensor& x);
+  Tensor mish(const Tensor& x);
   Tensor clamp(const Tensor& x, const Operand& low, const Operand& high);
 
   Tensor relu_backward(const Tensor& dy, const Tensor& x);
@@ -155,6 +157,8 @@ class Graph {
   Tensor sigmoid_backward(const Tensor& dy, const Tensor& x);
   Tensor tanh_backward(const Tensor& dy, const Tensor& x);
   Tensor hardswish_backward(const Tensor& dy, const Tensor& x);
+  Tensor softplus_backward(const Tensor& dy, const Tensor& x);
+  Tensor mish_backward(const Tensor& dy, const Tensor& x);
   Tensor clamp_backward(const Tensor& dy, const Tensor& x, const Operand& low, const Operand& high);
 
   // Reductions keep their axes, with size 1. Without axes they reduce all.

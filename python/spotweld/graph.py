@@ -299,6 +299,12 @@ class Graph:
     def hardswish(self, x: Tensor) -> Tensor:
         return self._add("hardswish", [x])
 
+    def softplus(self, x: Tensor) -> Tensor:
+        return self._add("softplus", [x])
+
+    def mish(self, x: Tensor) -> Tensor:
+        return self._add("mish", [x])
+
     def clamp(self, x: Tensor, low: Operand, high: Operand) -> Tensor:
         return self._add("clamp", [x, low, high])
 
@@ -325,6 +331,12 @@ class Graph:
 
     def hardswish_backward(self, dy: Tensor, x: Tensor) -> Tensor:
         return self._add("hardswish_backward", [dy, x])
+
+    def softplus_backward(self, dy: Tensor, x: Tensor) -> Tensor:
+        return self._add("softplus_backward", [dy, x])
+
+    def mish_backward(self, dy: Tensor, x: Tensor) -> Tensor:
+        return self._add("mish_backward", [dy, x])
 
     def clamp_backward(self, dy: Tensor, x: Tensor, low: Operand, high: Operand) -> Tensor:
         return self._add("clamp_backward", [dy, x, low, high])

@@ -158,6 +158,8 @@ Tensor Graph::silu(const Tensor& x) { return record(recording_, "silu", {x}); }
 Tensor Graph::sigmoid(const Tensor& x) { return record(recording_, "sigmoid", {x}); }
 Tensor Graph::tanh(const Tensor& x) { return record(recording_, "tanh", {x}); }
 Tensor Graph::hardswish(const Tensor& x) { return record(recording_, "hardswish", {x}); }
+Tensor Graph::softplus(const Tensor& x) { return record(recording_, "softplus", {x}); }
+Tensor Graph::mish(const Tensor& x) { return record(recording_, "mish", {x}); }
 Tensor Graph::clamp(const Tensor& x, const Operand& low, const Operand& high) {
   return record(recording_, "clamp", {x, low, high});
 }
@@ -178,6 +180,10 @@ Tensor Graph::tanh_backward(const Tensor& dy, const Tensor& x) { return record(r
 Tensor Graph::hardswish_backward(const Tensor& dy, const Tensor& x) {
   return record(recording_, "hardswish_backward", {dy, x});
 }
+Tensor Graph::softplus_backward(const Tensor& dy, const Tensor& x) {
+  return record(recording_, "softplus_backward", {dy, x});
+}
+Tensor Graph::mish_backward(const Tensor& dy, const Tensor& x) { return record(recording_, "mish_backward", {dy, x}); }
 Tensor Graph::clamp_backward(const Tensor& dy, const Tensor& x, const Operand& low, const Operand& high) {
   return record(recording_, "clamp_backward", {dy, x, low, high});
 }

@@ -56,6 +56,12 @@ Tensor gelu_tanh_curvature(Tensor x) {
   return sigmoid_slope(cubic) * (slope * 2 + x * (x * (6 * kCubic) - slope * slope * call(Tanh, cubic * 0.5)));
 }
 
+Tensor mish_curvature(Tensor x) {
+  const Tensor gate = call(Tanh, call(Softplus, x));
+  const Tensor sigmoid = call(Sigmoid, x);
+  return sigmoid * (-gate * gate + 1) * (x * (sigmoid * (gate * -2 + -1) + 1) + 2);
+}
+
 Tensor hardswish_curvature(Tensor x) {
   return pointwise(Less, {call(Abs, x), x.graph->constant(3)}, x->dtype) * (1.0 / 3);
 }

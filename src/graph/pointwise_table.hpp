@@ -16,6 +16,8 @@
 #define SPOTWELD_PHI(x)              (Real(0.5) + Real(0.5) * erf(x * Real(0.7071067811865476)))
 #define SPOTWELD_CUBIC(x, k)         (x * (Real(1.5957691216057308) + Real(k * 0.07135481627260025) * x * x))
 #define SPOTWELD_PHI_TANH(x)         SPOTWELD_SIGMOID(SPOTWELD_CUBIC(x, 1))
+// tanh(softplus(x)) with one exp. Above 20 it rounds to 1, and the exp would soon overflow.
+#define SPOTWELD_MISH_GATE(x)        (x > 20 ? 1 : exp(x) * (exp(x) + 2) / (exp(x) * (exp(x) + 2) + 2))
 
 #define SPOTWELD_POINTWISE_OPS(X)                                                                                      \
   X(Copy,         "copy",          1, Common, 16, a,                          (g))                                     \
@@ -64,6 +66,9 @@
   X(GeluTanh,     "gelu_tanh",     1, Float,  94, a * SPOTWELD_PHI_TANH(a),   (call(GeluTanhBackward, g, a)))          \
   X(Hardswish,    "hardswish",     1, Float,  61, a * (a <= -3 ? 0 : a < 3 ? a * Real(1.0 / 6) + Real(0.5) : 1),       \
                                                   (call(HardswishBackward, g, a)))                                     \
+  X(Softplus,     "softplus",      1, Float,  96, (a > 0 ? a : 0) + log1p(exp(-fabs(a))),                              \
+                                                  (call(SoftplusBackward, g, a)))                                      \
+  X(Mish,         "mish",          1, Float,  61, a * SPOTWELD_MISH_GATE(a),  (call(MishBackward, g, a)))              \
   X(ReluBackward, "relu_backward", 2, Common, 16,                                                                      \
     b <= 0 ? 0 : a,                                                                                                    \
     (call(ReluBackward, g, b), none))                                                                                  \
@@ -85,6 +90,12 @@
   X(GeluTanhBackward, "gelu_tanh_backward", 2, Float, 274,                                                             \
     a * SPOTWELD_PHI_TANH(b) * (1 + (1 - SPOTWELD_PHI_TANH(b)) * SPOTWELD_CUBIC(b, 3)),                                \
     (call(GeluTanhBackward, g, b), g * a * gelu_tanh_curvature(b)))                                                    \
+  X(SoftplusBackward, "softplus_backward", 2, Float, 27,                                                               \
+    a * SPOTWELD_SIGMOID(b),                                                                                           \
+    (call(SoftplusBackward, g, b), call(SigmoidBackward, g * a, b)))                                                   \
+  X(MishBackward, "mish_backward", 2, Float, 122,                                                                      \
+    a * (SPOTWELD_MISH_GATE(b) + b * SPOTWELD_SIGMOID(b) * (1 - SPOTWELD_MISH_GATE(b) * SPOTWELD_MISH_GATE(b))),       \
+    (call(MishBackward, g, b), g * a * mish_curvature(b)))                                                             \
   X(HardswishBackward, "hardswish_backward", 2, Float, 61,                                                             \
     b <= -3 ? 0 : b < 3 ? a * (b * Real(1.0 / 3) + Real(0.5)) : a,                                                     \
     (call(HardswishBackward, g, b), g * a * hardswish_curvature(b)))

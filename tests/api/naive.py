@@ -28,6 +28,8 @@ SMOOTH = {
     "sigmoid": (torch.sigmoid, 0.25),
     "tanh": (torch.tanh, 1),
     "hardswish": (F.hardswish, 1.5),
+    "softplus": (lambda x: F.softplus(x, threshold=40), 1),
+    "mish": (F.mish, 1.1),
     "erf": (torch.erf, 1.13),
 }
 PIECEWISE = {"neg": torch.neg, "abs": torch.abs, "relu": torch.relu}

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 import spotweld
 
 ACTIVATIONS = {
-    **{op: (getattr(F, op), ()) for op in ("relu", "gelu", "silu", "sigmoid", "tanh", "hardswish")},
+    **{op: (getattr(F, op), ()) for op in ("relu", "gelu", "silu", "sigmoid", "tanh", "hardswish", "mish")},
+    "softplus": (F.softplus, ()),
     "leaky_relu": (F.leaky_relu, (0.2,)),
     "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), ()),
     "clamp": (torch.clamp, (-0.5, 1.25)),

@@ -30,7 +30,7 @@ class Pair:
         return self.values[-1]
 
     def unary(self, x, t):
-        op = self.random.choice(["gelu", "silu", "sigmoid", "tanh", "hardswish"])
+        op = self.random.choice(["gelu", "silu", "sigmoid", "tanh", "hardswish", "softplus", "mish"])
         return getattr(self.g, op)(x), getattr(F, op)(t)
 
     def binary(self, x, t):

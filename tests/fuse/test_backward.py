@@ -22,6 +22,7 @@ UNARY = [
     *(torch.relu, torch.sigmoid, torch.tanh, torch.neg, functional.silu, functional.gelu, functional.relu6),
     *(functional.hardswish, functional.hardsigmoid, functional.leaky_relu, lambda x: functional.silu(x * 1, True)),
     *(lambda x: (x * x + 1).sqrt(), lambda x: (x * x + 1).rsqrt(), lambda x: 1 / (x * x + 1), lambda x: x * 3),
+    *(functional.softplus, functional.mish),
     *(lambda x: functional.max_pool2d(x, 3, 1, 1), lambda x: functional.avg_pool2d(x, 3, 1, 1)),
     *(lambda x: x.permute(0, 1, 3, 2), lambda x: x.flatten(2).reshape(x.shape), lambda x: x.contiguous()),
 ]

@@ -22,6 +22,9 @@ ACTIVATIONS = [
     nn.SiLU(inplace=True),
     nn.Hardswish(inplace=True),
     nn.Hardsigmoid(),
+    nn.Softplus(),
+    nn.Softplus(-2, 1),
+    nn.Mish(inplace=True),
     nn.ReLU6(inplace=True),
     nn.Hardtanh(-3, 0.5),
     nn.LeakyReLU(0.2, inplace=True),
@@ -51,6 +54,21 @@ class FrozenNorm(nn.Module):
 def squeeze_excite(channels):
     gate = nn.Sequential(nn.Conv2d(channels, 8, 1), nn.SiLU(), nn.Conv2d(8, channels, 1), nn.Sigmoid())
     return Net(lambda m, x: m.gate(x.mean((2, 3), keepdim=True)) * x, gate=gate)
+
+
+@pytest.mark.parametrize("activation", [functional.softplus, functional.mish])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_exponentials_far_from_zero_and_under_autocast(device, activation, dtype):
+    values = [-torch.inf, -6e4, -100, -30, -12, -1, 0, 9, 19, 21, 50, 100, 6e4, torch.inf, torch.nan]
+    x, found = torch.tensor(values, device=device, dtype=dtype).requires_grad_(), []
+    model = Net(lambda _, x: activation(-x.neg()))
+    with torch.autocast(device, torch.float16, dtype == torch.float16):
+        assert_one_plan(model, x)
+        for y in (spotweld.fuse(copy.deepcopy(model))(x), model(x)):
+            found.append([y, *torch.autograd.grad(y, x, torch.ones_like(y))])
+    torch.testing.assert_close(
+        *found, equal_nan=True, atol=1e-30, rtol=64 * torch.finfo(torch.float32).eps + torch.finfo(dtype).eps
+    )
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda value: getattr(value, "__name__", str(value)))

@@ -32,7 +32,7 @@ class _Drawing:
 
     def activation(self) -> nn.Module:
         if self.is_smooth:
-            return self.pick(nn.SiLU, nn.GELU, nn.Tanh, nn.Sigmoid, nn.Identity)()
+            return self.pick(nn.SiLU, nn.GELU, nn.Tanh, nn.Sigmoid, nn.Softplus, nn.Mish, nn.Identity)()
         return self.pick(nn.ReLU, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Hardswish, nn.Hardsigmoid)(
             inplace=self.chance(0.5)
         )

@@ -20,6 +20,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "hardswish": F.hardswish,
+    "softplus": lambda x: F.softplus(x, threshold=40),
+    "mish": F.mish,
 }
 
 

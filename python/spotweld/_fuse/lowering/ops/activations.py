@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from spotweld._fuse.lowering.builder import Builder, Value
+from spotweld._fuse.lowering.builder import HALVES, Builder, Value
 from spotweld._fuse.lowering.ops.common import lowers, require, require_float, require_number
 from spotweld._fuse.lowering.ops.formats import elementwise_result
 from spotweld.graph import Tensor
@@ -47,6 +47,16 @@ for _name in ("relu", "sigmoid", "tanh"):
 _activation(functional.relu, saves_result=True)(_table_op("relu"))
 _activation(functional.silu)(_table_op("silu"))
 _activation(functional.hardswish)(_table_op("hardswish"))
+_activation(functional.mish)(_table_op("mish"))
+
+
+@_activation(functional.softplus)
+def softplus(b: Builder, x: Value, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    require_number(beta, threshold)
+    widens = b.autocast and b.device.type == "cuda" and x.dtype in HALVES
+    scaled = b.add("mul", x, beta, dtype=torch.promote_types(x.dtype, torch.float32))
+    curved = b.add("div", b.add("softplus", scaled), beta)
+    return b.add("select", b.add("greater", scaled, threshold), x, curved, dtype=torch.float32 if widens else x.dtype)
 
 
 @_activation(functional.gelu)
