@@ -22,8 +22,9 @@ bool append(const Context& context, Step& host, const Step& gradient, const Oper
   if (convolution == nullptr || context.plan.dtype(convolution->products[0].x) != context.plan.dtype(narrow))
     return false;
   std::optional<Step> both = chain(context, kHopperConv, host.kernels, gradient.kernels);
-  if (both) host = *std::move(both);
-  return both.has_value();
+  if (!both) return false;
+  host = *std::move(both);
+  return true;
 }
 
 /// Moves a weight gradient into the step of the convolution that makes its wide operand.

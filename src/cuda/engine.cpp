@@ -14,13 +14,13 @@ namespace {
 class CudaExecutable final : public Executable {
  public:
   CudaExecutable(KernelPlan source, Selection selection, const Hardware& hardware, Device* device, bool shares_gpu)
-      : Executable(selection.plan),
+      : Executable(std::move(selection.plan)),
         source_(std::move(source)),
         hardware_(hardware),
         device_(device),
         shares_gpu_(shares_gpu),
         selection_(std::move(selection)) {
-    selection_.plan.segments = {};  // Launching needs only the buffers.
+    selection_.plan = {.buffers = plan_.buffers};  // All that launching needs.
   }
 
   void load() override {

@@ -32,7 +32,8 @@ std::vector<BufferId> writes(const Kernel& kernel) {
 std::vector<BufferId> touches(const Step& step) {
   std::vector<BufferId> buffers;
   for (const Kernel& kernel : step.kernels) {
-    for (const auto& some : {reads(kernel), writes(kernel)}) buffers.insert(buffers.end(), some.begin(), some.end());
+    for_each_access(kernel, [&](const Access& access) { buffers.push_back(access.buffer); });
+    std::ranges::copy(writes(kernel), std::back_inserter(buffers));
   }
   std::ranges::sort(buffers);
   buffers.erase(std::unique(buffers.begin(), buffers.end()), buffers.end());

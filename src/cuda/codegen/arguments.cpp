@@ -67,6 +67,8 @@ int Arguments::declare(std::string_view type, std::string_view name, int size, i
   // A field that repeats in any other way does not compile.
   const bool appends =
       name.ends_with("[]") && !fields_.empty() && fields_.back().name == name && fields_.back().type == type;
+  fields_.reserve(8);  // Most structs then never grow.
+  storage_.reserve(2);
   if (!appends) fields_.push_back({std::string(type), std::string(name)});
   ++fields_.back().count;
   alignment_ = std::max(alignment_, alignment);

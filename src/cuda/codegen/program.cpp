@@ -162,22 +162,21 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
 }
 
 void ProgramCode::add_fields() {
-  fields_.add("rows", to_index(matrix_.rows()));
-  fields_.add("columns", to_index(matrix_.columns()));
+  fields.add("rows", to_index(matrix_.rows()));
+  fields.add("columns", to_index(matrix_.columns()));
   for (const Access& load : kernel_.program.loads) {
     const Buffer& buffer = plan_.buffers[load.buffer];
-    fields_.add_pointer("const void", "loads[]", load.buffer, buffer.partial ? 0 : load.offset * size_of(buffer.dtype));
+    fields.add_pointer("const void", "loads[]", load.buffer, buffer.partial ? 0 : load.offset * size_of(buffer.dtype));
   }
-  for (const Store& store : kernel_.stores) fields_.add_pointer("void", "stores[]", store.buffer);
-  for (const Reduction& reduction : kernel_.reductions) fields_.add_pointer("void", "partials[]", reduction.buffer);
-  for (const int64_t number : numbers_) fields_.add("i64", "numbers[]", number);
-  for (const int scalar : kernel_.program.scalars) fields_.add_scalar("Real", "constants[]", scalar, kernel_.real);
+  for (const Store& store : kernel_.stores) fields.add_pointer("void", "stores[]", store.buffer);
+  for (const Reduction& reduction : kernel_.reductions) fields.add_pointer("void", "partials[]", reduction.buffer);
+  for (const int64_t number : numbers_) fields.add("i64", "numbers[]", number);
+  for (const int scalar : kernel_.program.scalars) fields.add_scalar("Real", "constants[]", scalar, kernel_.real);
   for (const double constant : kernel_.program.constants) {
-    kernel_.real == DType::Float64 ? fields_.add("Real", "constants[]", constant)
-                                   : fields_.add("Real", "constants[]", static_cast<float>(constant));
+    kernel_.real == DType::Float64 ? fields.add("Real", "constants[]", constant)
+                                   : fields.add("Real", "constants[]", static_cast<float>(constant));
   }
-  for (const auto& [begin, end] : divisors_)
-    fields_.add("divisors[]", make_divisor(product(matrix_.shape, begin, end)));
+  for (const auto& [begin, end] : divisors_) fields.add("divisors[]", make_divisor(product(matrix_.shape, begin, end)));
 }
 
 std::string ProgramCode::locate(const Access& access) {

@@ -37,9 +37,10 @@ class ProgramCode {
 
   /// Equal programs give equal text.
   [[nodiscard]] std::string definition(std::string_view name) const {
-    return fields_.definition(name, types_, functions_);
+    return fields.definition(name, types_, functions_);
   }
-  [[nodiscard]] const Arguments& fields() const { return fields_; }
+
+  Arguments fields;
 
  private:
   void add_fields();
@@ -53,7 +54,6 @@ class ProgramCode {
   Matrix matrix_;
   std::vector<int64_t> numbers_;
   std::vector<AxisRange> divisors_;
-  Arguments fields_;
   std::string types_;
   std::string functions_;
 };

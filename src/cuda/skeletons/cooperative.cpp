@@ -100,7 +100,7 @@ class Passes {
                                  const Routes& routes) {
       const ProgramCode program(context, kernel, matrix_of(kernel), routes);
       instance.definitions += program.definition(type) + "\n";
-      arguments.add(type, name, program.fields());
+      arguments.add(type, name, program.fields);
     };
     Routes apply_routes = routes(apply_, kVectorWidth);
     std::vector<int> links(apply_routes.loads.size(), -1);

@@ -114,7 +114,7 @@ Arguments epilogue_arguments(const KernelPlan& plan, const Kernel& kernel, const
   };
   add_maps("loads[]", routes.loads, [&](int i) { return kernel.program.loads[i]; });
   add_maps("stores[]", routes.stores, [&](int i) { return Access{.buffer = kernel.stores[i].buffer}; });
-  fields.add(type, "program", program.fields());
+  fields.add(type, "program", program.fields);
   return fields;
 }
 

@@ -80,10 +80,10 @@ class Job {
     context.set_parts(kernel_, sweep_.row_blocks.value);
 
     core = core_code(context, original, width);
-    const ProgramCode program(context, kernel_, matrix, routes);
-    program_ = program.fields();
+    ProgramCode program(context, kernel_, matrix, routes);
     definitions = fmt::format("{}{}constexpr StreamingTile kTile{{.columns = {}, .rows = {}}};\n", core.definitions,
                               program.definition("Program"), width, unroll);
+    program_ = std::move(program.fields);
     fits_twice =
         live_values(kernel_, split, width, unroll) <= kRoomForTwoBlocks && !has_large_core(context.plan, kernel_);
     const int values = std::max(is_contraction(kernel_) ? 2 * kPortableDepth * kPortablePitch : 0,

@@ -28,7 +28,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const Pooling& pooli
   Arguments fields;
   fields.add("output", grid_of(kernel.shape));
   fields.add("input", make_extent(pooling.input));
-  fields.add("Prologue", "prologue", prologue.fields());
+  fields.add("Prologue", "prologue", prologue.fields);
   return {.name = pooling.maximum ? "max_pool" : "sum_pool",
           .header = "pooling.cuh",
           .definitions = prologue.definition("Prologue"),
