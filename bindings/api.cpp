@@ -54,9 +54,8 @@ auto read_dlpack(const nb::object& capsule) {
 Handle compile(const Recording& self, std::string_view device, int64_t workspace_limit, bool shares_gpu) {
   std::vector<Record> records = self.records();  // Another thread may add to the graph once the lock is gone.
   const nb::gil_scoped_release unlocked;
-  return {std::make_shared<Compiled>(
-      std::move(records),
-      Compiled::Settings{.target = Target(device), .workspace_limit = workspace_limit, .shares_gpu = shares_gpu})};
+  return {
+      std::make_shared<Compiled>(std::move(records), Compiled::Settings{Target(device, shares_gpu), workspace_limit})};
 }
 
 Handle variant(const Handle& self, const std::vector<std::uintptr_t>& addresses, const std::vector<Strides>& strides) {

@@ -25,9 +25,9 @@ namespace spotweld {
 namespace {
 
 std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
-                                    const std::map<std::string, bool>& rewrites, bool shares_gpu, bool load) {
+                                    const std::map<std::string, bool>& rewrites, bool load) {
   const nb::gil_scoped_release unlocked;
-  api::Compiled::Settings settings{.target = api::Target(device), .shares_gpu = shares_gpu};
+  api::Compiled::Settings settings{api::Target(device)};
   auto executable = api::make_executable(make_plan(graph, {settings.target.info(), rewrites}), settings);
   if (load) executable->load();
   return executable;
@@ -128,8 +128,7 @@ void bind_executable(nb::module_& m) {
       .def("steps", &steps)
       .def("estimate", &estimate)
       // Only tests call these.
-      .def(nb::new_(&compile), "graph"_a, "device"_a, "rewrites"_a = std::map<std::string, bool>{},
-           "shares_gpu"_a = false, "load"_a = true)
+      .def(nb::new_(&compile), "graph"_a, "device"_a, "rewrites"_a = std::map<std::string, bool>{}, "load"_a = true)
       .def_prop_ro("externals", &external_names)
       .def_prop_ro("segments", [](const Executable& self) { return self.plan().segments.size(); })
       .def("kernels", &kernels)

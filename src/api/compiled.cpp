@@ -36,7 +36,7 @@ int64_t all_bytes(const KernelPlan& plan) {
 }  // namespace
 
 std::unique_ptr<Executable> make_executable(KernelPlan plan, Compiled::Settings& settings) {
-  const auto& [target, limit, stored, at_hand, shares_gpu] = settings;
+  const auto& [target, limit, stored, at_hand] = settings;
   if (!target.hardware) return cpu::make_executable(std::move(plan));
   std::vector<int>& choices = settings.choices ? *settings.choices : settings.choices.emplace();
   if (choices.empty() && !at_hand.empty()) choices = cuda::choices_among(at_hand, plan, *target.hardware);
@@ -44,7 +44,7 @@ std::unique_ptr<Executable> make_executable(KernelPlan plan, Compiled::Settings&
   const auto fits = [&] { return room < 0 || cuda::workspace_bytes(plan, *target.hardware, {choices, room}) <= room; };
   if (!choices.empty() && !fits()) choices.clear();  // Tuning knows no limit.
   if (!fits()) check_limit(cuda::workspace_bytes(plan, *target.hardware, {}), limit);
-  return cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {choices, room, shares_gpu});
+  return cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {choices, room});
 }
 
 Compiled::Compiled(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts)
@@ -95,7 +95,7 @@ Compiled::Pointer Compiled::load(const std::filesystem::path& path, std::string_
 }
 
 File Compiled::to_file() const {
-  const auto& [target, limit, choices, at_hand, shares_gpu] = settings_;
+  const auto& [target, limit, choices, at_hand] = settings_;
   // Without a GPU's number: the machine that loads the file may have fewer.
   StoredPlan stored{target.hardware ? "cuda" : "cpu", limit, target.stamp(), choices.value_or(std::vector<int>{})};
   if (target.hardware) {

@@ -19,7 +19,6 @@ class Compiled : public std::enable_shared_from_this<Compiled> {
     int64_t workspace_limit = -1;
     std::optional<std::vector<int>> choices;  ///< Without any, those that the disk remembers.
     std::vector<std::uint64_t> at_hand;       ///< Failing that too, steps prefer the kernels with these digests.
-    bool shares_gpu = false;
   };
 
   /// Only plans. Its executable must load its kernels before it runs, is saved or is shared.

@@ -16,7 +16,7 @@ std::optional<int> number_after(std::string_view prefix, std::string_view text) 
 
 }  // namespace
 
-Target::Target(std::string_view device) : name(device) {
+Target::Target(std::string_view device, bool is_shared) : name(device) {
   if (device == "cpu") return;
   if (const auto capability = number_after("sm_", device)) {
     check(*capability >= cuda::kOldestCapability, "device: Spotweld needs sm_{} or later, got {}",
@@ -30,6 +30,7 @@ Target::Target(std::string_view device) : name(device) {
     name = fmt::format("cuda:{}", *ordinal);
   }
   hardware->portable = environment("SPOTWELD_PORTABLE") == "1";
+  hardware->is_shared = is_shared;
 }
 
 TargetInfo Target::info() const { return hardware ? cuda::target_info(*hardware) : TargetInfo{}; }
@@ -40,7 +41,8 @@ std::string Target::kernel_stamp() const {
 
 std::string Target::stamp() const {
   if (!hardware) return kernel_stamp();
-  return fmt::format("{}{} SMs{}", kernel_stamp(), hardware->multiprocessors, hardware->portable ? " portable" : "");
+  return fmt::format("{}{} SMs{}{}", kernel_stamp(), hardware->multiprocessors, hardware->portable ? " portable" : "",
+                     hardware->is_shared ? " shared" : "");
 }
 
 }  // namespace spotweld::api

@@ -11,7 +11,7 @@ namespace spotweld::api {
 /// What a plan is made for.
 struct Target {
   /// Takes "cpu", "cuda", "cuda:N" or "sm_NN". Throws if there is no such GPU.
-  explicit Target(std::string_view device);
+  explicit Target(std::string_view device, bool is_shared = false);
 
   /// For the planner.
   [[nodiscard]] TargetInfo info() const;

@@ -160,7 +160,7 @@ void split_epilogues(Context& context) {
 void chain_kernels(Context& context) {
   for (Segment& segment : context.plan.segments) {
     segment.steps = chain_layers(context, fuse_wgrads(context, std::move(segment.steps)));
-    if (!context.shares_gpu) segment.steps = join_passes(context, std::move(segment.steps));
+    if (!context.hardware.is_shared) segment.steps = join_passes(context, std::move(segment.steps));
   }
 }
 

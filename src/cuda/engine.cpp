@@ -13,12 +13,11 @@ namespace {
 
 class CudaExecutable final : public Executable {
  public:
-  CudaExecutable(KernelPlan source, Selection selection, const Hardware& hardware, Device* device, bool shares_gpu)
+  CudaExecutable(KernelPlan source, Selection selection, const Hardware& hardware, Device* device)
       : Executable(std::move(selection.plan)),
         source_(std::move(source)),
         hardware_(hardware),
         device_(device),
-        shares_gpu_(shares_gpu),
         selection_(std::move(selection)) {
     selection_.plan = {.buffers = plan_.buffers};  // All that launching needs.
   }
@@ -33,7 +32,7 @@ class CudaExecutable final : public Executable {
   }
 
   [[nodiscard]] std::unique_ptr<Executable> pruned(const Pruning& pruning) const override {
-    return make_executable(prune(source_, plan_, pruning), hardware_, device_, {.shares_gpu = shares_gpu_});
+    return make_executable(prune(source_, plan_, pruning), hardware_, device_);
   }
 
   [[nodiscard]] std::string step_name(int segment, int step) const override {
@@ -97,7 +96,6 @@ class CudaExecutable final : public Executable {
   KernelPlan source_;  ///< As the planner made it.
   Hardware hardware_;
   Device* device_;
-  bool shares_gpu_;
   mutable std::mutex mutex_;
   mutable Selection selection_;
   mutable std::array<Replays, 2> replays_;
@@ -108,7 +106,7 @@ class CudaExecutable final : public Executable {
 std::unique_ptr<Executable> make_executable(KernelPlan plan, const Hardware& hardware, Device* device,
                                             const Tuning& tuning) {
   Selection selection = select_launches(plan, hardware, tuning);
-  return std::make_unique<CudaExecutable>(std::move(plan), std::move(selection), hardware, device, tuning.shares_gpu);
+  return std::make_unique<CudaExecutable>(std::move(plan), std::move(selection), hardware, device);
 }
 
 std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels(const Executable& executable) {

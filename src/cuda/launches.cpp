@@ -81,8 +81,7 @@ Selection lay_out(const KernelPlan& plan, const Hardware& hardware, const Tuning
   Context context{.plan = selection.plan,
                   .hardware = hardware,
                   .layouts = std::vector<PartLayout>(plan.buffers.size()),
-                  .max_parts = max_parts,
-                  .shares_gpu = tuning.shares_gpu};
+                  .max_parts = max_parts};
   split_epilogues(context);
   for_each_kernel(selection.plan, [&](Kernel& kernel) { follow_stores(selection.plan, kernel); });
   pack_masks(context);

@@ -11,8 +11,6 @@ struct Tuning {
   /// the work that it did, so one that another planner or other skeletons made finds no match and is ignored.
   std::vector<int> choices;
   std::int64_t workspace_limit = -1;  ///< In bytes; negative means none.
-  /// Other streams' kernels, such as collectives, may hold multiprocessors for long. No launch then needs them all.
-  bool shares_gpu = false;
   /// Any other step takes the candidate so far down the cost model's order. By default SPOTWELD_TILE_RANK, or else 0.
   std::optional<int> position;
 };

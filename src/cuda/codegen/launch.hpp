@@ -32,7 +32,6 @@ struct Context {
   /// Kernels walk their rows in alternating directions, so that each starts on what the last left in the L2 cache.
   bool reversed = false;
   int64_t max_parts = 1;  ///< Of any partial buffer. Fewer need less workspace.
-  bool shares_gpu = false;
 
   /// Sizes a partial buffer.
   void set_parts(BufferId buffer, int64_t parts, Route merge);

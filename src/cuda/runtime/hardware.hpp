@@ -19,6 +19,8 @@ struct Hardware {
   int multiprocessors = 132;
   int shared_bytes = most_shared_bytes(capability);  ///< That one block may ask for.
   bool portable = false;                             ///< Tensor cores go unused, as SPOTWELD_PORTABLE=1 asks.
+  /// Other streams' kernels, such as collectives, may hold multiprocessors for long. No launch then needs them all.
+  bool is_shared = false;
 
   Rates rates{.bytes = 2.8e6, .tensor_flops = 6e8, .float_flops = 2.5e7};
   // The skeletons' cost models count the cycles of one multiprocessor.
