@@ -102,10 +102,12 @@ void bind_interface(nb::module_& m) {
       .def(nb::init<>())
       .def_static("load", &Recording::load)
       .def("save", &Recording::save)
-      .def("add",
-           [](Recording& self, std::string op, std::vector<int> operands, Attributes attributes, std::string label) {
-             return self.add({std::move(op), std::move(operands), std::move(attributes), std::move(label)});
-           })
+      .def(
+          "add",
+          [](Recording& self, std::string op, std::vector<int> operands, Attributes attributes, std::string label) {
+            return self.add({std::move(op), std::move(operands), std::move(attributes), std::move(label)});
+          },
+          "op"_a, "operands"_a, "attributes"_a, "label"_a = "")
       .def("shape", &Recording::shape)
       .def("dtype", &Recording::dtype)
       .def_prop_ro("graph", &Recording::graph)

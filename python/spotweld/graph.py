@@ -39,12 +39,10 @@ def _type_name(dtype: object) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
-_LISTS = ("shape", "strides", "axes", "size", "stride", "padding", "dilation", "before", "after")
-_FLAGS = ("propagate_nan", "count_padding", "ceil_mode", "aligned", "backward", "average_gradients", "on")
 _PARAMETERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    **dict.fromkeys(_LISTS, (_list, "64-bit integers")),
-    **dict.fromkeys(("axis", "groups", "workspace_limit", "ranks", "tag"), (_integer, "a 64-bit integer")),
-    **dict.fromkeys(_FLAGS, (bool, "true or false")),
+    **dict.fromkeys(("shape", "strides", "axes", "size", "stride", "padding", "dilation"), (_list, "64-bit integers")),
+    **dict.fromkeys(("axis", "groups", "workspace_limit"), (_integer, "a 64-bit integer")),
+    **dict.fromkeys(("propagate_nan", "count_padding"), (bool, "true or false")),
     "eps": (float, "a number"),
     "name": (_text, "a string"),
     "dtype": (_type_name, "a type"),
@@ -156,7 +154,6 @@ class Graph:
 
     def __init__(self) -> None:
         self._recording = _core.Recording()
-        self._label = ""  # Of the ops that are added from now on, for reports.
 
     def input(self, name: str, shape: Sequence[int], dtype: object, strides: Sequence[int] = ()) -> Tensor:
         """Without strides, a tensor of rank 4 is channels-last and any other row-major."""
@@ -512,7 +509,7 @@ class Graph:
 
     def _add(self, op: str, operands: Sequence[Operand], **parameters: object) -> Tensor:
         attributes = {key: _parameter(op, key, value) for key, value in parameters.items()}
-        return Tensor(self, self._recording.add(op, [self._position(op, x) for x in operands], attributes, self._label))
+        return Tensor(self, self._recording.add(op, [self._position(op, x) for x in operands], attributes))
 
     def _logical(self, sign: str, op: str, *operands: Operand) -> Tensor:
         """On integers, a reader would take these operators to be bitwise."""
@@ -530,4 +527,4 @@ class Graph:
         if not isinstance(x, numbers.Real):
             raise Error(f"{op}: expected a tensor of the graph or a number, got {kind_of(x)}")
         dtype = "bool" if isinstance(x, bool) else "int64" if isinstance(x, numbers.Integral) else "float32"
-        return self._recording.add("constant", [], {"value": to_float(f"{op}: a number", x), "dtype": dtype}, "")
+        return self._recording.add("constant", [], {"value": to_float(f"{op}: a number", x), "dtype": dtype})

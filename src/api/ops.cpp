@@ -98,7 +98,14 @@ Value lower_update(const Call& call) {
 }
 
 Value lower_fleeting(const Call& call) {
-  call.lowered.graph.mark_fleeting(call.record.text("name"));
+  const auto mark = [&](std::string_view key, const std::vector<TensorInfo>& tensors) {
+    for (const int64_t position : call.record.integers(key)) {
+      check(0 <= position && position < length(tensors), "fleeting: {} is none of the {} so far", position, key);
+      call.lowered.graph.mark_fleeting(tensors[position].name);
+    }
+  };
+  mark("inputs", call.lowered.inputs);
+  mark("outputs", call.lowered.outputs);
   return {};
 }
 
@@ -234,7 +241,7 @@ std::map<std::string_view, OpEntry> make_table() {
       {"transpose", 1, lower_transpose, {}, {"axes"}},
       {"gradient", -3, lower_gradient},
       {"update", 2, lower_update, {}, {}, {}, 2},
-      {"fleeting", 0, lower_fleeting, {}, {"name"}, {}, 2},
+      {"fleeting", 0, lower_fleeting, {}, {"inputs", "outputs"}, {}, 2},
       {"rewrite", 0, lower_rewrite, {}, {"name", "on"}, {}, 2},
       {"pad", 1, lower_pad, usual, {"before", "after"}, {}, 2},
       {"linear", 2, lower_linear, row_major, {}, {}, 2},

@@ -139,12 +139,15 @@ class Graph {
 
   [[nodiscard]] int size() const { return length(nodes_); }
   const Node& operator[](NodeId id) const { return nodes_[id]; }
+  [[nodiscard]] const std::deque<Node>& nodes() const { return nodes_; }
   [[nodiscard]] const std::vector<NodeId>& inputs() const { return inputs_; }
   [[nodiscard]] const std::vector<NodeId>& scalars() const { return scalars_; }
   [[nodiscard]] const std::vector<Output>& outputs() const { return outputs_; }
   [[nodiscard]] const std::set<std::string>& fleeting() const { return fleeting_; }
 
  private:
+  friend class Rewriter;  // It copies what has been checked once.
+
   void claim(const std::string& name);
   void check_room(std::string_view who) const;
 

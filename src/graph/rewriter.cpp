@@ -29,11 +29,9 @@ Graph Rewriter::apply(const Graph& source, const Rule& rule, int max_ops) {
     const Node& node = source[id];
     Tensor& copy = rewriter.copies_[id];
     result.set_label(node.label);
-    if (node.op == Op::Input) {
-      const auto& [name, strides, aligned] = node.as<InputInfo>();
-      copy = result.input(name, node.shape, node.dtype, strides, aligned);
-    } else if (node.op == Op::Scalar) {
-      copy = result.scalar(node.as<std::string>(), node.dtype);
+    if (node.op == Op::Input || node.op == Op::Scalar) {
+      copy = rewriter.copy(node);
+      (node.op == Op::Input ? result.inputs_ : result.scalars_).push_back(copy.id);
     } else if (rewriter.uses(id) > 0) {
       copy = rule(rewriter, node);
       if (!copy) copy = rewriter.copy(node);
@@ -41,14 +39,12 @@ Graph Rewriter::apply(const Graph& source, const Rule& rule, int max_ops) {
             name(node.op));
     }
   }
-  for (const Output& output : source.outputs()) {
-    if (output.updates >= 0) {
-      result.update(rewriter(output.updates), rewriter(output.value));
-    } else {
-      result.output(output.name, rewriter(output.value), output.segment, output.strides);
-    }
+  for (Output output : source.outputs()) {
+    output.value = rewriter(output.value).id;
+    if (output.updates >= 0) output.updates = rewriter(output.updates).id;
+    result.outputs_.push_back(std::move(output));
   }
-  for (const std::string& name : source.fleeting()) result.mark_fleeting(name);
+  result.fleeting_ = source.fleeting_;
   return std::move(result);
 }
 

@@ -13,18 +13,23 @@ namespace {
 struct Rewrite {
   std::string_view name;
   Graph (*apply)(const Graph&, rewrites::Scope);
+  bool (*needs)(const Node&) = nullptr;  ///< Without such a node, it would only copy the graph.
 };
+
+bool scales_rows(const Node& node) { return node.op == Op::Fma && node.shape.size() > 1; }
+bool has_fp16(const Node& node) { return node.dtype == DType::Float16; }
+bool has_8_bits(const Node& node) { return is_quantized(node.dtype) && node.op != Op::Second; }
 
 // These change the backward pass too, so they run before differentiation.
 constexpr std::array kEarly{
     Rewrite{"pool_first", rewrites::pool_first},
-    Rewrite{"narrow_norms", rewrites::narrow_norms},
-    Rewrite{"fold_scale", rewrites::fold_scale},
+    Rewrite{"narrow_norms", rewrites::narrow_norms, scales_rows},
+    Rewrite{"fold_scale", rewrites::fold_scale, scales_rows},
     Rewrite{"gram", rewrites::gram},
 };
 constexpr std::array kLate{
-    Rewrite{"compact_dgrad", rewrites::compact_dgrad},   Rewrite{"balance_scale", rewrites::balance_scale},
-    Rewrite{"space_to_depth", rewrites::space_to_depth}, Rewrite{"swap_filters", rewrites::swap_filters},
+    Rewrite{"compact_dgrad", rewrites::compact_dgrad},   Rewrite{"balance_scale", rewrites::balance_scale, has_fp16},
+    Rewrite{"space_to_depth", rewrites::space_to_depth}, Rewrite{"swap_filters", rewrites::swap_filters, has_8_bits},
     Rewrite{"pad_channels", rewrites::pad_channels},     Rewrite{"join_products", rewrites::join_products},
 };
 
@@ -32,7 +37,7 @@ Graph apply(Graph graph, std::span<const Rewrite> list, const PlannerOptions& op
   for (const Rewrite& rewrite : list) {
     const auto choice = options.rewrites.find(std::string(rewrite.name));
     const bool chosen = choice != options.rewrites.end();
-    if (chosen && !choice->second) continue;
+    if ((chosen && !choice->second) || (rewrite.needs && std::ranges::none_of(graph.nodes(), rewrite.needs))) continue;
     graph = rewrite.apply(graph, {.target = options.target, .forced = chosen});
   }
   return graph;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -58,17 +59,24 @@ class Value:
 Operand = Value | Tensor | float
 
 
+@functools.cache
+def type_name(dtype: torch.dtype | str) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class Builder:
     def __init__(self, tensors: Sequence[Any], device: torch.device) -> None:
         """`tensors` is indexed by register."""
         self.graph = Graph()
         self.device = device
+        self.label = ""  # Of the ops that are added from now on.
         self.values: dict[int, Value] = {}
         self.inputs: list[int] = []  # The registers that the plan takes, in its order.
         self.collectives: list[Collective] = []  # Indexed by a norm's tag.
         self._tensors = tensors
         self._outlines: dict[int, Outline] = {}
         self._given: dict[int, Value] = {}  # All that come from outside, whether an op has read them yet or not.
+        self._constants: dict[str, Tensor] = {}
         self._updates: dict[Value, Tensor] = {}
         self._saved: set[Value] = set()
         self._addresses: Counter[int] = Counter()
@@ -112,13 +120,22 @@ class Builder:
     def _input(self, name: str, shape: Sizes, strides: Sizes, dtype: torch.dtype, **options: bool) -> Tensor:
         return self.add("input", name=name, shape=shape, strides=strides, dtype=dtype, **options)
 
-    def add(self, op: str, *operands: Operand, **parameters: object) -> Tensor:
-        """Any op of the graph's table. Numbers are floating, since PyTorch's promotion has been worked out."""
-        tensors = [
-            self.read(x) if isinstance(x, Value) else x if isinstance(x, Tensor) else to_float(f"{op}: a number", x)
-            for x in operands
-        ]
-        return self.graph._add(op, tensors, **parameters)
+    def add(self, op: str, *operands: Operand, **parameters: Any) -> Tensor:
+        """Any op of the graph's table. Each new size is planned anew, so this skips the conversions of `Graph`."""
+        if "dtype" in parameters:
+            parameters["dtype"] = type_name(parameters["dtype"])
+        positions = [self._tensor(x)._id for x in operands]
+        return Tensor(self.graph, self.graph._recording.add(op, positions, parameters, self.label))
+
+    def _tensor(self, x: Operand) -> Tensor:
+        if isinstance(x, Tensor):
+            return x
+        if isinstance(x, Value):
+            return self.read(x)
+        # Numbers are floating, since PyTorch's promotion has been worked out. Their bits tell 0 from -0.
+        if (bits := (number := to_float("a number", x)).hex()) not in self._constants:
+            self._constants[bits] = self.add("constant", value=number, dtype="float32")
+        return self._constants[bits]
 
     def cast(self, x: Value, dtype: torch.dtype) -> Tensor:
         return self.read(x) if x.dtype == dtype else self.add("cast", x, dtype=dtype)
@@ -154,18 +171,18 @@ class Builder:
 
     def finish(self, outputs: list[int], rewrites: Mapping[str, bool]) -> FusedNode:
         """A plan that computes the registers `outputs`. Its kernels are not yet compiled."""
-        self.graph._label = ""
+        self.label = ""
         for state, tensor in self._updates.items():
             assert state.tensor is not None
             self.add("update", state.tensor, tensor)
         values = [self.values[register] for register in outputs]
         specs = [value.spec for value in values]
         for i, (value, spec) in enumerate(zip(values, specs, strict=True)):
-            self.graph.output(f"output{i}", self.read(value), spec.dtype, spec.strides)
+            self.add("output", value, name=f"output{i}", dtype=spec.dtype, strides=spec.strides)
         position = {register: index for index, register in enumerate(self.inputs)}
         backward = self._differentiate(values, position)
         for name, on in rewrites.items():
-            self.add("rewrite", name=name, on=on)
+            self.add("rewrite", name=name, on=bool(on))
 
         # Collectives hold some multiprocessors while they wait for other ranks.
         compiled = self.graph._recording.compile(str(self.device), shares_gpu=_torch.world() is not None)
@@ -181,9 +198,8 @@ class Builder:
         for (i, leaf), spec in zip(leaves.items(), gradients, strict=True):
             gradient = self.add("gradient", pairs[0], leaf, *pairs[1:])
             self.add("output", gradient, name=f"gradient{i}", dtype=spec.dtype, strides=spec.strides, backward=True)
-        for kind, values in (("input", map(self._given.get, self.inputs)), ("output", outputs)) if leaves else ():
-            for i, value in enumerate(values):
-                if value not in self._saved:
-                    self.add("fleeting", name=f"{kind}{i}")
+        if leaves:
+            unsaved = [i for i, register in enumerate(self.inputs) if self._given[register] not in self._saved]
+            self.add("fleeting", inputs=unsaved, outputs=[i for i, y in enumerate(outputs) if y not in self._saved])
         reaches = [[bool(leaf.leaves & outputs[i].leaves) for i in seeded] for leaf in leaves.values()]
         return Backward(list(leaves), gradients, seeded, reaches)

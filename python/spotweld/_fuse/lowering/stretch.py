@@ -106,7 +106,7 @@ def _add(builder: Builder, program: Program, position: int) -> None:
     lowering = ops.LOWERINGS[op.function]
     args, kwargs = arguments(op, builder.value)
     operand = builder.value(op.reads[0])
-    builder.graph._label = op.label
+    builder.label = op.label
     try:
         result = lowering(builder, *args, **kwargs)
     except _core.Error as error:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from spotweld import _core
 from spotweld._fuse.lowering import layout
-from spotweld._fuse.lowering.builder import FLOATS, Builder, Value
+from spotweld._fuse.lowering.builder import FLOATS, Builder, Value, type_name
 from spotweld._fuse.lowering.layout import Order
 from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, Pair, lowers, pair, require, require_float
 from spotweld._fuse.lowering.ops.formats import image_format
@@ -37,8 +37,7 @@ def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memor
     if b.device.type == "cuda":
         fast = tensor_core_types(b.device)
         require(bool(fast), "there is no fast kernel for it on this GPU")
-        name = str(dtype).removeprefix("torch.")
-        require(name in fast, f"there is no fast GPU kernel for it in {name}")
+        require(type_name(dtype) in fast, f"there is no fast GPU kernel for it in {type_name(dtype)}")
 
     y = b.add(op, b.cast(x, dtype), b.cast(w, dtype), **window)
     if bias is not None:

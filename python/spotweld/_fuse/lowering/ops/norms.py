@@ -29,8 +29,12 @@ def _per_channel(x: Value, *vectors: Value | None) -> None:
 
 def _track(b: Builder, state: Value, batch: Tensor, scale: float, momentum: float | Tensor) -> None:
     """Moves a running statistic toward `batch * scale`."""
-    kept = b.add("mul", b.latest(state), 1.0 - momentum, dtype=batch.dtype)
-    b.update(state, b.add("fma", batch, momentum * float(scale), kept, dtype=batch.dtype))
+    if isinstance(momentum, Tensor):
+        keep, take = b.add("sub", 1, momentum), b.add("mul", momentum, scale)
+    else:
+        keep, take = 1 - momentum, momentum * scale  # type: ignore[assignment]
+    kept = b.add("mul", b.latest(state), keep, dtype=batch.dtype)
+    b.update(state, b.add("fma", batch, take, kept, dtype=batch.dtype))
 
 
 def count_batch(b: Builder, counter: Value) -> Tensor:
@@ -58,11 +62,12 @@ def _train(
     if group is None:
         y = b.add("batch_norm", x, gain, shift, eps=options.eps)
         return y, b.add("batch_mean", x), b.add("batch_variance", x), rows / max(rows - 1, 1)
-    peers = {"ranks": group.size(), "tag": len(b.collectives), "average_gradients": options.average_gradients}
+    peers = {"ranks": group.size(), "tag": len(b.collectives), "average_gradients": bool(options.average_gradients)}
     y = b.add("sync_norm", x, gain, shift, eps=options.eps, **peers)
     mean, variance, count = (b.add("sync_statistic", y, name=name) for name in ("mean", "variance", "count"))
     b.collectives.append(Collective(group, getattr(torch, mean.dtype)))
-    return y, mean, variance * (count / b.add("maximum", count - 1.0, 1)), 1
+    freedom = b.add("maximum", b.add("sub", count, 1), 1)
+    return y, mean, b.add("mul", variance, b.add("div", count, freedom)), 1
 
 
 @lowers(norm.normalize, kind=HEAVY)

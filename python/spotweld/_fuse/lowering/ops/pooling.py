@@ -21,11 +21,11 @@ def _pool_window(x: Value, size: Pair, stride: Pair | None, padding: Pair, ceil_
     size, padding = pair(size), pair(padding)
     stride = size if stride in (None, (), []) else pair(stride)
     require(min(*size, *stride) > 0 and all(0 <= p <= n // 2 for p, n in zip(padding, size, strict=True)))
-    return {"size": size, "stride": stride, "padding": padding, "ceil_mode": ceil_mode}
+    return {"size": size, "stride": stride, "padding": padding, "ceil_mode": bool(ceil_mode)}
 
 
 def _image_mean(b: Builder, x: Value) -> graph.Tensor:
-    return b.add("copy", b.add("sum", x, axes=(2, 3)) * (1 / math.prod(x.shape[2:])), dtype=x.dtype)
+    return b.add("copy", b.add("mul", b.add("sum", x, axes=(2, 3)), 1 / math.prod(x.shape[2:])), dtype=x.dtype)
 
 
 @lowers(functional.max_pool2d, torch.max_pool2d)
@@ -59,7 +59,7 @@ def avg_pool2d(
     require(divisor_override is None, "it has a divisor of its own")
     window = _pool_window(input, kernel_size, stride, padding, ceil_mode)
     whole = pair(kernel_size) == input.shape[2:] and pair(padding) == (0, 0)
-    y = _image_mean(b, input) if whole else b.add("avg_pool", input, count_padding=count_include_pad, **window)
+    y = _image_mean(b, input) if whole else b.add("avg_pool", input, count_padding=bool(count_include_pad), **window)
     return b.result(y, image_format(input), input)
 
 
