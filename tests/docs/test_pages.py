@@ -71,7 +71,8 @@ def assert_signature(name, code):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
-def test_its_examples_run(page, device, request):
+def test_its_examples_run(page, device, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Some write files.
     if page == "docs/distributed.md":
         request.getfixturevalue("one_rank")
     names = {"device": device}

@@ -124,7 +124,7 @@ def test_pooling(pool):
     ("layer", "op"),
     [
         (nn.Conv2d(4, 4, 3, groups=2), "conv2d"),
-        (nn.Mish(inplace=True), "mish"),
+        (nn.SELU(inplace=True), "selu"),
         (nn.Dropout(0.5), "dropout"),
         (nn.Upsample(scale_factor=2), "interpolate"),
         (nn.ReflectionPad2d(1), "pad"),
