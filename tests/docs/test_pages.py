@@ -1,6 +1,7 @@
 """The README and the pages under docs/: their examples run, and their links and files exist."""
 
 import ast
+import doctest
 import inspect
 import json
 import os
@@ -16,6 +17,7 @@ import spotweld
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+WALKTHROUGH = "docs/walkthrough.md"
 FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
 LANGUAGES = {"python", "cpp", "json", "sh", "cmake", ""}
 SOURCES = (".ci", "benchmarks", "bindings", "examples", "include", "python", "src", "tests")
@@ -70,7 +72,7 @@ def assert_signature(name, code):
     assert written == expected
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != WALKTHROUGH])
 def test_its_examples_run(page, device, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # Some write files.
     if page == "docs/distributed.md":
@@ -82,6 +84,17 @@ def test_its_examples_run(page, device, request, tmp_path, monkeypatch):
         else:
             exec(PRELUDES.get(page, ""), names)
             exec(compile(code.replace('"cuda"', f'"{device}"'), ROOT / page, "exec"), names)
+
+
+def test_the_walkthrough_shows_real_output(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names, outputs = {}, []
+    for code in examples(WALKTHROUGH):
+        exec(compile(code, ROOT / WALKTHROUGH, "exec"), names)
+        outputs.append(capsys.readouterr().out)
+    outputs += [source for name, source, *_ in names["plan"]._compiled.executable.kernels() if "_conv_" in name]
+    for shown, real in zip(examples(WALKTHROUGH, ""), outputs, strict=True):
+        assert doctest.OutputChecker().check_output(shown.strip(), real.strip(), doctest.ELLIPSIS), real
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "cpp")])
@@ -125,3 +138,12 @@ def test_the_source_files_that_the_pages_name_exist():
     pattern = rf"(?<![\w/.])(?:(?:{'|'.join(map(re.escape, SOURCES))})/[\w/.]*\w|[\w/]+\.(?:py|cpp|hpp|cuh)\b)"
     names = {(page, name) for page in PAGES for name in re.findall(pattern, (ROOT / page).read_text())}
     assert {(page, name) for page, name in names if not any(path.endswith(f"/{name}") for path in paths)} == set()
+
+
+def test_the_table_of_rewrites_has_the_planners_order():
+    section = (ROOT / "docs/architecture.md").read_text().partition("## Rewrites")[2].partition("##")[0]
+    assert re.findall(r"^\| `(\w+)`", section, re.MULTILINE) == spotweld._core.rewrite_names()
+
+
+def test_the_readme_lists_every_page():
+    assert set(re.findall(r"^\| \[.*?\]\((.*?)\)", prose(ROOT / "README.md"), re.MULTILINE)) == set(PAGES[1:])

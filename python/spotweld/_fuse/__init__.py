@@ -1,7 +1,7 @@
 """The PyTorch front end.
 
 A `Region` stands in for a module's `forward`. It traces that forward into a `Program`, which is valid while its `Guard`
-holds. The `Interpreter` runs the program: each stretch of ops that the `Builder` can lower as one `Plan`, and the
+holds. The `Interpreter` runs the program: each stretch of ops that the `Builder` can lower as one plan, and the
 other ops in PyTorch. Where a forward does not trace, it runs as written and the regions of its children take over.
 `explain`, `verify` and strict mode follow a call as its `Observer`.
 """
