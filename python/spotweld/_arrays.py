@@ -12,6 +12,7 @@ import importlib.util
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from operator import mul
 from typing import Any, NamedTuple
 
 from spotweld._core import Error, read_dlpack
@@ -19,6 +20,7 @@ from spotweld._core import Error, read_dlpack
 CPU = -1  # A device is this, or a GPU's number.
 UNKNOWN = -2
 MANAGED = -3  # Any GPU can read it. The CPU could too, but it has no stream on which to wait for their writes.
+View = tuple[Any, int, Sequence[int]]  # What keeps some memory alive, its address and its strides.
 EXTRA_TYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2"}  # NumPy lacks these.
 _DLPACK_TYPES = {
     0: "int{}",
@@ -60,8 +62,8 @@ class Library(ABC):
         """Refuses an array that means more than its memory holds."""
 
     @abstractmethod
-    def view(self, x: Any) -> tuple[Any, int, Sequence[int]]:
-        """The array, or a copy if an address and strides cannot describe it; then those two."""
+    def view(self, x: Any) -> View:
+        """The array, or a copy if an address and strides cannot describe it."""
 
     @abstractmethod
     def empty(self, info: TensorInfo, device: int) -> tuple[Any, int]:
@@ -100,7 +102,7 @@ class Torch(Library):
         if private.is_forward_mode() and torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
             raise Error(f"run: {name} has a tangent, which a plan does not carry; detach it")
 
-    def view(self, x: Any) -> tuple[Any, int, Sequence[int]]:
+    def view(self, x: Any) -> View:
         if x.is_neg():
             x = x.resolve_neg()
         address = x.data_ptr()
@@ -137,7 +139,7 @@ class NumPy(Library):
     def address(self, x: Any) -> int:
         return int(x.ctypes.data)
 
-    def view(self, x: Any) -> tuple[Any, int, Sequence[int]]:
+    def view(self, x: Any) -> View:
         size, address = x.itemsize, self.address(x)
         if address % size or any(stride < 0 or stride % size for stride in x.strides):
             return self.view(x.copy(order="C"))
@@ -201,7 +203,7 @@ def dlpack_device(x: Any) -> int:
     return {1: CPU, 2: int(number), 3: CPU, 13: MANAGED}.get(int(kind), UNKNOWN)  # 3 is the host's pinned memory.
 
 
-def dlpack_view(info: TensorInfo, x: Any, home: Library, device: int) -> tuple[Any, int, Sequence[int]]:
+def dlpack_view(info: TensorInfo, x: Any, home: Library, device: int) -> View:
     """As `Library.view`. The array's producer makes the stream of `home` wait for it."""
     stream = None if device == CPU else home.stream(device) or 1  # DLPack's number for the default stream.
     try:
@@ -227,6 +229,12 @@ def check_like(info: TensorInfo, shape: tuple[int, ...], dtype: str) -> None:
         raise Error(f"run: {info.name} must have shape {info.shape}, got {tuple(shape)}")
     if dtype != info.dtype:
         raise Error(f"run: {info.name} must be {info.dtype}, got {dtype}")
+
+
+def span(info: TensorInfo, view: View) -> range:
+    """The addresses from an array's first byte to its last."""
+    declared, actual = (1 + sum(map(mul, info.shape, strides)) - sum(strides) for strides in (info.strides, view[2]))
+    return range(view[1], view[1] + info.bytes // declared * actual)
 
 
 def device_name(device: int) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from spotweld import _arrays, _core
-from spotweld._arrays import CPU, MANAGED, Library, TensorInfo, kind_of, library_of, to_float
+from spotweld._arrays import CPU, MANAGED, Library, TensorInfo, View, kind_of, library_of, to_float
 from spotweld._core import Error
 
 __all__ = ["Plan", "TensorInfo", "load"]
@@ -63,10 +63,8 @@ class Plan:
 
         # The lists hold on to copies and to the workspace until the kernels are queued.
         views = [self._view(info, arguments[info.name], home) for info in self._tensors]
-        for name in self._updated:
-            x = arguments[name]
-            if not any(view[0] is x for view in views) or not getattr(getattr(x, "flags", None), "writeable", True):
-                raise Error(f"run: {name} is overwritten, so it must be a writable array of the first input's library")
+        if self._updated:
+            self._check_updated(arguments, views)
         scalars = [_number(name, arguments[name]) for name in self._scalars]
         addresses = [view[1] for view in views]
         compiled = self._compiled.variant(addresses, [view[2] for view in views])
@@ -96,7 +94,19 @@ class Plan:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self._compiled.to_json(), self.device)
 
-    def _view(self, info: TensorInfo, x: Any, home: Library) -> tuple[Any, int, Any]:
+    def _check_updated(self, arguments: dict[str, Any], views: list[View]) -> None:
+        named = {
+            info.name: (view[0], _arrays.span(info, view)) for info, view in zip(self._tensors, views, strict=True)
+        }
+        for name in self._updated:
+            x, own = named[name]
+            if x is not arguments[name] or not getattr(getattr(x, "flags", None), "writeable", True):
+                raise Error(f"run: {name} is overwritten, so it must be a writable array of the first input's library")
+            for other, (_, span) in named.items():
+                if other != name and span.start < own.stop and own.start < span.stop:
+                    raise Error(f"run: {name} is overwritten, so it must not share memory with {other}")
+
+    def _view(self, info: TensorInfo, x: Any, home: Library) -> View:
         library = library_of(x)
         if library is None and not hasattr(x, "__dlpack_device__"):
             raise Error(f"run: {info.name} must be an array with DLPack, got {kind_of(x)}")

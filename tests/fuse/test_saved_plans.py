@@ -52,6 +52,17 @@ def test_training(tmp_path):
         plan(**arrays, seed0=seed.numpy())
 
 
+def test_an_overwritten_input_has_its_own_memory():
+    model, x, seed = unit(), torch.randn(2, 8, 6, 6).double(), torch.randn(2, 8, 4, 4).double()
+    plan, given, row = spotweld.explain(model, x).plans[0].plan, arguments(model, x), torch.ones(32).double()
+    for name, other in [("input6", row[16:24]), ("input2", row[9:17]), ("input2", row[23:31]), ("input2", row[::4])]:
+        with pytest.raises(spotweld.Error, match=f"input5 is overwritten, so it must not share memory with {name}"):
+            plan(**given | {"input5": row[16:24], name: other}, seed0=seed)
+    assert row.eq(1).all() and model[1].num_batches_tracked == 0
+    plan(**given | {"input2": row[1:16:2], "input5": row[16:24], "input6": row[24:]}, seed0=seed)
+    assert row[16:].ne(1).all()
+
+
 def test_switches_are_saved_with_it(tmp_path):
     model, x = spotweld.fuse(unit().eval(), rewrites={"fold_scale": False}), torch.randn(2, 8, 6, 6).double()
     assert str(reloaded(model, x, tmp_path / "plan.json")) == str(spotweld.explain(model, x).plans[0].plan)
