@@ -22,11 +22,13 @@ UNKNOWN = -2
 MANAGED = -3  # Any GPU can read it. The CPU could too, but it has no stream on which to wait for their writes.
 View = tuple[Any, int, Sequence[int]]  # What keeps some memory alive, its address and its strides.
 EXTRA_TYPES = {"bfloat16", "float8_e4m3fn", "float8_e5m2"}  # NumPy lacks these.
+_EXPORT_ERRORS = (AttributeError, BufferError, RuntimeError, TypeError, ValueError)  # Libraries differ.
 _DLPACK_TYPES = {
     0: "int{}",
     1: "uint{}",
     2: "float{}",
     4: "bfloat{}",
+    5: "complex{}",
     6: "bool",
     10: "float8_e4m3fn",
     12: "float8_e5m2",
@@ -198,8 +200,11 @@ def fallback_library(device: int, dtypes: set[str]) -> Library:
     raise Error(f"run: {' or '.join(names)} must be installed to allocate the outputs")
 
 
-def dlpack_device(x: Any) -> int:
-    kind, number = x.__dlpack_device__()
+def dlpack_device(name: str, x: Any) -> int:
+    try:
+        kind, number = x.__dlpack_device__()
+    except _EXPORT_ERRORS as error:
+        raise Error(f"run: {name} does not pass through DLPack: {error}") from error
     return {1: CPU, 2: int(number), 3: CPU, 13: MANAGED}.get(int(kind), UNKNOWN)  # 3 is the host's pinned memory.
 
 
@@ -212,7 +217,7 @@ def dlpack_view(info: TensorInfo, x: Any, home: Library, device: int) -> View:
         except TypeError:  # The protocol's way to find an older producer.
             capsule = x.__dlpack__(stream=stream)
         owner, address, shape, strides, code, bits = read_dlpack(capsule)
-    except (BufferError, RuntimeError, TypeError) as error:
+    except _EXPORT_ERRORS as error:
         raise Error(f"run: {info.name} does not pass through DLPack: {error}") from error
     check_like(info, tuple(shape), _DLPACK_TYPES.get(code, "an unknown type of {} bits").format(bits))
     if min(strides, default=0) >= 0 and address % (bits // 8) == 0:
@@ -220,7 +225,7 @@ def dlpack_view(info: TensorInfo, x: Any, home: Library, device: int) -> View:
     library = fallback_library(CPU, {info.dtype}) if device == CPU else home
     try:
         return library.view(library.from_dlpack(x))
-    except (BufferError, RuntimeError, TypeError) as error:
+    except _EXPORT_ERRORS as error:
         raise Error(f"run: {info.name} does not pass through DLPack: {error}") from error
 
 

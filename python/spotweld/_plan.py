@@ -110,7 +110,7 @@ class Plan:
         library = library_of(x)
         if library is None and not hasattr(x, "__dlpack_device__"):
             raise Error(f"run: {info.name} must be an array with DLPack, got {kind_of(x)}")
-        device = library.device(x) if library else _arrays.dlpack_device(x)
+        device = library.device(x) if library else _arrays.dlpack_device(info.name, x)
         if device != self._device and (device != MANAGED or self._device == CPU):
             raise Error(f"run: {info.name} must be on {self.device}, got {_arrays.device_name(device)}")
         if library is not None:
