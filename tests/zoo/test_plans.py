@@ -13,6 +13,7 @@ from torchvision import models, ops
 
 import spotweld
 from spotweld._fuse.node import FusedNode
+from support.h100 import plan_for_h100
 
 SNAPSHOT = Path(__file__).with_suffix(".jsonl")
 
@@ -53,6 +54,7 @@ def test_plans_are_no_worse(name, monkeypatch, request):
     model, inputs = MODELS[name].make(), narrowed(MODELS[name].inputs())
     if name not in FAMILIES:
         model.to(memory_format=torch.channels_last)
+        plan_for_h100(monkeypatch)  # So that a layer which the estimates leave to PyTorch counts too.
     now = {
         f"{name}, {mode}": costs(model, inputs, mode) for mode in MODES if "fp16" not in mode or name not in FAMILIES
     }
