@@ -44,9 +44,8 @@ def test_norms_run_side_by_side_and_in_a_cuda_graph() -> None:
     busy = torch.randn(2048, 2048, device="cuda")
     with torch.no_grad():
         expected = [model(x) for x in inputs]
-        assert [kernel.name[:17] for kernel in spotweld.explain(model, inputs[0]).plans[0].kernels] == [
-            "spotweld_cooperative"
-        ]
+        (kernel,) = spotweld.explain(model, inputs[0]).plans[0].kernels
+        assert kernel.name.startswith("spotweld_cooperative")
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             replayed = model(inputs[0])

@@ -207,7 +207,15 @@ class Case:
             assert block.guards_intact(), f"a kernel wrote outside {name}"
         for name in self.initial.keys() - self.expected.keys():
             assert torch.equal(blocks[name].bytes, self.initial[name]), f"a kernel wrote to the input {name}"
-        return {name: blocks[name].bytes.clone() for name in self.expected}
+        results = {name: blocks[name].bytes.clone() for name in self.expected}
+        for name in self.expected.keys() - self.initial.keys():
+            tensor = self.memory[name][1]
+            by_element = results[name].view(-1, tensor.itemsize)
+            gaps = torch.ones_like(by_element[:, 0], dtype=torch.bool)
+            gaps.as_strided(tensor.shape, tensor.stride()).fill_(False)
+            assert (by_element[gaps] == filler).all(), f"a kernel wrote between the elements of {name}"
+            results[name] = by_element[~gaps]
+        return results
 
     def check(
         self,
