@@ -50,6 +50,13 @@ def test_a_wide_layer_on_one_row(device, training):
         assert left_to_pytorch(device, [nn.Linear(4096, 4096)], 1, 4096) == ["0"]
 
 
+def test_a_layer_whose_time_is_mostly_its_cast(device):
+    layers = nn.Sequential(nn.Linear(11008, 4096, device="meta"), nn.ReLU()).to_empty(device=device)
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        report = spotweld.explain(layers, torch.zeros(256, 11008, device=device, dtype=torch.bfloat16))
+    assert [item.module for item in report.unfused if item.reason == SLOWER][:1] == ["0"]
+
+
 def test_beside_a_norm_over_ranks(device, one_rank):
     norm = spotweld.nn.BatchNorm2d(64, process_group=torch.distributed.group.WORLD)
     assert left_to_pytorch(device, [nn.Conv2d(16, 64, 16, 16), norm], 2, 16, 32, 32) == ["0"]

@@ -59,7 +59,7 @@ def _margin(stretch: Sequence[Op], layers: list[int], builder: Builder, theirs: 
         y, (x, w, *bias) = builder.values[layer.writes], [builder.values[register] for register in layer.reads]
         if not y.leaves and x.dtype == w.dtype == y.dtype and (w.rank < 4 or not bias):
             return 0.75  # PyTorch too needs only one kernel, so only a clear win counts.
-    return 0.95 if theirs < _SMALL_US else 1.15  # Small layers are the least predictable.
+    return 0.95 if theirs < _SMALL_US else 1.1  # Small layers are the least predictable.
 
 
 def _in_pytorch(op: Op, builder: Builder) -> float:
