@@ -13,6 +13,7 @@
 #include <bit>
 
 #include "api/compiled.hpp"
+#include "base/check.hpp"
 #include "bindings.hpp"
 
 namespace nb = nanobind;
@@ -44,7 +45,9 @@ auto to_rows(const std::vector<TensorInfo>& infos) {
 /// What keeps a DLPack array alive; its address, shape and strides; and its type's code and bits.
 auto read_dlpack(const nb::object& capsule) {
   using Array = nb::ndarray<nb::ro>;
-  const auto x = nb::cast<Array>(capsule, false);
+  Array x;
+  if (!nb::try_cast(capsule, x, false) || !x.is_valid())
+    fail("expected an unused DLPack capsule of version 1 or earlier, got {}", nb::repr(capsule).c_str());
   const nb::object owner = nb::capsule(new Array(x), [](void* held) noexcept { delete static_cast<Array*>(held); });
   return std::tuple(owner, std::bit_cast<std::uintptr_t>(x.data()), Shape(x.shape_ptr(), x.shape_ptr() + x.ndim()),
                     Strides(x.stride_ptr(), x.stride_ptr() + x.ndim()), x.dtype().code,
@@ -72,7 +75,7 @@ void run(const Handle& self, const std::vector<std::uintptr_t>& addresses, const
 
 void bind_interface(nb::module_& m) {
   using Path = std::filesystem::path;
-  m.def("read_dlpack", &read_dlpack);
+  m.def("read_dlpack", &read_dlpack, "capsule"_a.none());
   nb::class_<Handle>(m, "Compiled")
       .def_static(
           "load", [](const Path& path, std::string_view device) { return Handle{Compiled::load(path, device)}; },

@@ -12,7 +12,6 @@ import importlib.util
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from operator import mul
 from typing import Any, NamedTuple
 
 from spotweld._core import Error, read_dlpack
@@ -234,12 +233,6 @@ def check_like(info: TensorInfo, shape: tuple[int, ...], dtype: str) -> None:
         raise Error(f"run: {info.name} must have shape {info.shape}, got {tuple(shape)}")
     if dtype != info.dtype:
         raise Error(f"run: {info.name} must be {info.dtype}, got {dtype}")
-
-
-def span(info: TensorInfo, view: View) -> range:
-    """The addresses from an array's first byte to its last."""
-    declared, actual = (1 + sum(map(mul, info.shape, strides)) - sum(strides) for strides in (info.strides, view[2]))
-    return range(view[1], view[1] + info.bytes // declared * actual)
 
 
 def device_name(device: int) -> str:

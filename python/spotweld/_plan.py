@@ -63,8 +63,10 @@ class Plan:
 
         # The lists hold on to copies and to the workspace until the kernels are queued.
         views = [self._view(info, arguments[info.name], home) for info in self._tensors]
-        if self._updated:
-            self._check_updated(arguments, views)
+        for index in self._updated:
+            name, x = self._tensors[index].name, views[index][0]
+            if x is not arguments[name] or not getattr(getattr(x, "flags", None), "writeable", True):
+                raise Error(f"run: {name} is overwritten, so it must be a writable array of the first input's library")
         scalars = [_number(name, arguments[name]) for name in self._scalars]
         addresses = [view[1] for view in views]
         compiled = self._compiled.variant(addresses, [view[2] for view in views])
@@ -93,18 +95,6 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self._compiled.to_json(), self.device)
-
-    def _check_updated(self, arguments: dict[str, Any], views: list[View]) -> None:
-        named = {
-            info.name: (view[0], _arrays.span(info, view)) for info, view in zip(self._tensors, views, strict=True)
-        }
-        for name in self._updated:
-            x, own = named[name]
-            if x is not arguments[name] or not getattr(getattr(x, "flags", None), "writeable", True):
-                raise Error(f"run: {name} is overwritten, so it must be a writable array of the first input's library")
-            for other, (_, span) in named.items():
-                if other != name and span.start < own.stop and own.start < span.stop:
-                    raise Error(f"run: {name} is overwritten, so it must not share memory with {other}")
 
     def _view(self, info: TensorInfo, x: Any, home: Library) -> View:
         library = library_of(x)

@@ -33,6 +33,18 @@ int64_t all_bytes(const KernelPlan& plan) {
   return saved_bytes(plan) + std::ranges::max(plan.segments, {}, &Segment::workspace_bytes).workspace_bytes;
 }
 
+/// Tensors with gaps may interleave, such as two outputs that fill one buffer's channels.
+bool is_dense(const TensorInfo& info) {
+  return static_cast<int64_t>(info.bytes) == elements(info.shape) * size_of(parse_dtype(info.dtype));
+}
+
+/// Null pointers have an error of their own.
+bool meet(const void* first, std::size_t first_bytes, const void* second, std::size_t second_bytes) {
+  const auto a = reinterpret_cast<std::uintptr_t>(first);
+  const auto b = reinterpret_cast<std::uintptr_t>(second);
+  return a != 0 && b != 0 && std::max(a, b) < std::min(a + first_bytes, b + second_bytes);
+}
+
 }  // namespace
 
 std::unique_ptr<Executable> make_executable(KernelPlan plan, Compiled::Settings& settings) {
@@ -55,8 +67,12 @@ Compiled::Compiled(std::vector<Record> records, Settings settings, const std::ve
   layouts_ = lowering.lowered().layouts;
   check(!outputs_.empty(), "compile: the graph has no output");
 
-  for (const Output& output : lowering.lowered().graph.outputs()) {
-    if (output.updates >= 0) updated_.push_back(output.name);
+  std::ranges::remove_copy_if(inputs_, std::back_inserter(tensors_), &TensorInfo::is_scalar);
+  tensors_.insert(tensors_.end(), outputs_.begin(), outputs_.end());
+  const core::Graph& graph = lowering.lowered().graph;
+  for (const Output& output : graph.outputs()) {
+    if (output.updates >= 0)
+      updated_.push_back(static_cast<int>(std::ranges::find(graph.inputs(), output.updates) - graph.inputs().begin()));
   }
 
   const Target& target = settings_.target;
@@ -143,11 +159,9 @@ Compiled::Pointer Compiled::variant(std::span<void* const> addresses, const std:
   check(addresses.size() >= layouts_.size() && (strides.empty() || strides.size() == layouts_.size()),
         "run: expected {} input tensors", layouts_.size());
   std::vector<Layout> layouts;
-  for (const TensorInfo& x : inputs_) {
-    if (x.is_scalar) continue;
-    const std::size_t i = layouts.size();
+  for (int i = 0; i < length(layouts_); ++i) {
     const bool aligned = reinterpret_cast<std::uintptr_t>(addresses[i]) % 16 == 0;
-    layouts.push_back(make_layout(x.shape, strides.empty() ? x.strides : strides[i], aligned));
+    layouts.push_back(make_layout(tensors_[i].shape, strides.empty() ? tensors_[i].strides : strides[i], aligned));
   }
   if (layouts == layouts_) return shared_from_this();
   {
@@ -162,11 +176,32 @@ Compiled::Pointer Compiled::variant(std::span<void* const> addresses, const std:
   return variants_[layouts] = variant;
 }
 
+void Compiled::check_overlaps(std::span<void* const> addresses, std::span<std::byte> workspace) const {
+  const auto overlap = [&](int i, int j) {
+    return i != j && meet(addresses[i], tensors_[i].bytes, addresses[j], tensors_[j].bytes) &&
+           (addresses[i] == addresses[j] || is_dense(tensors_[i]) || is_dense(tensors_[j]));
+  };
+  for (const int input : updated_) {
+    for (int i = 0; i < length(tensors_); ++i)
+      check(!overlap(input, i), "run: {} is overwritten, so it must not share memory with {}", tensors_[input].name,
+            tensors_[i].name);
+  }
+  for (int i = 0; i < length(tensors_); ++i) {
+    const std::string& name = tensors_[i].name;
+    for (int output = std::max(i, length(layouts_)); output < length(tensors_); ++output)
+      check(!overlap(output, i), "run: the output {} overlaps {}", tensors_[output].name, name);
+    check(!meet(workspace.data(), workspace.size(), addresses[i], tensors_[i].bytes), "run: the workspace overlaps {}",
+          name);
+  }
+}
+
 void Compiled::run(std::span<void* const> addresses, std::span<const double> scalars, std::span<std::byte> workspace,
                    void* stream) const {
   const std::size_t needed = workspace_bytes();
   const std::size_t given = workspace.data() == nullptr ? 0 : workspace.size();
   check(given >= needed, "run: the workspace must have {} bytes, got {}", needed, given);
+  check(addresses.size() == tensors_.size(), "run: expected {} tensors, got {}", tensors_.size(), addresses.size());
+  check_overlaps(addresses, workspace.first(needed));  // The tensors may lie further on in the caller's block.
   const auto gap = -reinterpret_cast<std::uintptr_t>(workspace.data()) % kBlockAlignment;
   const KernelPlan& plan = executable_->plan();
   std::byte* const saved = needed == 0 ? nullptr : workspace.data() + gap;

@@ -34,8 +34,8 @@ class Compiled : public std::enable_shared_from_this<Compiled> {
   [[nodiscard]] const std::string& device() const { return settings_.target.name; }
   [[nodiscard]] const std::vector<TensorInfo>& inputs() const { return inputs_; }
   [[nodiscard]] const std::vector<TensorInfo>& outputs() const { return outputs_; }
-  /// The inputs that a call overwrites.
-  [[nodiscard]] const std::vector<std::string>& updated() const { return updated_; }
+  /// Which of the input tensors a call overwrites.
+  [[nodiscard]] const std::vector<int>& updated() const { return updated_; }
   [[nodiscard]] std::size_t workspace_bytes() const;
   [[nodiscard]] Executable& executable() const { return *executable_; }
   [[nodiscard]] std::string to_string() const;
@@ -51,11 +51,15 @@ class Compiled : public std::enable_shared_from_this<Compiled> {
            void* stream) const;
 
  private:
+  /// Kernels read and write in any order, so a write on top of another tensor would be silently wrong.
+  void check_overlaps(std::span<void* const> addresses, std::span<std::byte> workspace) const;
+
   std::vector<Record> records_;
   Settings settings_;
   std::vector<TensorInfo> inputs_;
   std::vector<TensorInfo> outputs_;
-  std::vector<std::string> updated_;
+  std::vector<TensorInfo> tensors_;  ///< Those that have an address.
+  std::vector<int> updated_;
   std::vector<Layout> layouts_;  ///< Of the input tensors.
   std::unique_ptr<Executable> executable_;
 

@@ -20,9 +20,10 @@ core::Tensor per_channel(const Call& call, int operand, std::string_view what) {
   const Shape vector{call.x[0].shape[1]};
   if (value.tensor->op == Op::Constant && value.shape.empty())
     return call.lowered.graph.constant(value.tensor->number(), accumulator(call.x[0].dtype()), vector);
-  check(elements(value.shape) == vector[0] && contains(value.shape, vector[0]),
-        "{}: the {} must have one value for each of {} channels, got shape {}", call.record.op, what, vector[0],
-        value.shape);
+  const int axis = value.rank() == 1 ? 0 : value.rank() - call.x[0].rank() + 1;  // As broadcasting would have it.
+  check(elements(value.shape) == vector[0] && (axis == 0 || axis == 1) && value.shape[axis] == vector[0],
+        "{}: the {} must have one value for each of {} channels, as a vector or along axis 1 of x, got shape {}",
+        call.record.op, what, vector[0], value.shape);
   return reshape(value.tensor, vector);
 }
 

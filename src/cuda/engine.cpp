@@ -7,15 +7,18 @@
 #include "cuda/launches.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/replay.hpp"
+#include "cuda/skeletons/table.hpp"
 
 namespace spotweld::cuda {
 namespace {
 
 class CudaExecutable final : public Executable {
  public:
-  CudaExecutable(KernelPlan source, Selection selection, const Hardware& hardware, Device* device)
+  CudaExecutable(KernelPlan source, Selection selection, const Hardware& hardware, Device* device,
+                 std::vector<int> choices)
       : Executable(std::move(selection.plan)),
         source_(std::move(source)),
+        choices_(std::move(choices)),
         hardware_(hardware),
         device_(device),
         selection_(std::move(selection)) {
@@ -27,12 +30,13 @@ class CudaExecutable final : public Executable {
   }
 
   [[nodiscard]] double step_microseconds(int segment, int step) const override {
-    return microseconds(plan_, plan_.segments.at(segment).steps.at(step),
-                        selection_.launches[first_launch(segment) + step], hardware_);
+    if (hardware_.portable) return 0;  // Whoever asks for that wants those kernels, however slow.
+    const Step& own = plan_.segments.at(segment).steps.at(step);
+    return skeleton_of(own).microseconds(plan_, own, selection_.launches[first_launch(segment) + step], hardware_);
   }
 
   [[nodiscard]] std::unique_ptr<Executable> pruned(const Pruning& pruning) const override {
-    return make_executable(prune(source_, plan_, pruning), hardware_, device_);
+    return make_executable(prune(source_, plan_, pruning), hardware_, device_, {choices_});
   }
 
   [[nodiscard]] std::string step_name(int segment, int step) const override {
@@ -94,6 +98,7 @@ class CudaExecutable final : public Executable {
   }
 
   KernelPlan source_;  ///< As the planner made it.
+  std::vector<int> choices_;
   Hardware hardware_;
   Device* device_;
   mutable std::mutex mutex_;
@@ -106,7 +111,7 @@ class CudaExecutable final : public Executable {
 std::unique_ptr<Executable> make_executable(KernelPlan plan, const Hardware& hardware, Device* device,
                                             const Tuning& tuning) {
   Selection selection = select_launches(plan, hardware, tuning);
-  return std::make_unique<CudaExecutable>(std::move(plan), std::move(selection), hardware, device);
+  return std::make_unique<CudaExecutable>(std::move(plan), std::move(selection), hardware, device, tuning.choices);
 }
 
 std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels(const Executable& executable) {

@@ -44,8 +44,8 @@ int identify(const KernelPlan& plan, const Step& step, const Candidate& candidat
   return static_cast<int>(fingerprint(text) >> 34 | 1U << 30);
 }
 
-/// With the candidate that is `choice`, or else with the one at `position`.
-Launch launch_step(Context& context, const Step& step, int choice, int position) {
+/// With the candidate that is the step's `own` choice, or else any of the `choices`, or else the one at `position`.
+Launch launch_step(Context& context, const Step& step, int own, const std::vector<int>& choices, int position) {
   if (all_gather_of(step) != nullptr) return {.source = {.name = "spotweld_all_gather"}};
   int64_t bytes = 0;
   for (const BufferId id : touches(step))
@@ -57,12 +57,14 @@ Launch launch_step(Context& context, const Step& step, int choice, int position)
   std::vector<Candidate> candidates = skeleton.candidates(context, step);
   std::ranges::stable_sort(candidates, {}, &Candidate::cycles);
   const auto identity = [&](const Candidate& candidate) { return identify(context.plan, step, candidate); };
-  const auto tuned = choice == 0 ? candidates.end() : std::ranges::find(candidates, choice, identity);
+  const auto is_chosen = [&](const Candidate& candidate) { return contains(choices, identity(candidate)); };
+  auto tuned = own == 0 ? candidates.end() : std::ranges::find(candidates, own, identity);
+  if (tuned == candidates.end() && !choices.empty()) tuned = std::ranges::find_if(candidates, is_chosen);
   const Candidate& chosen = tuned != candidates.end() ? *tuned : candidates[position % length(candidates)];
   Launch launch = skeleton.launch(context, step, chosen);
   launch.candidates = length(candidates);
   launch.choice = identity(chosen);
-  launch.cycles = chosen.cycles;
+  launch.chosen = chosen;
   return launch;
 }
 
@@ -91,8 +93,8 @@ Selection lay_out(const KernelPlan& plan, const Hardware& hardware, const Tuning
     for (Step& step : segment.steps) {
       if (!step.chained) step.skeleton = skeleton_for(context, step.kernels).name;
       const size_t index = selection.launches.size();
-      const int choice = index < tuning.choices.size() ? tuning.choices[index] : 0;
-      selection.launches.push_back(launch_step(context, step, choice, position));
+      const int own = index < tuning.choices.size() ? tuning.choices[index] : 0;
+      selection.launches.push_back(launch_step(context, step, own, tuning.choices, position));
     }
   }
   allocate(selection.plan);

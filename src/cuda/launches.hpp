@@ -26,9 +26,6 @@ struct Selection {
 /// Chooses each step's skeleton and tile.
 Selection select_launches(const KernelPlan& plan, const Hardware& hardware, const Tuning& tuning);
 
-/// About how long a step takes within a CUDA graph. Infinite for a 16-bit contraction that misses the tensor cores.
-double microseconds(const KernelPlan& plan, const Step& step, const Launch& launch, const Hardware& hardware);
-
 /// Compiles the kernels of all, side by side, and loads them if there is a device.
 void build(std::span<Selection> all, const Hardware& hardware, Device* device);
 

@@ -215,6 +215,17 @@ def test_a_wrong_argument_is_named(device):
             plan(**{"x": x, "w": w, "b": 3} | mistake(x))
 
 
+def test_a_bad_or_used_capsule_is_named():
+    plan, (x, w) = make_graph().compile("cpu"), data("cpu")
+    capsule = x.__dlpack__()
+    torch.from_dlpack(capsule)
+    for given, cause in [(capsule, "used_dltensor"), (None, "None")]:
+        foreign = Foreign(x)
+        foreign.__dlpack__ = lambda given=given, **_: given
+        with pytest.raises(spotweld.Error, match=f"x does not pass .* expected an unused DLPack capsule .*{cause}"):
+            plan(x=foreign, w=w, b=3)
+
+
 def with_a_tangent(call, x):
     with forward_ad.dual_level():
         call(forward_ad.make_dual(x, x))

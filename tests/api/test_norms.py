@@ -58,7 +58,10 @@ def test_numbers_and_broadcast_shapes_serve_as_vectors():
             r"batch_norm: x must be floating and have channels, got float32 of shape \[5\]",
         ),
         (lambda g, x, v: g.batch_mean(g.cast(x, "int8")), "batch_mean: x must be floating"),
-        (lambda g, x, v: g.batch_norm(x, v), r"the gain must have one value for each of 3 channels, got shape \[5\]"),
+        (
+            lambda g, x, v: g.batch_norm(x, v),
+            r"the gain must have one value for each of 3 channels, .* got shape \[5\]",
+        ),
         (lambda g, x, v: g.frozen_norm(x, 1, 0, 0, v), "the variance must have one value for each"),
         (lambda g, x, v: g.batch_norm(x, eps=-1), "eps must not be negative"),
         (lambda g, x, v: g.batch_norm(x, eps=None), "eps must be a number"),
@@ -68,6 +71,18 @@ def test_errors(build, message):
     g = spotweld.Graph()
     with pytest.raises(spotweld.Error, match=message):
         build(g, g.input("x", (2, 3, 4, 5), "float32"), g.input("v", (5,), "float32"))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1, 3), (1, 1, 3, 1), (3, 1, 1, 1), (1, 1, 3), (1, 3), (3, 1), (1, 1, 3, 1, 1)]
+)
+def test_a_gain_along_another_axis_is_refused(shape):
+    g = spotweld.Graph()
+    x = g.input("x", (3, 3, 3, 3), "float32")
+    for good in [(3,), (3, 1, 1), (1, 3, 1, 1)]:
+        assert g.batch_norm(x, g.input(str(good), good, "float32")).shape == x.shape
+    with pytest.raises(spotweld.Error, match=r"the gain must have .* along axis 1 of x"):
+        g.batch_norm(x, g.input("gain", shape, "float32"))
 
 
 def steps_behind_a_convolution(follow, size=1):

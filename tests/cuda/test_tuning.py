@@ -79,3 +79,25 @@ def test_a_choice_for_other_work_is_ignored(second, compile_with):
 def test_positions_as_0_1_0_stored_them_open_and_are_ignored(compile_with, positions):
     untuned = kernel_of(convolution().compile("sm_90"))
     assert kernel_of(compile_with(convolution(), positions)) == untuned
+
+
+def test_a_pruned_plan_keeps_the_choices_of_its_steps(tmp_path, monkeypatch):
+    def input_gradient(plan):
+        """Its kernel, once the filter's gradient and the forward pass are gone."""
+        (step,) = plan._compiled.executable.pruned([2], [], [4]).steps()
+        return step["name"]
+
+    g = spotweld.Graph()
+    x, w = g.input("x", (8, 64, 28, 28), "float16"), g.input("w", (128, 64, 3, 3), "float16")
+    y = g.conv(x, w)
+    dy = g.input("dy", y.shape, "float16")
+    g.output("y", y)
+    for name, leaf in {"dx": x, "dw": w}.items():
+        attributes = {"name": name, "dtype": "float16", "strides": [], "backward": True}
+        g._recording.add("output", [g.gradient(y, leaf, dy)._id], attributes)
+    with monkeypatch.context() as patch:
+        patch.setenv("SPOTWELD_TILE_RANK", "1")
+        second = g.compile("sm_90")
+        kernel = input_gradient(second)
+    tuned = resaved(second, tmp_path / "plan.json", built_for=f"{spotweld.__version__} sm_90 114 SMs")
+    assert input_gradient(tuned) == kernel != input_gradient(g.compile("sm_90"))

@@ -1,6 +1,7 @@
 // What the skeletons' launchers share. Each turns a step of the plan into a kernel's source and arguments.
 #pragma once
 
+#include <any>
 #include <string>
 #include <vector>
 
@@ -10,13 +11,20 @@
 
 namespace spotweld::cuda {
 
+/// One way for a skeleton to run a step.
+struct Candidate {
+  std::string name;   ///< The kernel's. No two of a step's are alike.
+  double cycles = 0;  ///< By the skeleton's cost model.
+  std::any tile;      ///< What its `launch` needs to know.
+};
+
 struct Launch {
   Source source;
   LaunchShape shape;
   Arguments arguments;
   int candidates = 1;  ///< How many the cost model ranked.
   int choice = 0;      ///< Identifies the chosen one, for `Tuning`.
-  double cycles = 0;   ///< The cost model's estimate, if it has one.
+  Candidate chosen;
 };
 
 /// How the engine lays a partial buffer out.

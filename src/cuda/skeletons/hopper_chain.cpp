@@ -142,6 +142,9 @@ constexpr Skeleton kHopperChain{.name = "hopper_chain",
                                 .only_chained = true,
                                 .multiplies = wgmma_takes,
                                 .accepts = is_hopper_chain,
-                                .launch = launch_hopper_chain};
+                                .launch = launch_hopper_chain,
+                                .microseconds = [](const KernelPlan& plan, const Step& step, const auto&...) {
+                                  return contraction_time(plan, step);
+                                }};
 
 }  // namespace spotweld::cuda

@@ -110,6 +110,26 @@ Launch launch_hopper_conv(Context& context, const Step& step, const Candidate& c
                      {candidate.name, "hopper_conv.cuh", program.definition("Program"), type});
 }
 
+double hopper_conv_time(const KernelPlan& plan, const Step& step, const Launch& launch, const Hardware& hardware) {
+  const Kernel& kernel = step.kernels[0];
+  const Product& product = std::get<Convolution>(kernel.core).products[0];
+  // TMA is slow to fill in what lies outside a tensor, and a second wave of blocks finds nothing in the cache.
+  const bool streams_few_filters =
+      channels(kernel.shape) < kBox && !std::any_cast<const ConvCover&>(launch.chosen.tile).resident;
+  const double slowdown = channels(product.x.shape) % kBox != 0            ? 1.5
+                          : streams_few_filters                            ? 1.7
+                          : launch.shape.blocks > hardware.multiprocessors ? 1.2
+                                                                           : 1;
+  // A block takes a tile's phases one by one, and looks at every tap in each.
+  const StaticWindow window = static_window(product);
+  const int phases = window.h.divisor * window.w.divisor;
+  const int64_t tiles = ceil_div(elements(kernel.shape), int64_t{phases} * 128 * 128 * launch.shape.blocks);
+  const double scan = phases == 1 ? 0 : 0.055 * static_cast<double>(phases * taps(product.window) * tiles);
+  const Irregular moved(plan, kernel);
+  return 2.4 + slowdown * launch.chosen.cycles / hardware.cycles_per_microsecond + scan + moved.odd / 1.3e5 +
+         (moved.transposed_loads + moved.transposed_stores + moved.wide) / 2.6e5;
+}
+
 }  // namespace
 
 ConvProblem::ConvProblem(const Context& context, std::span<const Kernel> kernels)
@@ -144,6 +164,7 @@ constexpr Skeleton kHopperConv{
         [](const Context& context, const Step& step) {
           return conv_candidates({context, step.kernels}, summarize(context.plan, step).bytes);
         },
-    .launch = launch_hopper_conv};
+    .launch = launch_hopper_conv,
+    .microseconds = hopper_conv_time};
 
 }  // namespace spotweld::cuda

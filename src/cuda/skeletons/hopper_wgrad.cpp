@@ -127,12 +127,18 @@ Launch launch_hopper_wgrad(Context& context, const Step& step, const Candidate& 
   return make_launch(shape, std::move(arguments), {.name = candidate.name, .header = "hopper_wgrad.cuh", .type = type});
 }
 
+double hopper_wgrad_time(const KernelPlan&, const Step& step, const Launch& launch, const Hardware& hardware) {
+  const double slowdown = channels(std::get<WeightGradient>(step.kernels[0].core).x.shape) % kBox != 0 ? 1.35 : 1;
+  return 1.5 + slowdown * launch.chosen.cycles / hardware.cycles_per_microsecond;
+}
+
 }  // namespace
 
 constexpr Skeleton kHopperWgrad{.name = "hopper_wgrad",
                                 .multiplies = wgmma_takes,
                                 .accepts = is_hopper_wgrad,
                                 .candidates = wgrad_candidates,
-                                .launch = launch_hopper_wgrad};
+                                .launch = launch_hopper_wgrad,
+                                .microseconds = hopper_wgrad_time};
 
 }  // namespace spotweld::cuda

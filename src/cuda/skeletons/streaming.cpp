@@ -1,6 +1,7 @@
 #include "cuda/skeletons/streaming.hpp"
 
 #include <bit>
+#include <limits>
 #include <map>
 
 #include "base/check.hpp"
@@ -214,6 +215,15 @@ Launch launch_streaming(Context& context, const Step& step, const Candidate& /*c
   return make_launch(shape, std::move(arguments), instance);
 }
 
+/// Infinite for a 16-bit contraction, which misses the tensor cores here.
+double any_core_time(const KernelPlan& plan, const Step& step, const Launch&, const Hardware&) {
+  const auto* convolution = std::get_if<Convolution>(&step.kernels[0].core);
+  const auto* gradient = std::get_if<WeightGradient>(&step.kernels[0].core);
+  if (convolution == nullptr && gradient == nullptr) return streaming_time(plan, step);
+  const Operand& x = convolution != nullptr ? convolution->products[0].x : gradient->x;
+  return is_half(plan.dtype(x)) ? std::numeric_limits<double>::infinity() : contraction_time(plan, step);
+}
+
 }  // namespace
 
 int live_values(const Kernel& kernel, int split, int width, int unroll) {
@@ -263,6 +273,7 @@ void follow_stores(const KernelPlan& plan, Kernel& kernel) {
 constexpr Skeleton kStreaming{.name = "streaming",
                               .accepts = [](const Context&, std::span<const Kernel>) { return true; },
                               .packs_masks = streams_channel_bytes,
-                              .launch = launch_streaming};
+                              .launch = launch_streaming,
+                              .microseconds = any_core_time};
 
 }  // namespace spotweld::cuda

@@ -1,18 +1,9 @@
 // A skeleton is a hand-written template in kernels/. Its launcher has the same stem here, and defines its row.
 #pragma once
 
-#include <any>
-
-#include "cuda/codegen/program.hpp"
+#include "cuda/skeletons/traffic.hpp"
 
 namespace spotweld::cuda {
-
-/// One way for a skeleton to run a step.
-struct Candidate {
-  std::string name;   ///< The kernel's. No two of a step's are alike.
-  double cycles = 0;  ///< By the skeleton's cost model.
-  std::any tile;      ///< What its `launch` needs to know.
-};
 
 struct Skeleton {
   std::string_view name;
@@ -25,6 +16,9 @@ struct Skeleton {
   /// At least one, in any order. Null if there is nothing to choose.
   std::vector<Candidate> (*candidates)(const Context&, const Step&) = nullptr;
   Launch (*launch)(Context&, const Step&, const Candidate&) = nullptr;
+  /// About how long a launch takes within a CUDA graph, with what all candidates pay alike. The constants are fitted to
+  /// an H100's times in benchmarks/layers.py, and err on the slow side.
+  double (*microseconds)(const KernelPlan&, const Step&, const Launch&, const Hardware&) = cooperative_time;
 };
 
 extern const Skeleton kHopperConv, kHopperWgrad, kHopperChain, kCooperative, kStreaming;

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <fstream>
 #include <sstream>
 
 #include "sample_graphs.hpp"
@@ -104,6 +105,22 @@ TEST(Graph, OptionsAreRecordedAndSaved) {
     graph.save("graph.json");
     EXPECT_EQ(print(Graph::load("graph.json")), print(graph));
   }
+}
+
+TEST(Plan, AnInputThatItOverwritesHasItsOwnMemory) {
+  std::ofstream("updates.json") << R"({"format": "spotweld", "version": 2, "graph": {"ops": [
+      {"op": "input", "operands": [], "dtype": "float32", "name": "state", "shape": [4], "strides": []},
+      {"op": "input", "operands": [], "dtype": "float32", "name": "x", "shape": [4], "strides": []},
+      {"op": "update", "operands": [0, 1]},
+      {"op": "output", "operands": [1], "dtype": "float32", "name": "y", "strides": []}]}})";
+  const spotweld::Plan plan = spotweld::load("updates.json", "cpu");
+  alignas(16) std::array<float, 12> row{1, 2, 3, 4, 5, 6, 7, 8, 9};
+  alignas(16) std::array<float, 4> y{};
+  const auto run = [&](int x) { plan.run({{"state", &row[4]}, {"x", &row[x]}, {"y", y.data()}}, nullptr, 0); };
+  for (const int x : {1, 4, 7})
+    expect_error([&] { run(x); }, "state is overwritten, so it must not share memory with x");
+  run(0);
+  EXPECT_EQ(row, (std::array<float, 12>{1, 2, 3, 4, 1, 2, 3, 4, 9}));
 }
 
 class Run : public testing::Test {

@@ -1,0 +1,56 @@
+// The time that a step's traffic with memory takes, from which the skeletons make their estimates.
+#pragma once
+
+#include "cuda/codegen/program.hpp"
+#include "plan/summary.hpp"
+
+namespace spotweld::cuda {
+
+/// How many elements a kernel moves in other ways than whole 16-bit vectors.
+struct Irregular {
+  double transposed_loads = 0;
+  double transposed_stores = 0;
+  double odd = 0;   ///< Their rows are not whole vectors.
+  double wide = 0;  ///< They have more than 16 bits.
+
+  Irregular(const KernelPlan& plan, const Kernel& kernel) {
+    const int64_t count = elements(kernel.shape);
+    const auto add = [&](BufferId id, const Strides& strides, double& transposed) {
+      if (elements(plan.buffers[id].shape) * kVectorWidth < count) return;
+      if (!strides.empty() && channels(kernel.shape) > 1 && strides.back() != 1) {
+        transposed += static_cast<double>(count);
+      } else if (channels(kernel.shape) % kVectorWidth != 0) {
+        odd += static_cast<double>(count);
+      } else if (size_of(plan.buffers[id].dtype) > 2) {
+        wide += static_cast<double>(count);
+      }
+    };
+    for (const Access& load : kernel.program.loads) add(load.buffer, load.strides, transposed_loads);
+    for (const Store& store : kernel.stores) add(store.buffer, store.strides, transposed_stores);
+  }
+};
+
+inline double streaming_time(const KernelPlan& plan, const Step& step) {
+  const StepSummary summary = summarize(plan, step);
+  double time = 1 + static_cast<double>(summary.bytes) / 3.2e6;
+  for (const BufferId id : touches(step)) {
+    if (plan.buffers[id].partial) time += static_cast<double>(plan.buffers[id].bytes) / 8e6;
+  }
+  for (const Kernel& kernel : step.kernels) {
+    const Irregular moved(plan, kernel);
+    time += moved.transposed_loads / 2.8e6 + moved.transposed_stores / 4.3e5;
+  }
+  return time;
+}
+
+/// Of contractions that have no cost model.
+inline double contraction_time(const KernelPlan& plan, const Step& step) {
+  return 2 + 1.5 * streaming_time(plan, step);
+}
+
+/// Of passes with a grid barrier between them.
+inline double cooperative_time(const KernelPlan& plan, const Step& step, const Launch&, const Hardware&) {
+  return 4.8 + static_cast<double>(summarize(plan, step).bytes) / 3e6;
+}
+
+}  // namespace spotweld::cuda
