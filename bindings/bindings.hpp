@@ -8,6 +8,7 @@ namespace spotweld {
 void bind_graph(nanobind::module_& m);
 void bind_executable(nanobind::module_& m);
 void bind_reports(nanobind::module_& m);
+void bind_guard(nanobind::module_& m);
 
 namespace api {
 void bind_interface(nanobind::module_& m);

@@ -10,5 +10,6 @@ NB_MODULE(_core, m) {
   spotweld::bind_graph(m);
   spotweld::bind_executable(m);
   spotweld::bind_reports(m);
+  spotweld::bind_guard(m);
   spotweld::api::bind_interface(m);
 }

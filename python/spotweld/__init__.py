@@ -15,7 +15,7 @@ from spotweld.graph import Graph, Tensor
 if TYPE_CHECKING:
     from spotweld import apex as apex
     from spotweld import nn as nn
-    from spotweld._fuse import explain, fuse, unfuse, verify
+    from spotweld._fuse import disabled, explain, fuse, unfuse, verify
 
 __all__ = [
     "Error",
@@ -24,6 +24,7 @@ __all__ = [
     "Tensor",
     "TensorInfo",
     "__version__",
+    "disabled",
     "explain",
     "fuse",
     "load",
@@ -44,7 +45,7 @@ _core.set_nvrtc_folders(
 
 def __getattr__(name: str) -> object:
     # These need PyTorch, which `import spotweld` does not.
-    if name in ("explain", "fuse", "unfuse", "verify"):
+    if name in ("disabled", "explain", "fuse", "unfuse", "verify"):
         from spotweld import _fuse
 
         return getattr(_fuse, name)

@@ -6,7 +6,11 @@ Most are bound once, so that a call through this module costs no more than a dir
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from operator import attrgetter, methodcaller
+from types import FrameType
 from typing import Any
 
 import torch
@@ -43,6 +47,16 @@ FakeTensor = _find("_subclasses.FakeTensor")
 batch_norm_backend = _find("_C._select_batch_norm_backend")
 schemas = _find("_C._jit_get_schemas_for_operator", lambda _: [])
 tree_leaves = _find("utils._pytree.tree_leaves")
+check, LOG_USAGE = _find("_assert"), "_log_api_usage_once"
+
+# Tensors as Python objects.
+TensorBase = _find("_C.TensorBase")
+make_subclass, swap_tensors = _find("Tensor._make_subclass"), _find("_C._swap_tensor_impl")
+storage_id = _find("_C._storage_id")
+_TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+NO_TORCH_FUNCTION = _find("_C._disabled_torch_function_impl")
+are_modes_asked = _find("_C._is_torch_function_mode_enabled")
+are_subclasses_asked = _find("_C._is_torch_function_enabled")
 
 # Modes and transforms.
 is_jit_tracing = _find("_C._is_tracing", lambda: False)
@@ -55,6 +69,14 @@ without_torch_dispatch = _find("_C._DisableTorchDispatch")
 _is_functorch_active = _find("_C._are_functorch_transforms_active")
 _dispatch_mode, _PROXY = _find("_C._get_dispatch_mode"), _find("_C._TorchDispatchModeKey.PROXY")
 
+# The switches of `torch.backends` that choose the kernel of an op in PyTorch, as getters and setters.
+_FLAGS = ("cudnn_enabled", "cudnn_deterministic", "mkldnn_enabled", "sdp_priority_order")
+_BACKENDS = [(_find(f"_C._get_{name}"), _find(f"_C._set_{name}")) for name in _FLAGS]
+for _name in ("cudnn", "flash", "math", "mem_efficient"):
+    _BACKENDS += [(_find(f"_C._get_{_name}_sdp_enabled"), _find(f"_C._set_sdp_use_{_name}"))]
+_PRECISION = _find("_C._get_fp32_precision_getter"), _find("_C._set_fp32_precision_setter")
+_BACKENDS += [(partial(_PRECISION[0], "cuda", op), partial(_PRECISION[1], "cuda", op)) for op in ("conv", "matmul")]
+
 # Autograd's engine.
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 wants_all_gradients = _find("autograd._is_checkpoint_valid", lambda: False)  # The pass has named no inputs.
@@ -62,22 +84,82 @@ saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 backward_pass_id = _find("_C._current_graph_task_id")
 next_sequence_number = _find("_C._autograd._get_sequence_nr")
 use_sequence_number = _find("_C._functions.UndefinedGrad")
+_push_hooks = _find("_C._autograd._push_saved_tensors_default_hooks")
+_pop_hooks = _find("_C._autograd._pop_saved_tensors_default_hooks")
 _will_execute = _find("_C._will_engine_execute_node")
 
 # Modules.
 BatchNorm = nn.modules.batchnorm._BatchNorm
-CALL_CODE = _find("nn.Module._call_impl").__code__
+CALL_IMPL, MODULE_CALL = _find("nn.Module._call_impl"), _find("nn.Module._wrapped_call_impl")
+MODULE_GETATTR = nn.Module.__getattr__
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-GLOBAL_HOOKS = [_find(f"nn.modules.module._global{name}") for name in HOOKS]
+GLOBAL_HOOKS = [f"_global{name}" for name in HOOKS]
 PARAMETERS, BUFFERS, CHILDREN, COMPILED_CALL = "_parameters", "_buffers", "_modules", "_compiled_call_impl"
-PADDING = "_reversed_padding_repeated_twice"
-# No call without hooks reads these.
-BOOKKEEPING = {"_forward_hooks_always_called", "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"}
-BOOKKEEPING |= {"_load_state_dict_post_hooks", "_load_state_dict_pre_hooks", "_non_persistent_buffers_set"}
-BOOKKEEPING |= {"_state_dict_hooks", "_state_dict_pre_hooks"}
 parameters, buffers, children = map(attrgetter, (PARAMETERS, BUFFERS, CHILDREN))
 pre_hooks, device_types, version = map(attrgetter, ("_forward_pre_hooks", "_device_types", "_version"))
 convolve = _find("nn.Conv2d._conv_forward")
+
+
+class TensorLayout(type(Tensor)):  # type: ignore[misc]
+    """The metaclass of a class whose objects can become tensors, but are none."""
+
+    def __init__(cls, *args: Any) -> None:
+        with suppress(RuntimeError):  # Its last step is to object to such a class.
+            super().__init__(*args)
+
+
+@contextmanager
+def undisturbed(hooks: Any) -> Iterator[None]:
+    """Without dispatch modes and transforms, and with only these hooks for saved tensors."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    with ExitStack() as stack:
+        while top := saved_tensor_hooks(False):
+            _pop_hooks()
+            stack.callback(_push_hooks, *top)
+        if hooks:
+            _push_hooks(*hooks)
+            stack.callback(_pop_hooks)
+        stack.enter_context(without_torch_dispatch())
+        stack.enter_context(temporarily_clear_interpreter_stack())
+        yield
+
+
+def backends() -> tuple[Any, ...]:
+    return tuple([get() for get, _ in _BACKENDS])
+
+
+@contextmanager
+def using_backends(values: tuple[Any, ...]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for (get, put), value in zip(_BACKENDS, values, strict=True):
+            if get() != value:
+                stack.callback(put, get())
+                put(value)
+        yield
+
+
+def is_checkpointing() -> bool:
+    hooks = saved_tensor_hooks(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def hide_from_compiler(*functions: Any) -> None:
+    """Dynamo compiles neither these nor what they call. Unlike the public way, this need not import it."""
+    with suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        for function in functions:
+            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def likeness(tensors: list[Tensor]) -> Any:
+    """A function that tells whether its arguments have these sizes, strides, types and devices. It holds none."""
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_compilers(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(("torch._dynamo", "torch._inductor", "torch._subclasses"))
 
 
 def is_forward_mode() -> bool:
@@ -129,6 +211,10 @@ def compiled_original(module: nn.Module) -> Any:
     """The module that `torch.compile` made this one from, or None. Importing Dynamo to ask would be slow."""
     kind = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
     return module._orig_mod if isinstance(module, kind) else None
+
+
+def is_compiled_function(function: object) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
 
 
 def world() -> ProcessGroup | None:

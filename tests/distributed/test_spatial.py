@@ -70,7 +70,7 @@ def test_without_ranks_it_is_a_bottleneck():
 def events(group):
     model, x, log = blocks(group, 2)[0], randn(2, 4, 3, 4).requires_grad_(), []
     report = spotweld.explain(model, x, 3 * group.rank())
-    assert len(report.plans) == 3 and [item.op for item in report.unfused] == ["forward"], report
+    assert len(report.plans) == 3 and not report.unfused, report
     spotweld.verify(model, x, 3 * group.rank())
     real_send, real_run = _ranks.send_halos, FusedNode._run
 

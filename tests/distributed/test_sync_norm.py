@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models.resnet import Bottleneck, ResNet
 
 import spotweld
-from spotweld import _core, _ranks
+from spotweld import _core, _ranks, _torch
 from spotweld._fuse.inspection import tolerance
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -48,6 +48,27 @@ def unequal_batches(group, sizes):
 @pytest.mark.parametrize("sizes", [(3, 1), (0, 2, 5, 1), (1, 2, 3, 1, 4, 1, 1, 2)], ids=str)
 def test_unequal_batches(among, sizes):
     among(len(sizes), unequal_batches, sizes)
+
+
+def gradient_penalty(group, sizes):
+    def slopes(model, x):
+        x.requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        return slope, *torch.autograd.grad(slope.square().sum(), [x, *model.parameters()])
+
+    (model, reference), x = blocks(group), randn(sum(sizes), 4, 3, 5)
+    with pytest.raises(spotweld.Error, match=r"spans ranks.*spotweld\.disabled\(\)"):
+        slopes(model, torch.ones(2, 4, 3, 5).double().cumsum(3))
+    with spotweld.disabled():
+        slope, dx, *weights = slopes(model, share(x, sizes, group).clone())
+    want = slopes(reference, x)
+    torch.testing.assert_close([slope, dx], [share(whole, sizes, group) for whole in want[:2]], **EXACT)
+    torch.testing.assert_close([total(weight, group) for weight in weights], list(want[2:]), **EXACT)
+
+
+@pytest.mark.parametrize("sizes", [(3, 1), (0, 2)], ids=str)
+def test_second_derivatives_need_the_plain_model(among, sizes):
+    among(2, gradient_penalty, sizes)
 
 
 def three_ranks():
@@ -323,7 +344,7 @@ def aligned_groups():
     with pytest.raises(ValueError, match="must divide the world's 8 ranks, got 3"):
         _ranks.aligned_group(3)
     assert _ranks.aligned_group(4) is _ranks.aligned_group(4)
-    assert _ranks._timeout(_ranks.aligned_group(4)) == datetime.timedelta(seconds=120)
+    assert _torch.timeout(_ranks.aligned_group(4)) == datetime.timedelta(seconds=120)
     return distributed.get_process_group_ranks(_ranks.aligned_group(4))
 
 

@@ -157,12 +157,6 @@ def test_a_weight_that_changes_before_backward_is_an_error():
         y.sum().backward()
 
 
-def test_second_derivatives_are_an_error():
-    x = torch.randn(2, 4, 5, 5, requires_grad=True)
-    with pytest.raises(spotweld.Error, match="second derivatives"):
-        torch.autograd.grad(spotweld.fuse(block())(x).sum(), x, create_graph=True)
-
-
 def test_functorch_transforms():
     assert_same(lambda model, x: torch.func.grad(lambda x: loss(model(x)))(x), block().eval())
     assert_same(lambda model, x: torch.vmap(model)(torch.stack([x, -x])), block().eval())

@@ -164,10 +164,14 @@ def test_what_only_an_unused_head_reads_may_be_overwritten():
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_any_outputs_and_any_gradients(seed):
+def test_any_outputs_and_any_gradients(seed, monkeypatch):
     models, draw = twins(random_model(seed)), random.Random(seed)
     inputs = randn(2, 8, 4, 4), randn(2, 8, 4, 4)
-    outputs = [model(*inputs) for model in models]
+    outputs = [models[0](*inputs)]
+    # PyTorch's gradient of hardsigmoid has its sixth in fp32.
+    exact = [(lambda x: functional.relu6(x + 3) / 6) if f is functional.hardsigmoid else f for f in UNARY]
+    monkeypatch.setitem(globals(), "UNARY", exact)
+    outputs.append(models[1](*inputs))
     leaves = [[*inputs, *(p for p in model.parameters() if p.requires_grad)] for model in models]
     for _ in range(3):
         used = draw.sample(range(2), draw.randint(1, 2))

@@ -1,5 +1,6 @@
 """`torch.compile(spotweld.fuse(model))`: plans run inside the compiled graph, and the compiler takes the rest."""
 
+import contextlib
 import copy
 import importlib
 import itertools
@@ -207,6 +208,31 @@ def test_graph_breaks_use_up_no_shared_limit(plans):
         model = of_its_own_class(lambda m, x: (torch._dynamo.graph_break(), m.layers(x))[1])
         assert_same(*compiled_twins(model, fullgraph=False), randn(3, 4, 5, 5))
     assert len(plans) == 3
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True)
+def test_compiled_parts_of_a_forward_that_is_not(backend, plans):
+    def broken(y):
+        y = y.sin()
+        torch._dynamo.graph_break()
+        return y * y.relu()
+
+    function = torch.compile(broken, backend=backend)
+    model = Net(lambda m, x: function(m.first(m.compiled(m.first(x)).relu())) + x, first=block(), compiled=block())
+    fused, plain = twins(model)
+    fused.compiled.compile(backend=backend, fullgraph=True)
+    for _ in range(4):
+        assert_same(fused, plain, randn(3, 4, 5, 5))
+    assert len(plans) >= 4 * (2 if backend == "eager" else 3)
+
+
+def test_disabled_reaches_compiled_code(plans):
+    models = compiled_twins(block())
+    for context in (contextlib.nullcontext, spotweld.disabled, contextlib.nullcontext):
+        with context():
+            assert_same(*models, randn(3, 4, 5, 5))
+    assert len(plans) == 2
 
 
 def test_explain_and_verify_look_through_the_compiler():

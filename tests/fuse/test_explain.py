@@ -42,19 +42,56 @@ def test_the_report_follows_grad_mode():
     assert not any(kernel.backward for kernel in plan.kernels)
 
 
-def test_a_convolution_in_code_that_runs_as_written_is_listed():
-    inner = Net(lambda m, x: torch.conv2d(m.block(x), m.weight) * x.sum().item(), block=block())
-    inner.weight = nn.Parameter(torch.randn(4, 4, 1, 1))
-    report = spotweld.explain(nn.Sequential(inner), torch.randn(2, 4, 5, 5))
-    assert [(item.module, item.op) for item in report.unfused] == [("", "forward"), ("0", "forward"), ("0", "conv2d")]
-    assert "`item`" in report.unfused[-1].reason
+def test_the_summary_and_the_users_lines():
+    def forward(m, x):
+        y = m.grouped(m.block(x))
+        return y * y.sum().item() + y.data_ptr() % 1
+
+    plain = Net(lambda m, x: m.grouped(m.block(x)), block=block(), grouped=nn.Conv2d(4, 4, 1, groups=2))
+    line = forward.__code__.co_firstlineno
+    report = spotweld.explain(plain, torch.randn(2, 4, 5, 5))
+    assert str(report).startswith("2 of 3 convolutions, 1 plan\n")
+    assert [item.source for item in report.unfused] == [f"{__file__}:{line + 4}"]
+    plain.function = forward
+    report = spotweld.explain(nn.Sequential(plain), torch.randn(2, 4, 5, 5))
+    assert [(item.module, item.op, item.source) for item in report.unfused[:2]] == [
+        ("0.grouped", "conv2d", f"{__file__}:{line + 1}"),
+        ("0", "sum", f"{__file__}:{line + 2}"),
+    ]
+    assert f"{__file__}:{line + 1}" in str(report)
     assert report.plans[0].modules == tuple(f"0.block.{index}" for index in range(5))
+
+
+def test_a_value_that_ends_a_plan_is_named():
+    model = Net(lambda m, x: (y := m.block(x), y.tolist(), m.block(y))[2], block=block())
+    (item,) = spotweld.explain(model, torch.randn(2, 4, 5, 5)).unfused
+    assert (item.op, item.reason) == ("tolist", "it needs a tensor's values or memory")
+
+
+@pytest.mark.parametrize("forward", [lambda m, x: m.conv(x), lambda m, x: m.conv(x).to(x.dtype)])
+@pytest.mark.filterwarnings("error")
+def test_the_first_call_warns_if_no_convolution_is_fused(forward):
+    model, x = spotweld.fuse(Net(forward, conv=nn.Conv2d(4, 4, 1, groups=2))), torch.randn(2, 4, 5, 5)
+    with pytest.warns(UserWarning, match="fused no convolution of this Net: it is grouped"):
+        model(x)
+    model(x)
+    spotweld.fuse(model, exclude=["conv"])(x)
+    for quiet in (nn.Sequential(block(), model), nn.BatchNorm2d(4)):
+        spotweld.fuse(quiet)(x)
+
+
+@pytest.mark.parametrize("look", [spotweld.explain, spotweld.verify])
+def test_a_model_that_keeps_an_activation(look):
+    model = spotweld.fuse(Net(lambda m, x: m.kept.append(m.block(x)) or m.kept[-1].sin(), block=block(), kept=[]))
+    model(torch.randn(2, 4, 5, 5))
+    look(model, torch.randn(2, 4, 5, 5))
+    assert len(model.kept) == 1
 
 
 @pytest.mark.filterwarnings("error:Dynamo")
 def test_a_compiled_submodule():
     report = spotweld.explain(nn.Sequential(block(), torch.compile(block(), backend="eager")), torch.randn(2, 4, 5, 5))
-    assert report.plans[0].module == "0"
+    assert str(report).startswith("4 of 4 convolutions")
 
 
 def test_the_drawing_has_every_kernel_and_op():

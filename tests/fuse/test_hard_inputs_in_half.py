@@ -446,12 +446,15 @@ def test_the_options_of_a_norm(device, options):
         check(spotweld.fuse(model), device, data(*X), scenario)
 
 
-@every
-def test_second_derivatives_are_an_error(device, make):
-    model = make(X).to(device, torch.float16)
-    x = place(data(*X), model)
-    with pytest.raises(spotweld.Error, match="second derivatives"):
-        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+@smooth
+def test_second_derivatives(device, make):
+    def scenario(model, x):
+        (slope,) = torch.autograd.grad(y := model(x), x, seed(y), create_graph=True)
+        return backward(slope)
+
+    x = data(*X)
+    got, want = (observe(model, x, scenario) for model in twins(make(X), device))
+    assert_close(*[(seen["result"], seen["grads"]["x"], seen["state"]) for seen in (got, want)])
 
 
 # Faults

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 import spotweld
 from spotweld._fuse.region import Region
-from support.comparison import EXACT, assert_one_plan, assert_same_step, block, randn, twins
+from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, block, randn, twins
 from support.marks import NEEDS_TORCHSCRIPT
 
 X = (2, 4, 5, 5)
@@ -34,8 +35,8 @@ def patched(conv):
 STRAYS = {
     "an op that is refused": (lambda: nn.ConvTranspose2d(4, 4, 1), "conv_transpose2d"),
     "a norm": (lambda: nn.GroupNorm(2, 4), "group_norm"),
-    "a forward that runs as written": (lambda: Untraceable(4, 4, 1), "conv2d"),
-    "a replaced forward": (lambda: patched(nn.Conv2d(4, 4, 1)), "conv2d"),
+    "a forward that is not plain": (lambda: Untraceable(4, 4, 1, groups=2), "conv2d"),
+    "a replaced forward": (lambda: patched(nn.Conv2d(4, 4, 1, groups=2)), "conv2d"),
 }
 
 
@@ -146,6 +147,34 @@ def test_unfuse_keeps_a_forward_of_the_users():
     conv = patched(nn.Conv2d(4, 4, 1))
     forward = conv.forward
     assert spotweld.unfuse(spotweld.fuse(conv)).forward is forward
+
+
+def test_a_root_whose_forward_was_replaced():
+    fused, plain = (patched(model) for model in twins(nn.Conv2d(4, 4, 1)))
+    assert_one_plan(spotweld.fuse(spotweld.fuse(fused)), randn(*X))
+    assert_same_step(fused, plain, randn(*X))
+    with pytest.raises(spotweld.Error, match="it is grouped"):
+        spotweld.fuse(patched(nn.Conv2d(4, 4, 1, groups=2)), strict=True)(torch.randn(X))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_disabled_holds_for_one_thread(strict):
+    model = spotweld.fuse(block().double(), strict=strict)
+    with spotweld.disabled(), ThreadPoolExecutor(1) as pool:
+        with spotweld.disabled():
+            assert not is_fused(model)
+        assert not is_fused(model) and pool.submit(is_fused, model).result()
+    assert is_fused(model)
+
+
+def test_disabled_inside_a_forward(plans):
+    def forward(m, x):
+        y = m[0](x)
+        with spotweld.disabled():
+            return m[1](y).relu()
+
+    assert_same_step(*twins(Net(lambda m, x: forward(m.blocks, x), blocks=nn.Sequential(block(), block()))), randn(*X))
+    assert [len(plan.backward.leaves) for plan in plans] == [1 + len(list(block().parameters()))]
 
 
 def test_the_environment_turns_fusion_off(monkeypatch):

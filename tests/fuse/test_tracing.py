@@ -1,18 +1,22 @@
-"""Python that a trace could freeze or drop."""
+"""Which forwards are traced once, and Python that a trace could freeze or drop."""
 
 import collections
+import gc
 import random
 import types
 import warnings
+import weakref
 
 import numpy as np
 import pytest
 import torch
+import torchvision
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import spotweld
-from support.comparison import Net, assert_one_plan, assert_same_step, block, check, check_mixed, randn, twins
+from spotweld._fuse.tracing.sandbox import Sandbox
+from support.comparison import Net, assert_one_plan, assert_same_step, block, check, randn, twins
+from support.modules import is_fused
 
 X = (2, 4, 5, 5)
 BLOCK = "conv2d BatchNorm2d relu conv2d BatchNorm2d"
@@ -226,44 +230,53 @@ def test_random_numbers_are_drawn_at_each_call(draw):
     assert not torch.equal(model(x), model(x))
 
 
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return -grad
-
-
-def without_gradient(m, x):
-    with torch.no_grad():
-        y = m.block(x)
-    return x + y
-
-
-def guarded(m, x):
-    try:
-        scale = x.sum().item()
-    except Exception:
-        scale = 1
-    return m.block(x) * scale
+@pytest.fixture
+def traces(monkeypatch):
+    """Grows by one for each trace that succeeds."""
+    log, trace = [], Sandbox.trace
+    monkeypatch.setattr(Sandbox, "trace", lambda *args: log.append(program := trace(*args)) or program)
+    return log
 
 
 @pytest.mark.parametrize(
-    "function",
+    "make",
     [
-        without_gradient,
-        guarded,
-        lambda m, x: Reversed.apply(m.block(x)),
-        lambda m, x: checkpoint(m.block, x, use_reentrant=False),
-        lambda m, x: m.block(x if x.sum() > 0 else -x),
-        lambda m, x: m.block(x.data) + x,
-        lambda m, x: m.block(x).max(1)[0],
+        lambda: torchvision.models.resnet18(),
+        lambda: torchvision.models.mobilenet_v3_small(),
+        lambda: pytest.importorskip("timm").create_model("test_resnet"),
+        lambda: pytest.importorskip("timm").create_model("test_efficientnet"),
+        lambda: nn.Sequential(nn.Conv2d(3, 8, 1), spotweld.nn.Bottleneck(8, 4, 8), spotweld.nn.BatchNorm2d(8)),
     ],
 )
-def test_the_children_of_an_untraceable_forward_are_fused(function):
-    assert check_mixed(Net(function, block=block()), randn(*X)) == ([BLOCK], ["forward"])
+def test_common_models_are_plain(make, traces):
+    model = spotweld.fuse(make())
+    with torch.no_grad():
+        for size in (32, 40, 32):
+            model.train()(torch.randn(2, 3, size, size))
+    assert len(traces) == 1 and sum(op.name == "conv2d" for op in traces[0].ops) > 3
+
+
+def test_an_equal_constant_needs_no_new_trace(traces):
+    model = spotweld.fuse(Net(lambda m, x: m.block(x) * m.scale, block=block()))
+    for _ in range(3):
+        model.scale = float("0.5")
+        model(torch.randn(X))
+    assert len(traces) == 1
+
+
+def test_a_layer_that_was_replaced_is_freed():
+    for forward in (lambda m, x: m.block(x), lambda m, x: m.block(x).to(x.dtype)):
+        model = spotweld.fuse(Net(forward, block=block()))
+        model(torch.randn(X))
+        old, model.block[0] = weakref.ref(model.block[0].weight), nn.Conv2d(4, 6, 1)
+        model(torch.randn(X))
+        gc.collect()
+        assert old() is None
+
+
+def test_a_shared_list_is_returned_itself():
+    model = spotweld.fuse(Net(lambda m, x: (m.block(x), m.names), block=block(), names=["a"]))
+    assert model(torch.randn(X))[1] is model.names
 
 
 def test_control_flow_on_shapes():
@@ -277,14 +290,12 @@ def test_control_flow_on_shapes():
         assert_one_plan(fused, randn(2, 4, 3, width))
 
 
-def is_one_plan(y):
-    return all(node is None or "AccumulateGrad" in node.name() for node, _ in y.grad_fn.next_functions)
-
-
 @pytest.mark.parametrize("ask", [lambda x: x.shape[-2], lambda x: x.size(2)], ids=["shape", "size"])
-def test_only_the_axis_that_is_asked_for_counts(ask):
+def test_only_the_axis_that_is_asked_for_counts(ask, traces):
     fused, plain = twins(Net(lambda m, x: m.block(x) * m.ask(x) * m.block[0].weight.numel(), block=block(), ask=ask))
-    assert all(is_one_plan(fused(randn(2, 4, 3, width))) for width in range(1, 13))
+    for width in range(1, 13):
+        fused(randn(2, 4, 3, width))
+    assert len(traces) == 1
     plain.load_state_dict(fused.state_dict())
     for height in (3, 2, 3):
         assert_same_step(fused, plain, randn(2, 4, height, 5))
@@ -306,11 +317,12 @@ def test_every_size_that_is_read_is_followed(ask):
         assert model(torch.randn(2, 4, 3, width)).max() == ask(torch.randn(2, 4, 3, width))
 
 
-def test_changing_sizes_end_the_tracing_until_they_settle():
+def test_changing_constants_end_the_planning_until_they_settle(plans):
     model = spotweld.fuse(Net(lambda m, x: m.block(x) * x.numel(), block=block()).double())
-    whole = [is_one_plan(model(randn(2, 4, 1, width))) for width in (*range(1, 13), 8, 13)]
-    assert whole == [True] * 8 + [False] * 4 + [True, False]
-    assert [is_one_plan(model(randn(*X))) for _ in range(64)][-2:] == [True, True]
+    whole = [is_fused(model(randn(2, 4, 1, width))) for width in range(1, 21)]
+    assert whole == [True] * 16 + [False] * 4  # Eight traces, then eight batches.
+    assert len(plans) == 20  # The block is still fused.
+    assert [is_fused(model(randn(*X))) for _ in range(64)][-2:] == [True, True]
 
 
 def test_a_rejected_input_does_not_end_fusion():

@@ -8,6 +8,7 @@ from torch import nn
 
 import spotweld
 from spotweld._fuse.node import FusedNode
+from spotweld._fuse.tracing.sandbox import Sandbox
 from support.comparison import Net, block
 from support.modules import disturb
 
@@ -118,12 +119,11 @@ def test_a_gradient_that_is_off_only_once_passes(monkeypatch):
     assert not scales
 
 
-def test_a_forward_that_a_recording_gets_wrong_is_named():
-    # Only `type` can tell an attribute from its stand-in.
-    inner = Net(lambda m, x: m.block(x) * (2 if type(m.scale) is bytearray else 3), block=block(), scale=bytearray())
-    outer = Net(lambda m, x: m.inner(x) * x.sum().item(), inner=inner)
-    with pytest.raises(spotweld.Error, match="verify: inner differs from PyTorch: its forward depends on"):
-        spotweld.verify(outer, torch.randn(X))
+def test_a_forward_that_a_trace_gets_wrong_is_named(monkeypatch):
+    monkeypatch.setattr(Sandbox, "_isinstance", lambda *_: False)
+    inner = Net(lambda m, x: m.block(x) * (2 if isinstance(x, torch.Tensor) else 3), block=block())
+    with pytest.raises(spotweld.Error, match=r"verify: \(model\) differs from PyTorch: its forward depends on"):
+        spotweld.verify(inner, torch.randn(X))
 
 
 def test_nothing_to_compare_is_a_warning():

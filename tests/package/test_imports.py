@@ -52,7 +52,7 @@ def own_names():
                 names.add(node.name)
             elif isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Store):
                 names.add(getattr(node, "attr", None) or node.id)
-    return names
+    return names - set(vars(nn.Module()))
 
 
 def private_names(tree, own):
@@ -71,9 +71,11 @@ def test_each_private_name_exists(one_rank):
     for path in _torch.missing:  # A build for the CPU has CUDA's only in its stubs.
         assert torch.version.cuda is None and f"def {path.removeprefix('_C.')}(" in stubs and "_cuda_" in path
     conv = nn.Conv2d(1, 1, 1)
-    state = [_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN, _torch.PADDING, *_torch.HOOKS, *_torch.BOOKKEEPING]
+    state = [_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN, *_torch.HOOKS]
     overridden = ["_load_from_state_dict", "_replicate_for_data_parallel"]
     assert [name for name in (*state, _torch.COMPILED_CALL, *overridden) if not hasattr(conv, name)] == []
+    assert all(hasattr(nn.modules.module, name) for name in _torch.GLOBAL_HOOKS)
+    assert _torch.is_compiled_function(torch.compile(lambda: None))
     _torch.set_sequence_number(conv.weight.sin().grad_fn, 0)
     assert _torch.timeout(_torch.world()).total_seconds() > 0
     assert _torch.active_ddp() is None and not _torch.is_transformed()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from spotweld import _core, _torch
+from spotweld._fuse.inspection.first_call import first_call
 from spotweld._fuse.modes import is_disabled
 from spotweld._fuse.region import Region, is_patched, region_of, set_region
 from spotweld._fuse.strict import StrictRegion
@@ -34,9 +35,11 @@ def fuse(
     for module in model.modules():
         if module in excluded:
             _remove_region(module)
-        elif (module is model or _holds_anything(module)) and _takes_region(module):
+        elif _takes_region(module, is_root=module is model):
             below = module.named_modules(remove_duplicate=False) if excluded else ()
-            set_region(module, kind(module, rewrites, tuple(path for path, child in below if child in excluded)))
+            region = kind(module, rewrites, tuple(path for path, child in below if child in excluded), _inner(module))
+            region.first_call = first_call if module is model else None
+            set_region(module, region)
     return model
 
 
@@ -53,13 +56,23 @@ def require_module(caller: str, model: object) -> None:
         raise TypeError(f"{caller}: expected a torch.nn.Module, got {type(model).__name__}")
 
 
-def _holds_anything(module: nn.Module) -> bool:
-    return bool(_torch.children(module) or _torch.parameters(module) or _torch.buffers(module))
+def _takes_region(module: nn.Module, is_root: bool) -> bool:
+    """A parent follows a forward that someone has replaced. The root has none, so its region wraps that forward."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    if is_patched(module) and not region_of(module):
+        is_compiled = _torch.compiled_original(module) is not None or _torch.is_compiled_function(module.forward)
+        return is_root and not is_compiled
+    holds_anything = _torch.children(module) or _torch.parameters(module) or _torch.buffers(module)
+    return bool(is_root or holds_anything) and (
+        type(module).forward is not nn.Module.forward or bool(region_of(module))
+    )
 
 
-def _takes_region(module: nn.Module) -> bool:
-    patched = is_patched(module) and not region_of(module)
-    return not (patched or isinstance(module, torch.jit.ScriptModule) or type(module).forward is nn.Module.forward)
+def _inner(module: nn.Module) -> object:
+    if region := region_of(module):
+        return region.inner
+    return module.forward if is_patched(module) else None
 
 
 def _remove_region(module: nn.Module) -> None:

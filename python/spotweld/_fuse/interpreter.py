@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import reduce
-from operator import attrgetter, getitem, or_
+from operator import attrgetter, or_
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from spotweld._fuse.lowering.ops import LOWERINGS
 from spotweld._fuse.lowering.stretch import Stretch, find_stretch
-from spotweld._fuse.program import Excluded, Op, Program, Refusal, evaluate, fill
+from spotweld._fuse.program import UNKNOWN, Excluded, Op, Program, Refusal, evaluate, fill
 
 MAX_PLANS = 32  # For each position in a program; the one that was used longest ago makes room.
 EXCLUDED = "it is excluded"
@@ -53,10 +53,6 @@ class Interpreter:
         # Each tuple is replaced whole, so threads need no lock.
         self._choices: list[tuple[_Choice, ...]] = [()] * len(program.ops)
 
-    def load(self, tensors: list[Tensor]) -> list[Any]:
-        """The first registers of a call. Parameters and buffers are looked up anew, since anyone may swap them."""
-        return [*tensors, *map(getitem, self.program.holders, self.program.names)]
-
     def run(self, values: list[Any], listener: Listener | None = None) -> Any:
         program = self.program
         ops, last_use = program.ops, program.last_use
@@ -67,7 +63,7 @@ class Interpreter:
             if op.function in LOWERINGS:
                 action, inputs, pointers = self._choose(position, values)
             else:
-                action = EXCLUDED if type(op.function) is Excluded else "Spotweld does not have this op"
+                action = EXCLUDED if type(op.function) is Excluded else UNKNOWN
             if isinstance(action, str):
                 if listener:
                     listener.refused(op, action)

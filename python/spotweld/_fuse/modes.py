@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -12,7 +16,26 @@ from spotweld import _buckets, _torch
 DISABLED = "SPOTWELD_DISABLE is set"
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.is_disabled = False
+
+
+thread = _Thread()
+
+
+@contextmanager
+def disabled() -> Iterator[None]:
+    """Inside it, this thread runs fused models as plain ones."""
+    before, thread.is_disabled = thread.is_disabled, True
+    try:
+        yield
+    finally:
+        thread.is_disabled = before
+
+
 def is_disabled() -> bool:
+    """For the whole process."""
     return os.environ.get("SPOTWELD_DISABLE", "") not in ("", "0")
 
 
@@ -27,9 +50,23 @@ def is_intercepted() -> bool:
     )
 
 
+def autocast() -> tuple[Any, Any]:
+    """Its type on a GPU and on the CPU, or False."""
+    cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    return cuda, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+
+
+@contextmanager
+def autocasting(dtypes: tuple[Any, Any]) -> Iterator[None]:
+    """Brings back what `autocast` has returned."""
+    with ExitStack() as stack:
+        for device, dtype, now in zip(("cuda", "cpu"), dtypes, autocast(), strict=True):
+            if dtype != now:
+                stack.enter_context(torch.autocast(device, dtype or None, bool(dtype)))
+        yield
+
+
 def current() -> tuple[object, ...]:
     """The settings that change what every call does. A trace belongs to one state of them."""
-    cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     world = _torch.world()
-    return torch.is_grad_enabled(), cuda, cpu, world and weakref.ref(world), _buckets.bucket_bytes()
+    return torch.is_grad_enabled(), autocast(), world and weakref.ref(world), _buckets.bucket_bytes()

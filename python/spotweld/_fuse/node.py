@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import compress, starmap
+from itertools import compress, repeat, starmap
 from operator import and_, not_
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 
 from spotweld import _buckets, _core, _ranks, _torch
 from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline, Sizes
+from spotweld._fuse.replay import Record, Replay, refusal
 from spotweld.graph import Graph
 
 _BLOCK_ALIGNMENT = 256
@@ -67,6 +68,8 @@ class _Sweep(NamedTuple):
 class FusedNode:
     """A call's tensors are numbered in this order: inputs, outputs, seeds, gradients."""
 
+    replay: Replay  # Whoever has lowered the ops sets it.
+
     def __init__(
         self,
         graph: Graph,
@@ -111,7 +114,8 @@ class FusedNode:
             _buckets.hold()
         if not self.backward.leaves:
             return self.forward(pointers)[0]
-        return _apply((self, inputs, pointers), *map(inputs.__getitem__, self.backward.leaves))
+        call = self, inputs, pointers, self.replay.record(inputs, self._kept)
+        return _apply(call, *map(inputs.__getitem__, self.backward.leaves))
 
     def conform_inputs(self, inputs: list[Tensor]) -> list[Tensor]:
         """Copies those that are not laid out as the plan expects."""
@@ -124,10 +128,12 @@ class FusedNode:
         self._run(self._forward, pointers + list(map(Tensor.data_ptr, outputs)), saved)
         return outputs, saved
 
-    def save(self, ctx: Any, inputs: list[Tensor], outputs: list[Tensor], saved: Tensor | None) -> tuple[Tensor, ...]:
+    def save(
+        self, ctx: Any, inputs: list[Tensor], outputs: list[Tensor], saved: Tensor | None, *more: Tensor
+    ) -> tuple[Tensor, ...]:
         """Leaves in `ctx` what backward needs."""
         tensors = inputs + outputs
-        ctx.save_for_backward(saved, *[tensors[index] for index in self._kept])
+        ctx.save_for_backward(saved, *[tensors[index] for index in self._kept], *more)
         ctx.set_materialize_grads(False)
         if len(self.backward.seeded) > 1:
             ctx.versions = [_torch.version(tensors[index]) for index in self._kept]
@@ -152,7 +158,7 @@ class FusedNode:
         self, kept: Sequence[Any], grads: Sequence[Tensor | None], wanted: Sequence[bool] | None = None
     ) -> list[Tensor | None]:
         """The gradient of each leaf that is `wanted`, by default all, and that a given seed reaches."""
-        saved, *tensors = kept
+        saved, *tensors = kept[: 1 + len(self._kept)]
         seeds = [grads[output] for output in self.backward.seeded]
         given = [seed is not None for seed in seeds]
         # The whole pass works in the saved block, which a graph that will be used again must keep.
@@ -165,6 +171,21 @@ class FusedNode:
         written = self.allocate(sweep.writes)
         self._run(sweep.segment, list(map(Tensor.data_ptr, tensors + written)), saved)
         return [None if position is None else written[position] for position in sweep.gradients]
+
+    def differentiate_in_pytorch(self, ctx: Any, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Gradients that have gradients."""
+        if self._collectives:
+            raise refusal("a fused norm that spans ranks")
+        positions = [*self._kept, *ctx.checkpointed]
+        saved = dict(zip(positions, ctx.saved_tensors[1:], strict=True))
+        inputs, outputs = self.replay.run(ctx.record, saved, self.states)
+        ends = [output for output in self.backward.seeded if grads[output] is not None]
+        leaves = list(compress(self.backward.leaves, self.wanted(ctx) or repeat(True)))
+        if not (ends and leaves):
+            return [None] * len(self.backward.leaves)
+        ys, xs, seeds = [outputs[i] for i in ends], [inputs[i] for i in leaves], [grads[i] for i in ends]
+        found = torch.autograd.grad(ys, xs, seeds, create_graph=True, allow_unused=True)
+        return list(map(dict(zip(leaves, found, strict=True)).get, self.backward.leaves))
 
     def wanted(self, ctx: Any) -> list[bool] | None:
         """Which gradients the running backward pass asks for, unless that is as good as all."""
@@ -257,21 +278,24 @@ class FusedNode:
         return copy
 
 
-def require_first_derivative() -> None:
-    if torch.is_grad_enabled():
-        raise _core.Error("backward: a fused model has no second derivatives, so create_graph must be False")
-
-
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[FusedNode, list[Tensor], list[int]], *_leaves: Tensor) -> tuple[Tensor, ...]:
-        ctx.node, inputs, pointers = call
-        return call[0].save(ctx, inputs, *call[0].forward(pointers))
+    def forward(ctx: Any, call: tuple[FusedNode, list[Tensor], list[int], Record], *_leaves: Tensor) -> Any:
+        node, inputs, pointers, record = call
+        # A checkpoint drops what is saved, and computes it again. Other hooks might copy it for nothing.
+        dropped = record.activations if record.activations and _torch.is_checkpointing() else {}
+        ctx.node, ctx.checkpointed = node, list(dropped)
+        ctx.record = record._replace(activations={}) if dropped else record
+        return node.save(ctx, inputs, *node.forward(pointers), *dropped.values())
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        require_first_derivative()
-        return None, *ctx.node.differentiate(ctx.node.unpack(ctx, grads), grads, ctx.node.wanted(ctx))
+        node = ctx.node
+        if torch.is_grad_enabled():
+            return None, *node.differentiate_in_pytorch(ctx, grads)
+        if not _torch.keeps_graph():
+            ctx.record = None
+        return None, *node.differentiate(node.unpack(ctx, grads), grads, node.wanted(ctx))
 
 
 _apply: Callable[..., tuple[Tensor, ...]] = _torch.direct_apply(_Fused)  # No transform gets this far.

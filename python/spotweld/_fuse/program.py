@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -11,8 +10,11 @@ from typing import Any
 
 import torch
 
-_CONSTANTS = (type(None), bool, int, float, str, bytes, range, type(...), enum.Enum)
-_TORCH_CONSTANTS = (torch.Size, torch.dtype, torch.device, torch.memory_format, torch.distributed.ProcessGroup)
+_CONSTANTS = {type(None), bool, int, float, str, bytes, range, type(...), torch.distributed.ProcessGroup}
+_CONSTANTS |= {torch.Size, torch.dtype, torch.device, torch.memory_format}
+
+UNKNOWN = "Spotweld does not have this op"
+ALONE = "there is nothing to fuse it with"
 
 
 class Refusal(BaseException):
@@ -27,14 +29,6 @@ class Register:
 
 
 @dataclass(frozen=True, slots=True)
-class Container:
-    """Stands for `make(parts)`, a container in a program's result that `map_leaves` does not enter."""
-
-    make: Callable[[Any], Any]
-    parts: Any
-
-
-@dataclass(frozen=True, slots=True)
 class Op:
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -43,6 +37,7 @@ class Op:
     writes: int
     name: str
     label: str  # The path of the module that made the call.
+    source: str = ""  # The file and the line, outside PyTorch and Spotweld, that led to it.
     # Each register's position in `args`, unless some are nested or keywords. Most calls need no more than this.
     places: list[tuple[int, int]] | None = field(init=False)
 
@@ -57,10 +52,8 @@ class Excluded(functools.partial[Any]):
 
 @dataclass(frozen=True)
 class Program:
-    """The registers hold the call's tensors, then `holders[i][names[i]]` for each i, then the ops' results."""
+    """The registers hold the tensors that it is given, and the ops' results."""
 
-    holders: list[dict[str, Any]]
-    names: list[str]
     ops: list[Op]
     result: Any
     returned: frozenset[int]
@@ -91,9 +84,10 @@ def is_within(path: str, ancestors: Iterable[str]) -> bool:
 
 
 def is_constant(value: object) -> bool:
+    """A subclass's object is none, since it may have attributes and methods."""
     if type(value) in (tuple, frozenset):
         return all(map(is_constant, value))  # type: ignore[call-overload]
-    return isinstance(value, _CONSTANTS + _TORCH_CONSTANTS)
+    return type(value) in _CONSTANTS
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -112,13 +106,7 @@ def fill(template: Any, lookup: Callable[[int], Any]) -> Any:
     """Replaces each register in `template` with what it holds."""
     if type(template) is Register:
         return lookup(template.index)
-
-    def resolve(leaf: Any) -> Any:
-        if type(leaf) is Register:
-            return lookup(leaf.index)
-        return leaf.make(fill(leaf.parts, lookup)) if type(leaf) is Container else leaf
-
-    return map_leaves(resolve, template)
+    return map_leaves(lambda leaf: lookup(leaf.index) if type(leaf) is Register else leaf, template)
 
 
 def arguments(op: Op, lookup: Callable[[int], Any]) -> tuple[list[Any], dict[str, Any]]:

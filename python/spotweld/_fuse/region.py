@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -13,16 +15,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from spotweld import _torch
 from spotweld._fuse import calls, modes
+from spotweld._fuse.deferral import tape
+from spotweld._fuse.deferral.forecast import Step
+from spotweld._fuse.deferral.placeholder import Placeholder, class_of, could_tell
+from spotweld._fuse.deferral.tape import Memory, Tape
 from spotweld._fuse.interpreter import Interpreter
 from spotweld._fuse.program import Refusal, is_constant
 from spotweld._fuse.tracing.guard import Guard
+from spotweld._fuse.tracing.sandbox import FusedForward, Sandbox
 from spotweld._fuse.tracing.sizes import Dependence
-from spotweld._fuse.tracing.trace import FusedForward, Tracer
+
+_log = logging.getLogger("spotweld")
 
 MAX_TRACES = 8
-_RETRY_PERIOD = 64  # Of the calls that find no trace, once a region has given up on tracing each.
+_RETRY_PERIOD = 64
 _KEPT = "_spotweld_region"  # The attribute in which a module keeps its region while a wrapper is its forward.
+_INTERCEPTED = "a PyTorch transform, tracer or mode is active"
+_ASKS_TYPE = "it asks whether a `type` is `Tensor`"
+_CHANGING = "its ops or their constants change from call to call"
 
 # Regions hand their calls to it, by its method `call`.
 active_observer: ContextVar[Any] = ContextVar("active_observer", default=None)
@@ -33,37 +45,67 @@ class _Trace(NamedTuple):
 
     key: object  # The modes, the arguments' kinds, and the constants among them.
     guard: Guard
-    outcome: Interpreter | str  # Or why the forward runs as it is written.
+    interpreter: Interpreter | None  # None if the forward is not plain.
+    step: Step | None
     dependence: Dependence
     sizes: list[object]
 
-    def load(self, tensors: list[Tensor]) -> list[Any]:
-        return tensors if isinstance(self.outcome, str) else self.outcome.load(tensors)
+
+class _Patience:
+    """Tracing or planning at every call would cost more than fusion saves."""
+
+    def __init__(self) -> None:
+        self.misses = 0  # Less the hits since, so that a rare hit among changing sizes starts nothing anew.
+        self._skipped = 0
+
+    def note(self, is_hit: bool) -> None:
+        self.misses = max(self.misses - 1, 0) if is_hit else min(self.misses + 1, 2 * MAX_TRACES)
+
+    def may_try(self) -> bool:
+        self._skipped += self.misses >= MAX_TRACES
+        return self.misses < MAX_TRACES or self._skipped % _RETRY_PERIOD == 0
 
 
 class Region(FusedForward):
-    """Runs a module's forward as a traced program, or as it is written if that could make any difference."""
+    """Runs a module's forward as a traced program if it is plain, and otherwise under a tape."""
 
-    __slots__ = ("_misses", "_traces", "_untraced", "exclude", "module", "rewrites")  # `wraps` copies a `__dict__`.
+    # `functools.wraps` would copy a `__dict__`.
+    __slots__ = (
+        "_deferring",
+        "_may_be_plain",
+        "_memory",
+        "_traces",
+        "_tracing",
+        "exclude",
+        "first_call",
+        "inner",
+        "module",
+        "rewrites",
+    )
 
     def __new__(cls, module: nn.Module, *_: Any) -> Any:
         return super().__new__(_subclass(cls, type(module)))
 
-    def __init__(self, module: nn.Module, rewrites: dict[str, bool], exclude: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, module: nn.Module, rewrites: dict[str, bool], exclude: tuple[str, ...] = (), inner: Any = None
+    ) -> None:
         """`exclude` has the paths, from `module`, of submodules whose ops stay in PyTorch."""
         self.module = module
         self.rewrites = rewrites
         self.exclude = exclude
+        self.inner = inner
+        self.first_call: Callable[..., Any] | None = None  # Makes that call in the region's place.
         self._traces: tuple[_Trace, ...] = ()
-        self._misses = 0  # Less the hits since, so that a rare hit among changing sizes does not restart the tracing.
-        self._untraced = 0
+        self._memory: Memory | None = None
+        self._may_be_plain = True
+        self._tracing, self._deferring = _Patience(), _Patience()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.module, torch.fx.GraphModule):  # It is built anew from its code, and takes no forward.
             return type(None), ()
         # A copy belongs to the module's copy, and traces anew. Saved models name this class, so it must not move.
         is_kept = vars(self.module).get(_KEPT) is self
-        return type(self).__base__, (self.module, self.rewrites, self.exclude), is_kept or None
+        return type(self).__base__, (self.module, self.rewrites, self.exclude, self.inner), is_kept or None
 
     def __setstate__(self, _is_kept: bool) -> None:
         """A wrapper that is a method is pickled as its name, and loads as what the half-built module has under it."""
@@ -93,7 +135,7 @@ class Region(FusedForward):
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """The module's own forward. `inspect.signature` finds it under this name."""
-        return MethodType(type(self.module).forward, self.module)
+        return self.inner or MethodType(type(self.module).forward, self.module)
 
     def __getattr__(self, name: str) -> Any:
         # `torch.export` and others take every forward for a function.
@@ -105,69 +147,132 @@ class Region(FusedForward):
         if torch.compiler.is_dynamo_compiling():
             from spotweld._fuse.dynamo import traced_forward
 
-            return traced_forward(self.module, self.rewrites, self.exclude, args, kwargs)
+            return traced_forward(self.module, self.inner, self.rewrites, self.exclude, args, kwargs)
         return self._run(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
-            return calls.plain_forward(self.module)(self.module, *args, **kwargs)
+            return self.plain(*args, **kwargs)
+        if running := tape.active():
+            return self._join(running, args, kwargs)
+        if modes.thread.is_disabled:
+            return self.plain(*args, **kwargs)
         if observer := active_observer.get():
             return observer.call(self, args, kwargs)
-        outcome, values = self.prepare(args, kwargs)
-        if isinstance(outcome, Interpreter):
-            return outcome.run(values)
-        return calls.plain_forward(self.module)(self.module, *args, **kwargs)
+        if (first_call := self.first_call) and not (modes.is_intercepted() or modes.is_disabled()):
+            self.first_call = None
+            return first_call(self, args, kwargs)
+        return self.start(args, kwargs)
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Interpreter | str, list[Any]]:
-        """The interpreter for a call and its first registers, or the reason why there is none."""
+    def plain(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The forward as it is written."""
+        return calls.as_written(self.module, self.inner)(*args, **kwargs)
+
+    def start(self, args: tuple[Any, ...], kwargs: dict[str, Any], observer: Any = None) -> Any:
+        """A call that is not part of another's tape."""
         if modes.is_intercepted():
-            return "a PyTorch transform, tracer or mode is active", []
+            reason = _INTERCEPTED
+        elif (found := self._find(modes.current(), args, kwargs)) and (interpreter := found[0].interpreter):
+            if observer:
+                observer.traced(interpreter, found[1], args, kwargs)
+            return interpreter.run(found[1], observer)
+        elif modes.is_disabled():  # A model that was saved fused, or a layer that fuses itself.
+            reason = modes.DISABLED
+        elif could_tell(type(self.module).forward):
+            reason = _ASKS_TYPE
+        elif self._deferring.may_try():
+            memory = self._memory = self._memory or Memory(self.module, self.rewrites)
+            made = memory.programs.made
+            result = Tape(memory, self.exclude, observer).run(self.plain, args, kwargs)
+            self._deferring.note(memory.programs.made == made)
+            return result
+        else:
+            reason = _CHANGING
+        return observer.as_written(self.plain, args, kwargs, reason) if observer else self.plain(*args, **kwargs)
+
+    def _join(self, running: Tape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A plain forward is one step of the tape. Any other runs under it."""
+        if not running.may_defer():
+            with running.suspended():
+                return self._run(args, kwargs)
+        path = running.memory.path(self.module)
+        if self._may_be_plain:
+            with _torch.without_torch_function():
+                trace, tensors = self._find(running.modes, args, kwargs) or (None, [])
+                if trace and trace.interpreter and trace.step and tensors:
+                    count = len(tensors) - trace.step.weights
+                    result = running.defer(trace.step, path, tensors[:count], tensors[count:])
+                    if type(result) is not Refusal:
+                        return result
+                    running.wait_for(tensors)
+                    observer = active_observer.get()
+                    with observer.inside(self) if observer else nullcontext():
+                        return trace.interpreter.run(tensors, observer)
+            self._may_be_plain = False  # Running it is always right, and cheaper than asking again.
+        if could_tell(type(self.module).forward):
+            with running.suspended():
+                return self._run(args, kwargs)
+        outer, running.label = running.label, path
+        try:
+            return calls.as_written(self.module, self.inner)(*args, **kwargs)
+        finally:
+            running.label = outer
+
+    def _find(self, now: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Trace, list[Any]] | None:
+        """The trace for a call, and its program's first registers."""
         tensors: list[Tensor] = []
-        key: list[object] = [modes.current(), *kwargs]
+        key: list[object] = [now, *kwargs]
         for arg in (*args, *kwargs.values()):
-            kind = type(arg)
+            kind = class_of(arg) if type(arg) is Placeholder else type(arg)
             if (kind is Tensor or kind is nn.Parameter) and not arg.is_nested:
                 tensors.append(arg)
-                key.append((kind, *vars(arg)))
+                key.append(kind)
             elif is_constant(arg):
-                key.append((kind, arg, repr(arg)))  # (1,) equals (1.0,), and 0.0 equals -0.0.
+                key.append((arg, repr(arg)))  # (1,) equals (1.0,), and 0.0 equals -0.0.
             else:
-                return f"an argument is neither a plain tensor nor a constant ({kind.__name__})", []
+                return None
 
         traces = self._traces
         for index, trace in enumerate(traces):
             if trace.key == key and trace.guard.holds():
-                values = trace.load(tensors)
+                values = trace.guard.load(tensors)
                 if trace.dependence.measure(values) == trace.sizes:
                     if index:
                         self._traces = (trace, *traces[:index], *traces[index + 1 :])
-                    if self._misses > 0:
-                        self._misses -= 1
-                    return trace.outcome, values
+                    if self._tracing.misses:
+                        self._tracing.note(True)
+                    return trace, values
 
-        if modes.is_disabled():  # A model that was saved fused, or a layer that fuses itself.
-            return modes.DISABLED, []
-        # Tracing at every call would cost more than fusion saves.
-        self._misses = min(self._misses + 1, 2 * MAX_TRACES)
-        if self._misses > MAX_TRACES:
-            self._untraced += 1
-            if self._untraced % _RETRY_PERIOD:
-                return "its attributes, arguments or sizes change from call to call", []
+        self._traces = traces = tuple([trace for trace in traces if not trace.guard.is_obsolete()])
+        may_try = self._tracing.may_try() and not modes.is_disabled()
+        self._tracing.note(False)
+        if not may_try:
+            return None
         trace = self._trace(key, args, kwargs, tensors)
         self._traces = (trace, *traces[: MAX_TRACES - 1])
-        return trace.outcome, trace.load(tensors)
+        return trace, trace.guard.load(tensors)
 
     def _trace(self, key: object, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> _Trace:
-        tracer = Tracer()
-        outcome: Interpreter | str
+        sandbox = Sandbox()
+
+        def stand_in(arg: Any) -> Any:
+            return arg if is_constant(arg) else sandbox.recorder.given(arg, class_of(arg))
+
+        symbols = list(map(stand_in, args)), {name: stand_in(arg) for name, arg in kwargs.items()}
         try:
-            outcome = Interpreter(tracer.trace(self.module, args, kwargs).excluding(self.exclude), self.rewrites)
-            dependence = tracer.recorder.dependence
+            program = sandbox.trace(self.module, self.inner, *symbols).excluding(self.exclude)
+            interpreter, step, dependence = (
+                Interpreter(program, self.rewrites),
+                Step(program, len(sandbox.guard.names)),
+                sandbox.recorder.dependence,
+            )
         except Refusal as refusal:
+            _log.debug("The forward of %s runs at every call: %s", type(self.module).__name__, str(refusal))
             # A forward that raised may only have disliked this input's shape.
-            outcome, dependence = str(refusal), Dependence("shape" if refusal.__cause__ else None)
-        trace = _Trace(key, tracer.guard, outcome, dependence, [])
-        return trace._replace(sizes=dependence.measure(trace.load(tensors)))
+            interpreter, step, dependence = None, None, Dependence("shape" if refusal.__cause__ else None)
+        return _Trace(
+            key, sandbox.guard, interpreter, step, dependence, dependence.measure(sandbox.guard.load(tensors))
+        )
 
 
 class LayerRegion(Region):
@@ -179,7 +284,7 @@ def region_of(module: nn.Module) -> Region | None:
     state = vars(module)
     if "forward" not in state:
         return None
-    return state["forward"] if isinstance(state["forward"], Region) else state.get(_KEPT)
+    return next((x for x in (state["forward"], state.get(_KEPT)) if isinstance(x, Region)), None)
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -191,18 +296,20 @@ def is_patched(module: nn.Module) -> bool:
 
 
 def set_region(module: nn.Module, region: Region | None) -> None:
-    """Gives the module this region, or none. A wrapper stays, and calls the new one."""
+    """Gives the module this region, or none. A wrapper around the old one stays, and calls the new one."""
     state = vars(module)
     old = region_of(module)
-    if not is_patched(module):
+    successor = region or (old and old.inner)
+    is_wrapped = old is not None and is_patched(module)
+    if not is_wrapped:
         state.pop("forward", None)
-        if region:
-            state["forward"] = region
-    if region is None:
+        if successor:
+            state["forward"] = successor
+    if region is None and not (is_wrapped and successor):
         state.pop(_KEPT, None)
     # A wrapper also notes the forward that it will put back.
     for name in [name for name, value in state.items() if old and value is old]:
-        state[name] = region or MethodType(type(module).forward, module)
+        state[name] = successor or MethodType(type(module).forward, module)
 
 
 @functools.cache

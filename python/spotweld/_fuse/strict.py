@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from spotweld import _core
 from spotweld._fuse import modes
+from spotweld._fuse.deferral import tape
 from spotweld._fuse.inspection.backup import Backup
 from spotweld._fuse.inspection.observer import Observer, is_convolution_or_norm
 from spotweld._fuse.inspection.report import Unfused, list_unfused
@@ -24,15 +26,19 @@ class StrictRegion(Region):
     _passed: object = None
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or active_observer.get() or modes.is_disabled():
+        if torch.compiler.is_compiling() or active_observer.get() or modes.thread.is_disabled or modes.is_disabled():
             return super()._run(args, kwargs)
+        if running := tape.active():  # That of a parent which is not strict.
+            with running.suspended():
+                return self._run(args, kwargs)
         # Copying the buffers at every call would be too slow, and a call like the last one seldom fails.
         tensors = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, Tensor)]
         situation = modes.current(), self.module.training, [(x.dtype, x.device) for x in tensors]
         backup = Backup(() if situation == self._passed else self.module.modules())
 
         audit = _Audit(self.module)
-        result = audit.call(self, args, kwargs)
+        with audit.active():
+            result = audit.call(self, args, kwargs)
         self._passed = None if audit.faults else situation
         if not audit.faults:
             return result
@@ -46,6 +52,9 @@ class _Audit(Observer):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self.faults: list[Unfused] = []
+
+    def wants(self, function: Callable[..., Any]) -> bool:
+        return is_convolution_or_norm(function)
 
     def refused(self, op: Op, reason: str) -> None:
         if reason not in (EXCLUDED, SLOWER) and is_convolution_or_norm(op.function):

@@ -12,12 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from spotweld import _buckets, _torch
+from spotweld import _buckets, _core, _torch
+from spotweld._fuse.deferral import tape
 from spotweld._fuse.primitives.rows import add_row, take_rows
-from spotweld._fuse.program import Refusal
-from spotweld._fuse.tracing.recorder import is_recording
 from spotweld._ranks import Arrival
 
 # Starts sending one tensor to the rank above and one to the rank below.
@@ -28,8 +26,9 @@ def outside_traces(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """Calls a function that talks to other ranks, which neither `fuse` nor a compiler may record."""
     if torch.compiler.is_compiling():
         function = torch.compiler.disable(function)  # type: ignore[no-untyped-call]
-    elif is_recording():
-        raise Refusal("it exchanges halos with other ranks")
+    elif running := tape.active():
+        with running.suspended():
+            return function(*args)
     return function(*args)
 
 
@@ -83,7 +82,6 @@ class _Depart(torch.autograd.Function):
         return slab
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, slab: Tensor) -> tuple[Tensor | None, ...]:
         return None, slab, *ctx.transfer.finish()
 
@@ -98,8 +96,9 @@ class _Arrive(torch.autograd.Function):
         return y, *halos
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, y: Tensor, above: Tensor, below: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise _core.Error("backward: an exchange of halos has no second derivatives, so create_graph must be False")
         # A backward pass that stops at the convolution's weight would never wait for them.
         if ctx.departure is not None and _torch.is_wanted(ctx.departure):
             ctx.transfer.start(above, below)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.types import Device
 
+from spotweld import _torch
 from spotweld.nn._arguments import activation_named, require_flags, widths
 from spotweld.nn._layer import Layer
 
@@ -42,5 +43,5 @@ class MLP(Layer, nn.Sequential):
 
     def __getitem__(self, index: slice | int) -> Any:
         if isinstance(index, slice):  # `Sequential` would pass the slice's modules for `sizes`.
-            return nn.Sequential(OrderedDict(list(self._modules.items())[index]))
+            return nn.Sequential(OrderedDict(list(_torch.children(self).items())[index]))
         return super().__getitem__(index)

@@ -16,5 +16,6 @@ try:
 except (AttributeError, ImportError) as error:
     warnings.warn(f"Spotweld cannot fuse under this torch.compile, which gets the plain model: {error}", stacklevel=1)
 
-    def traced_forward(module: Any, switches: Any, exclude: Any, args: Any, kwargs: Any) -> Any:  # type: ignore[misc]
-        return calls.plain_forward(module)(module, *args, **kwargs)
+    def traced_forward(module: Any, inner: Any, *rest: Any) -> Any:  # type: ignore[misc]
+        *_, args, kwargs = rest
+        return calls.as_written(module, inner)(*args, **kwargs)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from spotweld._fuse import calls
+from spotweld._fuse import calls, modes
 from spotweld._fuse.dynamo import internals, runs
 from spotweld._fuse.dynamo.internals import ComptimeContext, comptime
 from spotweld._fuse.modes import is_disabled
@@ -20,14 +20,16 @@ from spotweld._fuse.modes import is_disabled
 _open: weakref.WeakKeyDictionary[fx.Graph, list[str | None]] = weakref.WeakKeyDictionary()
 
 
-def traced_forward(module: nn.Module, switches: dict[str, bool], exclude: object, args: Any, kwargs: Any) -> Any:
+def traced_forward(
+    module: nn.Module, inner: Any, switches: dict[str, bool], exclude: object, args: Any, kwargs: Any
+) -> Any:
     """Dynamo traces this function, and calls those in `comptime` instead of tracing them."""
-    forward = calls.plain_forward(module)
-    if exclude:  # Its other children mark their own nodes.
-        return forward(module, *args, **kwargs)
+    forward = calls.as_written(module, inner)
+    if exclude or modes.thread.is_disabled:  # Other children mark their own nodes.
+        return forward(*args, **kwargs)
     rewrites = tuple(switches.items())  # noqa: F841 (`_leave` reads it)
     comptime(_enter)
-    result = forward(module, *args, **kwargs)
+    result = forward(*args, **kwargs)
     comptime(_leave)
     return result
 

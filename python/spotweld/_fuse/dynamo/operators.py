@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from spotweld._fuse.dynamo import internals
-from spotweld._fuse.node import FusedNode, Spec, require_first_derivative
+from spotweld._fuse.node import FusedNode, Spec
+from spotweld._fuse.replay import refusal
 
 _library = torch.library.Library("spotweld", "FRAGMENT")  # type: ignore[no-untyped-call]
 _lock = threading.Lock()
@@ -35,7 +36,8 @@ class _Compiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        require_first_derivative()
+        if torch.is_grad_enabled():
+            raise refusal("a compiled plan")
         node: FusedNode = ctx.node
         # Traced here, a change of layout joins the kernel that computes the gradient.
         seeds = [

@@ -166,4 +166,4 @@ def _program(run: _Run) -> tuple[Program, list[fx.Node], list[fx.Node]]:
     returned = [registers[node] for node in outputs]
     result, last_use = tuple(map(Register, returned)), last_uses(ops, len(registers), returned)
     # A compiled graph has no gradient at a result for the rest of the graph, so no plan has to end at one.
-    return Program([], [], ops, result, frozenset(), last_use), inputs, outputs
+    return Program(ops, result, frozenset(), last_use), inputs, outputs

@@ -10,7 +10,16 @@ from torch import nn
 from spotweld._fuse.inspection.drawing import draw
 from spotweld._fuse.inspection.observer import Observer
 from spotweld._fuse.inspection.rehearsal import rehearse
-from spotweld._fuse.inspection.report import Fused, Kernel, Unfused, kernel_row, list_unfused, plan_title, table
+from spotweld._fuse.inspection.report import (
+    CONVOLUTIONS,
+    Fused,
+    Kernel,
+    Unfused,
+    kernel_row,
+    list_unfused,
+    plan_title,
+    table,
+)
 from spotweld._fuse.install import require_module
 from spotweld._fuse.lowering.stretch import Stretch
 from spotweld._fuse.program import Op
@@ -36,7 +45,12 @@ class Report:
         header = ("pass", "kernel", "MB", "ops", "modules")
         parts = [table(plan_title(p, n), header, map(kernel_row, p.kernels)) for n, p in enumerate(self.plans, 1)]
         unfused = list_unfused("In PyTorch", self.unfused) if self.unfused else "Nothing stays in PyTorch."
-        return "\n\n".join([*(parts or ["Nothing is fused."]), unfused])
+        return "\n\n".join([self._summary(), *parts, unfused])
+
+    def _summary(self) -> str:
+        fused = sum(op in CONVOLUTIONS for plan in self.plans for op in plan.ops)
+        total, plans = fused + sum(item.op in CONVOLUTIONS for item in self.unfused), len(self.plans)
+        return f"{fused} of {total} convolution{'s' * (total != 1)}, {plans} plan{'s' * (plans != 1)}"
 
 
 def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Report:

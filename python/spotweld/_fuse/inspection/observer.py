@@ -4,8 +4,6 @@ in code that runs as it is written."""
 from __future__ import annotations
 
 import functools
-import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -16,24 +14,26 @@ from torch.overrides import TorchFunctionMode
 
 from spotweld import _torch
 from spotweld._fuse import calls
-from spotweld._fuse.inspection.report import Unfused
+from spotweld._fuse.inspection.report import CONVOLUTIONS, Unfused
 from spotweld._fuse.interpreter import EXCLUDED, Interpreter
 from spotweld._fuse.lowering.stretch import Stretch
 from spotweld._fuse.primitives import norm
 from spotweld._fuse.program import Op, is_within, join
 from spotweld._fuse.region import Region, active_observer
 
-_CONVOLUTIONS = {"convolution", *(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3))}
 _NORMS = {"batch_norm", "batch_norm_elemt", "group_norm", "instance_norm", "layer_norm", "rms_norm"}
 
 
 def is_convolution_or_norm(function: Callable[..., Any]) -> bool:
     name = getattr(function, "__name__", None)
-    return name in _CONVOLUTIONS or name in _NORMS or function in calls.LAYERS or function is norm.normalize
+    return name in CONVOLUTIONS or name in _NORMS or function in calls.LAYERS or function is norm.normalize
 
 
 class Observer:
     """While it is active, regions hand their calls to it. Subclasses override the events that they want."""
+
+    # Whether a tape labels each op with its very module and line. Its programs then differ from an unobserved call's.
+    is_exact = True
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -45,11 +45,15 @@ class Observer:
     def fused(self, stretch: Stretch, ops: list[Op], values: list[Any]) -> None:
         """A plan is about to run."""
 
+    def wants(self, function: Callable[..., Any]) -> bool:
+        """Whether to hear of a call that a tape leaves to PyTorch. Finding its module and its line takes time."""
+        return True
+
     def refused(self, op: Op, reason: str) -> None:
-        self.unfused(Unfused(self.path(op.label), op.name, reason))
+        self.unfused(Unfused(self.path(op.label), op.name, reason, op.source))
 
     def untraced(self, reason: str) -> None:
-        self.unfused(Unfused(self.path(), "forward", reason))
+        self.unfused(Unfused(self.path(), "forward", reason, calls.source()))
 
     def unfused(self, item: Unfused) -> None:
         """Something runs in PyTorch."""
@@ -64,25 +68,27 @@ class Observer:
 
     def observe(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], reason: str) -> Any:
         """Calls a function. `reason` says why its ops outside all regions are not fused."""
+        with self.active(), _Tripwire(functools.partial(self._tripped, reason)):
+            return function(*args, **kwargs)
+
+    def call(self, region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self.inside(region), _Tripwire.lifted():
+            return region.start(args, kwargs, self)
+
+    def as_written(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], reason: str) -> Any:
+        self.untraced(reason)
+        return self.observe(forward, args, kwargs, f"a forward runs as written: {reason}")
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
         token = active_observer.set(self)
         try:
-            with _Tripwire(functools.partial(self._tripped, reason)):
-                return function(*args, **kwargs)
+            yield
         finally:
             active_observer.reset(token)
 
-    def call(self, region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._inside(region), _Tripwire.lifted():
-            outcome, values = region.prepare(args, kwargs)
-            if isinstance(outcome, Interpreter):
-                self.traced(outcome, values, args, kwargs)
-                return outcome.run(values, self)
-            self.untraced(outcome)
-            forward = calls.plain_forward(region.module)
-            return self.observe(forward, (region.module, *args), kwargs, f"a forward runs as written: {outcome}")
-
     @contextmanager
-    def _inside(self, region: Region) -> Iterator[None]:
+    def inside(self, region: Region) -> Iterator[None]:
         outer, self._region = self._region, region
         try:
             yield
@@ -90,12 +96,9 @@ class Observer:
             self._region = outer
 
     def _tripped(self, reason: str, op: str) -> None:
-        # Hooks would tell which module is running too, but they would keep its parents from being traced.
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        caller = next((f.f_locals["self"] for f in frames if f.f_code is _torch.CALL_CODE), self.module)
-        path = self._paths.get(id(caller), self.path())
+        path = self._paths.get(id(calls.running_module()), self.path())
         excluded = is_within(path, map(self.path, self._region.exclude if self._region else ()))
-        self.unfused(Unfused(path, op, EXCLUDED if excluded else reason))
+        self.unfused(Unfused(path, op, EXCLUDED if excluded else reason, calls.source()))
 
     def _path_of(self, module: nn.Module) -> str:
         return self._paths.get(id(module), type(module).__name__)

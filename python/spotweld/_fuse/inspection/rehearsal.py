@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from spotweld import _torch
 from spotweld._fuse.inspection.backup import Backup
@@ -26,28 +28,68 @@ def rehearse(
     kind: Callable[[nn.Module], AnyObserver], model: nn.Module, args: Any, kwargs: dict[str, Any]
 ) -> AnyObserver:
     """Returns the observer that has followed the call. The copy is fused if `fuse` has seen no part of it."""
-    twin = copy_module(model)
-    if not any(region and not isinstance(region, LayerRegion) for region in map(region_of, twin.modules())):
-        fuse(twin)
-    observer = kind(twin)
-    backup = Backup(_behind_closures(model))
-    try:
+    with _itself(model) if is_sharded(model) else _a_copy(model) as twin:
+        observer = kind(twin)
         with same_random_numbers([*twin.parameters(), *twin.buffers(), *args, *kwargs.values()]):
             args, kwargs = copy_tensors((args, kwargs))
             observer.observe(twin, args, kwargs, DISABLED if is_disabled() else "its module is not fused")
-    finally:
-        backup.restore()
-        unfuse(twin)  # Without its regions, the copy need not wait for the garbage collector.
     return observer
 
 
+def _sharded_class() -> Any:
+    return getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(module, _sharded_class()) for module in model.modules())
+
+
+def _fuse_if_new(model: nn.Module) -> None:
+    if not any(region and not isinstance(region, LayerRegion) for region in map(region_of, model.modules())):
+        fuse(model)
+
+
+@contextmanager
+def _a_copy(model: nn.Module) -> Iterator[nn.Module]:
+    twin, backup = copy_module(model), Backup(_behind_closures(model))
+    _fuse_if_new(twin)
+    try:
+        yield twin
+    finally:
+        backup.restore()
+        unfuse(twin)  # Without its regions, the copy need not wait for the garbage collector.
+
+
+@contextmanager
+def _itself(model: nn.Module) -> Iterator[nn.Module]:
+    """FSDP allows no copy, so the model runs, and then gets back its buffers and attributes."""
+    backup, states = Backup(model.modules()), [(module, dict(vars(module))) for module in model.modules()]
+    _fuse_if_new(model)
+    try:
+        yield model
+    finally:
+        for module, state in states:
+            if isinstance(module, _sharded_class()):
+                module.reshard()
+            vars(module).clear()
+            vars(module).update(state)
+        backup.restore()
+
+
+class _Detaching(TorchFunctionMode):
+    """`deepcopy` rejects a computed tensor, such as a pruned weight or an activation that a model has kept."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone().requires_grad_().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def copy_module(model: nn.Module) -> nn.Module:
-    """The copy runs without `torch.compile`."""
-    # Pruning and `weight_norm` keep a computed weight in an attribute, which `deepcopy` rejects.
-    # It rejects process groups too, which the copy shares.
-    kinds = (Tensor, torch.distributed.ProcessGroup)
-    attributes = [value for module in model.modules() for value in vars(module).values() if isinstance(value, kinds)]
-    twin = copy.deepcopy(model, {id(x): copy_tensors(x) for x in attributes if not getattr(x, "is_leaf", False)})
+    """The copy runs without `torch.compile`, and shares the process groups."""
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    with _Detaching():
+        twin = copy.deepcopy(model, {id(x): x for x in attributes if isinstance(x, torch.distributed.ProcessGroup)})
     originals = dict(model.named_modules())
     for path, module in twin.named_modules():
         if (original := _torch.compiled_original(module)) is not None:
@@ -60,7 +102,9 @@ def copy_module(model: nn.Module) -> nn.Module:
 def _behind_closures(model: nn.Module) -> Iterator[nn.Module]:
     """A copy shares a function that has replaced a forward, and through it calls the original's modules."""
     for module in model.modules():
-        if isinstance(vars(module).get("forward"), FunctionType) and _torch.compiled_original(module) is None:
+        region = region_of(module)
+        forwards = vars(module).get("forward"), region and region.inner
+        if FunctionType in map(type, forwards) and _torch.compiled_original(module) is None:
             yield from module.modules()
 
 

@@ -11,6 +11,7 @@ from spotweld._plan import Plan
 from spotweld.graph import Graph
 
 _MAX_CELL = 56
+CONVOLUTIONS = {"convolution", *(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3))}
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Unfused:
     module: str
     op: str
     reason: str
+    source: str = ""  # The file and the line that led to it.
 
 
 def plan_title(plan: Fused, number: int) -> str:
@@ -66,7 +68,8 @@ def shortened(text: str, room: int) -> str:
 
 
 def list_unfused(title: str, items: Iterable[Unfused]) -> str:
-    return table(title, ("module", "op", "why"), ((module_name(item.module), item.op, item.reason) for item in items))
+    rows = ((module_name(item.module), item.op, item.reason, item.source) for item in items)
+    return table(title, ("module", "op", "why", "where"), rows)
 
 
 def module_name(path: str) -> str:

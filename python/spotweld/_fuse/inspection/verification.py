@@ -6,10 +6,8 @@ say where. Instead each program is compared with its forward, and each plan with
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,13 +18,12 @@ from spotweld import _core, _ranks, _torch
 from spotweld._fuse import calls
 from spotweld._fuse.inspection import tolerance
 from spotweld._fuse.inspection.observer import Observer
-from spotweld._fuse.inspection.rehearsal import copy_module, copy_tensors, rehearse, same_random_numbers
+from spotweld._fuse.inspection.rehearsal import copy_module, copy_tensors, is_sharded, rehearse, same_random_numbers
 from spotweld._fuse.inspection.report import module_name
 from spotweld._fuse.inspection.tolerance import Trial
 from spotweld._fuse.install import require_module, unfuse
 from spotweld._fuse.interpreter import Interpreter
 from spotweld._fuse.lowering.stretch import Stretch
-from spotweld._fuse.primitives import norm
 from spotweld._fuse.program import Op, evaluate, fill
 
 _ATTEMPTS = 3  # A gradient must be wrong on the data and on each nudged copy of it.
@@ -58,9 +55,9 @@ class _Verifier(Observer):
         self._names: dict[int, str] = {}
 
     def traced(self, interpreter: Interpreter, values: list[Any], args: Any, kwargs: dict[str, Any]) -> None:
+        if is_sharded(self.module):  # It has no copy to compare with.
+            return
         program = interpreter.program
-        tensors = [*self.module.named_parameters(), *self.module.named_buffers()]
-        self._names = {id(tensor): self.path(name) for name, tensor in tensors}
         with same_random_numbers(values):
             plain_args, plain_kwargs = copy_tensors((args, kwargs))
             wanted = _torch.tree_leaves(_plain_copy(self.module).forward(*plain_args, **plain_kwargs))
@@ -71,11 +68,12 @@ class _Verifier(Observer):
         if len(results) != len(wanted) or not all(map(tolerance.agree, results, wanted)):
             raise _core.Error(
                 f"verify: {module_name(self.path())} differs from PyTorch: its forward depends on something that a "
-                "recording does not follow"
+                "trace does not follow"
             )
 
     def fused(self, stretch: Stretch, ops: list[Op], values: list[Any]) -> None:
         self.plans += 1
+        self._names = {id(x): name for name, x in (*self.model.named_parameters(), *self.model.named_buffers())}
         if fault := self._fault(stretch, ops, values):
             first, last = (module_name(self.path(op.label)) for op in (ops[0], ops[-1]))
             where = f"{module_name(self.path())} (plan {self.plans}, from {first} to {last})"
@@ -155,11 +153,6 @@ def _in_plan(stretch: Stretch, registers: list[Any]) -> None:
 
 def _in_pytorch(ops: Sequence[Op], registers: list[Any]) -> None:
     for op in ops:
-        if getattr(op.function, "func", op.function) in calls.LAYERS:  # An excluded op wraps its function.
-            # A layer's op reads its module, so that must hold the registers' tensors.
-            module = copy.copy(op.args[0])
-            vars(module).update(zip(norm.STATE, fill(op.args[2:], registers.__getitem__), strict=True))
-            op = replace(op, args=(module, *op.args[1:]))
         evaluate(op, registers)
 
 

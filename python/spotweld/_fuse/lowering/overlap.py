@@ -23,7 +23,7 @@ def next_cut(program: Program, start: int, tensors: Sequence[Any]) -> int:
     """
     cut = len(program.ops)
     ddp, size = _torch.active_ddp(), _buckets.bucket_bytes()
-    if ddp is None or size == 0 or any(map(_holds_buckets, program.ops)):
+    if ddp is None or size == 0 or any(map(has_collectives, program.ops)):
         return cut
     size = max(size, sum(weight.nbytes for weight in ddp.parameters() if weight.requires_grad) // MAX_PARTS)
 
@@ -46,7 +46,7 @@ def next_cut(program: Program, start: int, tensors: Sequence[Any]) -> int:
     return cut
 
 
-def _holds_buckets(op: Op) -> bool:
+def has_collectives(op: Op) -> bool:
     """Whether it is a norm over a group. The buckets then wait for the end of backward, so a cut would gain nothing."""
     return any(isinstance(arg, ProcessGroup) or (type(arg) is nn.SyncBatchNorm and arg.training) for arg in op.args)
 

@@ -10,9 +10,11 @@ import torch
 
 from spotweld import _core
 from spotweld._fuse.lowering import ops, overlap, speed
-from spotweld._fuse.lowering.builder import Builder
+from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.node import FusedNode
-from spotweld._fuse.program import Op, Program, Refusal, arguments
+from spotweld._fuse.outline import Outline
+from spotweld._fuse.program import ALONE, Op, Program, Refusal, arguments
+from spotweld._fuse.replay import Replay
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Stretch:
 def _worth_fusing(stretch: list[Op], _builder: Builder) -> int:
     work = ops.work(stretch)
     if len(work) < 2 and ops.HEAVY.isdisjoint(work):
-        raise Refusal("there is nothing to fuse it with")
+        raise Refusal(ALONE)
     return len(stretch)
 
 
@@ -59,6 +61,7 @@ def find_stretch(
     if not _core.nvrtc_knows(str(device)):
         raise Refusal("this GPU is newer than NVRTC")
     node.executable.load()
+    node.replay = Replay(program.ops[start:stop], builder.inputs, outputs, tensors)
     return Stretch(stop, builder.inputs, outputs, node)
 
 
@@ -101,19 +104,28 @@ def _end(program: Program, start: int) -> int:
     return len(program.ops)
 
 
-def _add(builder: Builder, program: Program, position: int) -> None:
-    op = program.ops[position]
+def preview(op: Op, operands: Any) -> Outline:
+    """The result of an op in a plan, or a `Refusal`. `operands` has their outlines by register."""
+    device = _device(operands[op.reads[0]])
+    y = _lower(Builder(operands, device), op)
+    return Outline(y.shape, y.strides, y.dtype, device, bool(y.leaves), 0)
+
+
+def _lower(builder: Builder, op: Op) -> Value:
     lowering = ops.LOWERINGS[op.function]
     args, kwargs = arguments(op, builder.value)
-    operand = builder.value(op.reads[0])
     builder.label = op.label
     try:
-        result = lowering(builder, *args, **kwargs)
+        return lowering(builder, *args, **kwargs)
     except _core.Error as error:
         raise Refusal(str(error)) from None
     except TypeError:
         raise Refusal("it has an option that Spotweld does not know") from None
 
+
+def _add(builder: Builder, program: Program, position: int) -> None:
+    op = program.ops[position]
+    operand, result = builder.value(op.reads[0]), _lower(builder, op)
     # Inside a plan no two tensors share memory. Where someone could tell the difference, PyTorch does the op.
     if op.writes == op.reads[0] and operand.is_input and result is not operand:
         raise Refusal("it overwrites a tensor from outside the plan")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
@@ -118,11 +117,36 @@ def _sync_norm(*args: Any) -> Any:
 
 def _gather(group: ProcessGroup | None, *vectors: Tensor) -> tuple[Tensor, ...]:
     """Each vector as a matrix with a row for each rank. A plan sends the same message (`sync_norm.cpp`)."""
-    gathered = message = torch.cat(vectors)
-    if group is not None and not message.is_meta:
-        gathered = message.new_empty(group.size() * len(message))
-        _ranks.all_gather(group, message, gathered)
+    message = torch.cat(vectors)
+    gathered: Tensor = message if group is None or message.is_meta else _Gather.apply(group, message)
     return gathered.view(-1, len(vectors), len(vectors[0])).unbind(1)
+
+
+class _Gather(torch.autograd.Function):
+    """Only second derivatives pass through it."""
+
+    @staticmethod
+    def forward(ctx: Any, group: ProcessGroup, message: Tensor) -> Tensor:
+        ctx.group, gathered = group, message.new_empty(group.size() * len(message))
+        _ranks.all_gather(group, message, gathered)
+        return gathered
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[None, Tensor]:
+        (everyones,) = _gather(ctx.group, g)
+        return None, everyones.sum(0).view(ctx.group.size(), -1)[ctx.group.rank()]
+
+
+def _statistics(x: Tensor, weight: Tensor | None, options: Options) -> tuple[Tensor, ...]:
+    """For each channel, the group's count, mean and sum of squared deviations, then the factors that normalise it."""
+    wide, axes = x.to(torch.promote_types(x.dtype, torch.float32)), (0, *range(2, x.dim()))
+    variance, mean = torch.var_mean(wide, axes, correction=0) if x.numel() else [wide.sum(axes)] * 2
+    counts, means, variances = _gather(options.group, torch.full_like(mean, x.numel() // x.shape[1]), mean, variance)
+    count = counts.sum(0)
+    mean = (counts * means).sum(0) / count.clamp(min=1)
+    squares = (counts * (variances + (means - mean) ** 2)).sum(0)
+    inverse_std = (squares / count.clamp(min=1) + options.eps).rsqrt()
+    return count, mean, squares, inverse_std, inverse_std if weight is None else weight * inverse_std
 
 
 def _spread(vector: Tensor, like: Tensor) -> Tensor:
@@ -142,28 +166,22 @@ class _SyncNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options
     ) -> tuple[Tensor, ...]:
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
         ctx.axes, ctx.options = (0, *range(2, x.dim())), options
-        zeros = wide.new_zeros(x.shape[1])
-        variance, mean = torch.var_mean(wide, ctx.axes, correction=0) if x.numel() else (zeros, zeros)
-        counts, means, variances = _gather(options.group, zeros + x.numel() // x.shape[1], mean, variance)
-        count = counts.sum(0)
-        mean = (counts * means).sum(0) / count.clamp(min=1)
-        squares = (counts * (variances + (means - mean) ** 2)).sum(0)
-        inverse_std = (squares / count.clamp(min=1) + options.eps).rsqrt()
-        scale = inverse_std if weight is None else weight * inverse_std
-        y = (wide - _spread(mean, x)).mul_(_spread(scale, x))
+        count, mean, squares, inverse_std, scale = _statistics(x, weight, options)
+        y = (x - _spread(mean, x)).mul_(_spread(scale, x))
         if bias is not None:
             y += _spread(bias, x)
+        ctx.weight = weight  # Only second derivatives read it.
         ctx.save_for_backward(x, count, mean, inverse_std, scale)
         batch = count, mean, squares / (count - 1).clamp(min=1)
         ctx.mark_non_differentiable(*batch)
         return y.to(x.dtype), *batch
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, g: Tensor, *_unused: Tensor) -> tuple[Tensor | None, ...]:
         x, count, mean, inverse_std, scale = ctx.saved_tensors
+        if torch.is_grad_enabled():  # For second derivatives, these must be functions of `x`.
+            count, mean, _, inverse_std, scale = _statistics(x, ctx.weight, ctx.options)
         needed = [ctx.needs_input_grad[0] and _torch.is_wanted(ctx.next_functions[0][0]), *ctx.needs_input_grad[1:]]
         g, normal = g.to(mean.dtype), (x - _spread(mean, x)).mul_(_spread(inverse_std, x))
         dx, dgain, dbias = None, (g * normal).sum(ctx.axes), g.sum(ctx.axes)

@@ -1,119 +1,107 @@
-"""Remembers the Python state that a trace saw, and tells quickly whether it is still the same."""
+"""Remembers each value that a trace has read, and tells quickly whether all are still the same."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Mapping
-from operator import getitem, is_
-from types import BuiltinFunctionType, FunctionType
+import gc
+from collections.abc import Iterator
+from enum import IntEnum
+from operator import getitem
 from typing import Any
 
-from torch import nn
-
-from spotweld import _torch
-from spotweld._fuse.program import is_constant, map_leaves
+from spotweld._core import Reads
+from spotweld._fuse.program import is_constant
 
 ABSENT = object()
 
-# PyTorch's layers have many numbers, these and their `__constants__`, and pass them only where equal ones act alike.
-_OPTIONS = ("training", "transposed", _torch.PADDING)
 
+class Read(IntEnum):
+    """As in bindings/guard.cpp."""
 
-class _AnyOfType:
-    """Matches a value that a trace cannot look into, such as a tensor, without keeping it alive."""
-
-    __slots__ = ("kind",)
-
-    def __init__(self, kind: type) -> None:
-        self.kind = kind
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is self.kind
-
-
-class _Number:
-    """To `==`, 1 is also True, 1.0 and a tensor that holds it, and 0.0 is -0.0."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: float) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return other is self.value or (type(other) is type(self.value) and repr(other) == repr(self.value))
-
-
-def _exact_pattern(value: object) -> object:
-    return _Number(value) if isinstance(value, (int, float)) else _pattern(value)
-
-
-def _pattern(value: object) -> object:
-    exact = is_constant(value) or isinstance(value, (nn.Module, FunctionType, BuiltinFunctionType, type))
-    return value if exact else _AnyOfType(type(value))
-
-
-def _attribute_pattern(name: str, value: object, options: tuple[str, ...]) -> object:
-    if name in _torch.BOOKKEEPING:  # Comparing these would double the guard's time.
-        return value
-    # A plain dictionary compares with an ordered one, such as that of the hooks, much faster than its like does.
-    if type(value) is OrderedDict and not value:
-        return {}
-    return map_leaves(_pattern if name in options else _exact_pattern, value)
+    ENTRY, ITEM, ITEM_CLASS, IS_SET, ATTRIBUTE, CLASS, LENGTH = range(7)
 
 
 class Guard:
-    """Kept as parallel lists, so that `holds` loops in C."""
+    """Each method that reads something also watches it."""
 
     def __init__(self) -> None:
-        self._modules: list[nn.Module] = []
-        self._classes: list[type] = []
-        self._dicts: list[Mapping[Any, Any]] = []
-        self._patterns: list[Mapping[Any, Any]] = []
-        self._ordered: list[Mapping[str, Any]] = []
-        self._orders: list[list[str]] = []
-        self._spaces: list[Mapping[str, Any]] = []
-        self._names: list[str] = []
-        self._objects: list[object] = []
-        self._attributes: list[tuple[object, str, object]] = []
+        self.holders: list[Any] = []  # Where the tensors are, under `names`.
+        self.names: list[Any] = []
+        self._reads = Reads(ABSENT)
+        self._kept: list[tuple[Read, Any, Any, object]] = []
+        self._seen: set[object] = set()
+        self._containers: list[Any] = []
+        self._keys: list[tuple[object, ...]] = []
 
-    def watch_module(self, module: nn.Module) -> None:
-        """Its class, attributes, hooks and children, and which parameters and buffers it has."""
-        state = vars(module)
-        self._modules.append(module)
-        self._classes.append(type(module))
-        options = (*_OPTIONS, *getattr(type(module), "__constants__", ()))
-        self._dicts.append(state)
-        self._patterns.append({name: _attribute_pattern(name, value, options) for name, value in state.items()})
-        self.watch_name(state, _torch.PARAMETERS)
-        self.watch_name(state, _torch.BUFFERS)
-        if len(_torch.children(module)) > 1:
-            self.watch_keys(_torch.children(module))
+    def item(self, owner: Any, name: Any) -> Any:
+        """Of a list, a tuple or a dictionary, or `ABSENT`."""
+        return self._watch(Read.ENTRY if isinstance(owner, dict) else Read.ITEM, owner, name, _item(owner, name))
 
-    def watch_keys(self, items: Mapping[str, Any]) -> None:
-        self._ordered.append(items)
-        self._orders.append(list(items))
+    def member(self, kind: type, name: str) -> Any:
+        """What a class itself defines. Its `vars` only shows its dictionary, and is slower to ask."""
+        return self.item(gc.get_referents(vars(kind))[0], name)
 
-    def watch_dict(self, items: Mapping[Any, Any]) -> None:
-        self._dicts.append(items)
-        self._patterns.append(map_leaves(_exact_pattern, items))
+    def attribute(self, owner: object, name: str) -> Any:
+        return self._watch(Read.ATTRIBUTE, owner, name, getattr(owner, name, ABSENT))
 
-    def watch_name(self, space: Mapping[str, Any], name: str) -> None:
-        self._spaces.append(space)
-        self._names.append(name)
-        self._objects.append(space[name])
+    def is_set(self, owner: dict[str, Any], name: str) -> Any:
+        """Whether an item is there, and not empty."""
+        return self._watch(Read.IS_SET, owner, name, bool(owner.get(name)))
 
-    def watch_attribute(self, owner: object, name: str, value: object) -> None:
-        """`value` may be `ABSENT`."""
-        self._attributes.append((owner, name, value))
+    def class_of(self, owner: object) -> Any:
+        return self._watch(Read.CLASS, owner, None, type(owner))
+
+    def class_of_item(self, owner: Any, name: object) -> None:
+        self._watch(Read.ITEM_CLASS, owner, name, type(owner[name]))
+
+    def length(self, items: Any) -> Any:
+        return self._watch(Read.LENGTH, items, None, len(items))
+
+    def keys(self, items: Any) -> tuple[Any, ...]:
+        """Those of a dictionary or a set, in their order."""
+        self._containers.append(items)
+        self._keys.append(tuple(items))
+        return self._keys[-1]
+
+    def tensor(self, holder: Any, name: object) -> None:
+        """Any other of its class may take its place."""
+        self.holders.append(holder)
+        self.names.append(name)
+        self.class_of_item(holder, name)
+
+    def load(self, tensors: list[Any]) -> list[Any]:
+        """A call's tensors, then those that the trace has read."""
+        return [*tensors, *map(getitem, self.holders, self.names)]
 
     def holds(self) -> bool:
-        try:
-            return (
-                self._patterns == self._dicts
-                and self._classes == list(map(type, self._modules))
-                and self._orders == list(map(list, self._ordered))
-                and all(map(is_, self._objects, map(getitem, self._spaces, self._names)))
-                and all(getattr(owner, name, ABSENT) is value for owner, name, value in self._attributes)
-            )
-        except Exception:  # A name is gone, or a number has become an array that does not compare.
+        if self._reads.first_change(0) >= 0 and not all(_are_equal(*pair) for pair in self._changes()):
             return False
+        return not self._keys or self._keys == list(map(tuple, self._containers))
+
+    def is_obsolete(self) -> bool:
+        """Whether it keeps alive something that has been replaced. A constant, such as `training`, may come back."""
+        return any(old is not ABSENT and not is_constant(old) for old, _ in self._changes())
+
+    def _watch(self, read: Read, owner: object, name: object, value: object) -> object:
+        if (read, id(owner), name) not in self._seen:
+            self._seen.add((read, id(owner), name))
+            self._kept.append((read, owner, name, value))
+            self._reads.add(read, owner, name, value)
+        return value
+
+    def _changes(self) -> Iterator[tuple[object, object]]:
+        """Each value that was read, and the item that is now in its place."""
+        index = -1
+        while (index := self._reads.first_change(index + 1)) >= 0:
+            read, owner, name, value = self._kept[index]
+            yield value, _item(owner, name) if read in (Read.ENTRY, Read.ITEM) else ABSENT
+
+
+def _item(owner: Any, name: Any) -> object:
+    if isinstance(owner, dict):
+        return dict.get(owner, name, ABSENT)
+    return owner[name] if name < len(owner) else ABSENT
+
+
+def _are_equal(old: object, new: object) -> bool:
+    """To `==`, 1 is also True, 1.0 and a tensor that holds it, and 0.0 is -0.0."""
+    return is_constant(old) and is_constant(new) and old == new and repr(old) == repr(new)

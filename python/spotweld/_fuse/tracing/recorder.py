@@ -1,158 +1,163 @@
-"""Turns PyTorch calls on placeholder tensors into a program's ops."""
+"""Turns PyTorch calls on symbols into a program's ops."""
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from collections.abc import Callable
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from spotweld import _torch
-from spotweld._fuse import calls, modes
-from spotweld._fuse.program import (
-    Container,
-    Op,
-    Program,
-    Refusal,
-    Register,
-    evaluate,
-    is_constant,
-    last_uses,
-    map_leaves,
-)
-from spotweld._fuse.tracing import containers
+from spotweld._fuse import calls
+from spotweld._fuse.program import Op, Program, Refusal, Register, is_constant, last_uses, map_leaves
 from spotweld._fuse.tracing.sizes import Dependence, axis_read
 
 _EMPTY = torch.empty(0, device="meta")
-_SPLITS = {getattr(owner, name) for owner in (torch, Tensor) for name in ("chunk", "split", "unbind")}
 
 
 def is_recording() -> bool:
-    """Whether the caller is running inside a trace."""
-    return isinstance(_torch.top_function_mode(), Recorder)
+    """Whether the caller is running inside a trace, which answers in this function's place."""
+    return False
 
 
-class Recorder(TorchFunctionMode):
-    """A symbol is an empty tensor. While this mode is active every use of one arrives here, properties included."""
+class Symbol:
+    """Stands for a tensor. It is none, so that no use of it can go unseen."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, attribute: Callable[[Symbol, str], Any]) -> None:
+        object.__setattr__(self, "attribute", attribute)
+
+    def __getattribute__(self, name: str) -> Any:
+        return object.__getattribute__(self, "attribute")(self, name)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Refusal("it uses a tensor's values, identity or attributes")
+
+    __bool__ = __delattr__ = __hash__ = __iter__ = __repr__ = __setattr__ = __contains__ = _refuse
+
+
+def _special(name: str) -> Callable[..., Any]:
+    return lambda symbol, *args: getattr(symbol, name)(*args)
+
+
+for _name in (*calls.OPERATORS, "__len__"):
+    setattr(Symbol, _name, _special(_name))
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    reads: list[Symbol]
+    writes: Symbol
+    name: str
+    label: str
+    source: str
+
+
+class Recorder:
+    def __init__(self, attribute: Callable[[Symbol, str], Any] = Symbol._refuse) -> None:
+        """`attribute` says what a symbol's are."""
         self.label = ""
         self.dependence = Dependence()
-        self._modes = modes.current()
-        self._given: list[tuple[torch.Size, torch.dtype]] = []
-        self._symbols: list[Tensor] = []
-        self._registers: dict[int, Register] = {}
-        self._ops: list[Op] = []
-        self._metas: list[Any] = []
+        self._attribute = attribute
+        self._given: dict[int, tuple[int, type]] = {}  # By a symbol's id, as is the next.
+        self._metas: dict[int, Any] = {}
+        self._shapes: list[tuple[Symbol, torch.Size, torch.dtype]] = []
+        self._calls: list[_Call] = []
         self._replayed = 0
 
-    def given(self, tensor: Tensor) -> Tensor:
-        """The symbol for an argument, a parameter or a buffer. They all come before the first op."""
+    def given(self, tensor: Tensor, kind: type) -> Symbol:
+        """The symbol for an argument, a parameter or a buffer."""
+        symbol = Symbol(self._attribute)
+        self._given[id(symbol)] = len(self._given), kind
         # One type for all numbers, since autocast does not reconcile meta tensors.
-        self._given.append((tensor.shape, torch.float32 if tensor.is_floating_point() else tensor.dtype))
-        symbol = self._symbol()
-        symbol.__class__ = type(tensor)
+        self._shapes.append((symbol, tensor.shape, torch.float32 if tensor.is_floating_point() else tensor.dtype))
         return symbol
 
-    def record(self, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        if modes.current() != self._modes:
-            raise Refusal("it switches grad mode or autocast")
-        reads: list[int] = []
-        owner = args[:1] if function in calls.LAYERS else ()
-        operands, options = self._template((args[len(owner) :], kwargs), reads)
-        with _torch.without_torch_function():
-            result = self._symbols[reads[0]] if calls.is_in_place(name, kwargs) else self._symbol()
-        writes = self._registers[id(result)].index
-        self._ops.append(Op(function, (*owner, *operands), options, reads, writes, name, self.label))
+    def class_of(self, symbol: Symbol) -> type:
+        return self._given[id(symbol)][1] if id(symbol) in self._given else Tensor
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Takes the place of a function of PyTorch's."""
+        name = calls.name(function)
+        if name in calls.QUERIES and args and type(args[0]) is Symbol:
+            _symbols((args[1:], kwargs))
+            return function(self._asked(name, args), *args[1:], **kwargs)
+        if calls.is_identity(function, kwargs) and type(args[0]) is Symbol:
+            return args[0]
+        if function in calls.SPLITS:
+            # One register holds all the parts, whose number depends on sizes. Further ops take them out.
+            parts = self.record(function, name, args, kwargs)
+            count = len(self._meta(parts, "shape"))
+            return tuple(self.record(operator.getitem, name, (parts, index), {}) for index in range(count))
+        if ("out" in kwargs and kwargs["out"] is not None) or not calls.returns_tensor(function) or _reshapes(name):
+            raise Refusal(f"it uses `{name}`")
+        return self.record(function, name, args, kwargs)
+
+    def record(self, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Symbol:
+        args, kwargs = map_leaves(lambda leaf: leaf, (args, kwargs))  # The forward may go on to change a list.
+        reads = _symbols((args[function in calls.LAYERS :], kwargs))
+        if not reads:
+            raise Refusal(f"it uses `{name}` without a tensor")
+        result = reads[0] if calls.is_in_place(name, kwargs) else Symbol(self._attribute)
+        self._calls.append(_Call(function, args, kwargs, reads, result, name, self.label, calls.source()))
         return result
 
-    def program(self, result: Any, holders: list[dict[str, Any]], names: list[str]) -> Program:
-        returned: list[int] = []
-        template = self._template(result, returned, is_result=True)
-        last_use = last_uses(self._ops, len(self._symbols), returned)
-        return Program(holders, names, self._ops, template, frozenset(returned), last_use)
+    def program(self, result: Any) -> Program:
+        registers = {key: index for key, (index, _) in self._given.items()}
+        for call in self._calls:
+            registers.setdefault(id(call.writes), len(registers))
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        # Only the model's code is vetted, not what runs from here.
-        vetting = sys.getprofile()
-        sys.setprofile(None)
-        try:
-            name, kwargs = calls.name(func), kwargs or {}
-            if name in calls.QUERIES:
-                return func(self._asked(name, args, sys._getframe(1)), *args[1:], **kwargs)
-            if name == "_assert" and is_constant(args):
-                return func(*args, **kwargs)
-            if calls.is_identity(func, kwargs):
-                return args[0]
-            if func in _SPLITS:
-                return self._split(func, name, args, kwargs)
-            if kwargs.get("out") is not None or not calls.returns_tensor(func):
-                raise Refusal(f"it uses `{name}`, which a trace cannot follow")
-            return self.record(func, name, args, kwargs)
-        finally:
-            sys.setprofile(vetting)
+        def template(value: Any) -> Any:
+            return map_leaves(lambda leaf: Register(registers[id(leaf)]) if type(leaf) is Symbol else leaf, value)
 
-    def _split(
-        self, function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Tensor, ...]:
-        """One register holds all the parts, whose number depends on sizes. Further ops take them out."""
-        parts = self.record(function, name, args, kwargs)
-        count = len(self._meta(parts, "shape"))
-        return tuple(self.record(operator.getitem, name, (parts, index), {}) for index in range(count))
+        ops = []
+        for function, args, kwargs, reads, writes, *where in self._calls:
+            read, written = [registers[id(x)] for x in reads], registers[id(writes)]
+            ops.append(Op(function, template(args), template(kwargs), read, written, *where))
+        returned = frozenset(registers[id(symbol)] for symbol in _symbols(result))
+        return Program(ops, template(result), returned, last_uses(ops, len(registers), returned))
 
-    def _symbol(self) -> Tensor:
-        symbol = _EMPTY.detach()
-        self._registers[id(symbol)] = Register(len(self._symbols))
-        self._symbols.append(symbol)
-        return symbol
-
-    def _template(self, value: Any, reads: list[int], is_result: bool = False) -> Any:
-        def convert(leaf: object) -> object:
-            if register := self._registers.get(id(leaf)):
-                reads.append(register.index)
-                return register
-            if is_result and containers.is_container(type(leaf)):
-                make, parts = containers.take_apart(leaf)
-                return Container(make, self._template(parts, reads, is_result))
-            if not is_constant(leaf):
-                raise Refusal(f"it uses or returns a value that a trace cannot follow ({type(leaf).__name__})")
-            return leaf
-
-        return map_leaves(convert, value)
-
-    def _asked(self, name: str, args: tuple[Any, ...], caller: FrameType) -> Tensor:
+    def _asked(self, name: str, args: tuple[Any, ...]) -> Tensor:
         """A tensor that gives the answer to a query about `args[0]`."""
-        register = self._registers[id(args[0])].index
-        if (
-            calls.QUERIES[name] != "shape"
-            or register >= len(self._given)
-            or any(op.writes == register for op in self._ops)
-        ):
+        if calls.QUERIES[name] != "shape" or id(args[0]) not in self._given:
             return self._meta(args[0], calls.QUERIES[name])
+        register, caller = self._given[id(args[0])][0], sys._getframe()
+        while caller.f_back and type(caller.f_globals) is dict:  # A sandbox's functions have globals of another class.
+            caller = caller.f_back
         self.dependence.of_one.add((register, axis_read(name, args, caller)))
-        return _EMPTY.new_empty(self._given[register][0])
+        return _EMPTY.new_empty(self._shapes[register][1])
 
-    def _meta(self, symbol: Tensor, wanted: str) -> Tensor:
+    def _meta(self, symbol: Symbol, wanted: str) -> Tensor:
         """A tensor of the symbol's shape. Most forwards never ask, so the ops are only replayed on demand."""
-        if not self._metas:
-            self._metas = [_EMPTY.new_empty(shape, dtype=dtype) for shape, dtype in self._given]
-        self._metas += [None] * (len(self._symbols) - len(self._metas))
-        for op in self._ops[self._replayed :]:
-            if op.function in calls.KEEP_SHAPE:
-                self._metas[op.writes] = self._metas[op.reads[0]].detach()
-            else:
-                evaluate(op, self._metas)
-            if op.name.startswith("squeeze"):  # Its result's rank depends on sizes.
+        metas = self._metas
+        metas |= {id(x): _EMPTY.new_empty(shape, dtype=dtype) for x, shape, dtype in self._shapes if id(x) not in metas}
+        for call in self._calls[self._replayed :]:
+            args, kwargs = map_leaves(lambda leaf: metas[id(leaf)] if type(leaf) is Symbol else leaf, call[1:3])
+            keeps_shape = call.function in calls.KEEP_SHAPE
+            metas[id(call.writes)] = metas[id(call.reads[0])] if keeps_shape else call.function(*args, **kwargs)
+            if call.name.startswith("squeeze"):  # Its result's rank depends on sizes.
                 wanted = "shape"
-        self._replayed = len(self._ops)
+        self._replayed = len(self._calls)
         self.dependence.add_all(wanted)
-        meta: Tensor = self._metas[self._registers[id(symbol)].index]
+        meta: Tensor = metas[id(symbol)]
         return meta
+
+
+def _symbols(value: Any) -> list[Symbol]:
+    """Refuses anything else but constants."""
+    leaves: list[Any] = []
+    map_leaves(leaves.append, value)
+    if not all(type(leaf) is Symbol or is_constant(leaf) for leaf in leaves):
+        raise Refusal("it passes on or returns something that is neither a tensor nor a constant")
+    return [leaf for leaf in leaves if type(leaf) is Symbol]
+
+
+@functools.cache
+def _reshapes(name: str) -> bool:
+    """Whether an op changes its operand's sizes, which another symbol for the same tensor would not show."""
+    packet = getattr(torch.ops.aten, name, None) if calls.is_in_place(name, {}) else None
+    return packet is not None and any(torch.Tag.inplace_view in getattr(packet, x).tags for x in packet.overloads())

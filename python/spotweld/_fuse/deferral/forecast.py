@@ -1,0 +1,192 @@
+"""Says, without running a program, what its results will look like, and whether it may wait."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from spotweld import _torch
+from spotweld._fuse import calls
+from spotweld._fuse.lowering import ops, overlap
+from spotweld._fuse.lowering.ops.common import VIEWS
+from spotweld._fuse.lowering.stretch import preview
+from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline
+from spotweld._fuse.program import UNKNOWN, Op, Program, Refusal, arguments, map_leaves
+
+_MAX_FORECASTS, _MAX_LIKENESSES = 1024, 8
+_PROPERTIES = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+
+# These wait too, though PyTorch may run them: a batch that ran now would store all that the forward still holds.
+# Their sizes and errors do not depend on values, and they draw no random numbers.
+_BETWEEN_PLANS = """
+    baddbmm bfloat16 bmm cat channel_shuffle chunk clamp clone concat conv1d conv3d conv_transpose1d conv_transpose2d
+    conv_transpose3d double elu exp expand expand_as float group_norm half instance_norm interpolate layer_norm matmul
+    pixel_shuffle pixel_unshuffle prelu scaled_dot_product_attention softmax split stack to transpose
+"""
+_NAMED = [getattr(owner, name, None) for owner in (torch, functional, Tensor) for name in _BETWEEN_PLANS.split()]
+DEFERRABLE = set(filter(calls.is_pytorchs, (*ops.LOWERINGS, *calls.DROPOUTS, *_NAMED)))
+HEAVY = {function for function, lowering in ops.LOWERINGS.items() if lowering in ops.HEAVY}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Form:
+    """Only `_form` makes one, so that equal ones are the same object, which is quick to hash."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    strides: tuple[int, ...]
+    is_own: bool  # Whether it is a batch's result and no view, so that an op which overwrites it may wait.
+
+
+_form = functools.lru_cache(4096)(Form)
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    forms: list[Any]  # For each register.
+    sources: list[int]  # For each register, the one whose very tensor it holds: its own, but for a needless conversion.
+    overwritten: list[int]  # The given registers that the program may write to.
+    is_heavy: bool  # Whether it is a reason to begin a batch.
+    is_idle: bool  # Whether it only returns what it was given.
+    spans_ranks: bool
+    reason: str  # Why an op stays in PyTorch, if one does.
+    backends: tuple[Any, ...] | None  # If one does, the switches that choose its kernel.
+
+
+class Step:
+    """What joins a batch at once: one op, or all of a plain forward."""
+
+    def __init__(self, program: Program, weights: int = 0) -> None:
+        self.weights = weights  # How many of the tensors that it is given are a module's.
+        self.program = program
+        self._known: tuple[tuple[Any, dict[object, Forecast | Refusal]], ...] = ()  # For each likeness of weights.
+
+    def forecast(self, context: object, forms: list[Any], weights: list[Tensor]) -> Forecast | Refusal:
+        """Or why it must run now. That includes an error, which the forward may want to catch.
+
+        The program is given tensors of these forms, then the weights.
+        """
+        for is_like, forecasts in self._known:  # noqa: B007
+            if is_like(*weights):
+                break
+        else:
+            list(map(form_of, weights))  # Refuses those that have none.
+            forecasts = {}
+            self._known = ((_torch.likeness(weights), forecasts), *self._known[: _MAX_LIKENESSES - 1])
+        key = context, *forms
+        forecast = forecasts.get(key)
+        if forecast is None or (type(forecast) is Forecast and forecast.backends and _is_stale(forecast)):
+            try:
+                forecast = _forecast(self.program, [*forms, *map(form_of, weights)])
+            except Refusal as refusal:
+                forecast = Refusal(str(refusal))  # Without its traceback.
+            if len(forecasts) >= _MAX_FORECASTS:
+                forecasts.clear()
+            forecasts[key] = forecast
+        return forecast
+
+
+def _is_stale(forecast: Forecast) -> bool:
+    return forecast.backends != _torch.backends()
+
+
+def form_of(tensor: Tensor) -> Form:
+    try:
+        return _form(*_PROPERTIES(tensor), tensor.stride(), False)
+    except RuntimeError:
+        raise Refusal("an operand is sparse or nested") from None
+
+
+def _forecast(program: Program, given: list[Form]) -> Forecast:
+    if not all(map(_may_wait, program.ops)):
+        raise Refusal(UNKNOWN)
+    if len({form.device for form in given}) != 1 or given[0].device.type not in ("cpu", "cuda"):
+        raise Refusal("its operands are not all on the CPU, or on one GPU")
+
+    forms: list[Any] = [*given, *[None] * (len(program.last_use) - len(given))]
+    sources, overwritten, is_heavy, reason = list(range(len(forms))), set(), False, ""
+    for op in program.ops:
+        first = sources[op.reads[0]]
+        form, objection = _lowered(op, forms)
+        if op.writes == op.reads[0]:
+            is_counter = form and forms[first].dtype == torch.int64
+            if not (form and (forms[first].is_own or is_counter)):
+                raise Refusal(objection or "it overwrites a tensor from outside the plan")
+            overwritten.add(first)
+            x = forms[first]
+            form = _form(x.shape, x.dtype, x.device, form.requires_grad, x.strides, x.is_own)
+            forms[:] = [form if source == first else old for source, old in zip(sources, forms, strict=True)]
+        elif op.function is operator.getitem:
+            forms[op.writes] = forms[first][op.args[1]]
+        elif form and ops.LOWERINGS[op.function] not in VIEWS:
+            forms[op.writes] = form
+            is_heavy |= op.function in HEAVY
+        else:
+            forms[op.writes], sources[op.writes] = _rehearsed(op, forms, sources)
+        if "norm" in op.name.lower():  # It may have running statistics.
+            overwritten.update(sources[register] for register in op.reads[1:])
+        reason = reason or objection
+    is_idle = all(sources[op.writes] != op.writes for op in program.ops)
+    spans_ranks, backends = any(map(overlap.has_collectives, program.ops)), _torch.backends() if reason else None
+    written = [register for register in overwritten if register < len(given)]
+    return Forecast(forms, sources, written, is_heavy, is_idle, spans_ranks, reason, backends)
+
+
+def _may_wait(op: Op) -> bool:
+    if op.function is functional.scaled_dot_product_attention:
+        return not (op.args[4] if len(op.args) > 4 else op.kwargs.get("dropout_p"))
+    return op.function is operator.getitem or (op.function in DEFERRABLE and op.function not in calls.DROPOUTS)
+
+
+def _lowered(op: Op, forms: Sequence[Any]) -> tuple[Form | None, str]:
+    if op.function not in ops.LOWERINGS:
+        return None, UNKNOWN
+    outlines: Any = {
+        register: Outline(
+            tuple(x.shape), x.strides, x.dtype, x.device, x.requires_grad, TENSOR_ALIGNMENT * (1 + register)
+        )
+        for register in op.reads
+        for x in [forms[register]]
+    }
+    try:
+        y = preview(op, outlines)
+    except Refusal as refusal:
+        return None, str(refusal)
+    return _form(torch.Size(y.shape), y.dtype, y.device, y.requires_grad, y.strides, True), ""
+
+
+def _rehearsed(op: Op, forms: Sequence[Any], sources: list[int]) -> tuple[Any, int]:
+    """Runs an op in PyTorch, on memory that nobody has written. Also gives the source of its result."""
+    if not all(forms[register].dtype.is_floating_point for register in op.reads[1:]):
+        raise Refusal(UNKNOWN)  # Indices' values matter.
+    dummies = {
+        register: torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
+        for register in op.reads
+        for x in [forms[register]]
+    }
+    args, kwargs = arguments(op, dummies.__getitem__)
+    try:
+        # A checkpoint counts what is saved.
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.empty):
+            result = op.function(*args, **kwargs)
+    except Exception:
+        raise Refusal("PyTorch rejects its operands") from None
+    if result is dummies[op.reads[0]]:
+        return forms[op.reads[0]], sources[op.reads[0]]
+    storages = [dummy.untyped_storage() for dummy in dummies.values()]
+
+    def form(y: Tensor) -> Form:
+        if y.device != forms[op.reads[0]].device or y.dim() == 0:
+            raise Refusal(UNKNOWN)
+        return _form(y.shape, y.dtype, y.device, y.requires_grad, y.stride(), y.untyped_storage() not in storages)
+
+    return map_leaves(form, result), op.writes

@@ -1,0 +1,425 @@
+"""Runs a forward so that it can read nothing that the guard does not watch, and can change nothing.
+
+Its code gets constants, symbols for tensors, copies of lists and dictionaries, and a `_Proxy` for all else, its own
+functions and globals included. A proxy does only what is written here, and refuses the rest. So does PyTorch's own
+Python, such as that of `nn.Sequential`: none is trusted.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import itertools
+import math
+import operator
+import sys
+from abc import ABCMeta
+from collections import OrderedDict, namedtuple
+from collections.abc import Callable, Mapping, Sequence
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn, overrides
+
+from spotweld import _torch
+from spotweld._fuse import calls
+from spotweld._fuse.lowering.ops import HEAVY, LOWERINGS, is_contraction
+from spotweld._fuse.primitives import norm
+from spotweld._fuse.program import Program, Refusal, is_constant, join
+from spotweld._fuse.tracing.guard import ABSENT, Guard
+from spotweld._fuse.tracing.recorder import Recorder, Symbol, is_recording
+
+# These depend on their arguments alone, or on the modes that a trace belongs to.
+_PURE: list[Any] = [bool, dict, enumerate, float, frozenset, int, list, range, reversed, set, slice, str, tuple, zip]
+_PURE += [abs, all, any, divmod, filter, getattr, hasattr, iter, len, map, max, min, next, pow, round, sorted, sum]
+_PURE += [OrderedDict, functools.reduce, itertools.chain, itertools.islice, itertools.pairwise, itertools.product]
+_PURE += [operator.add, operator.index, operator.mul, *filter(callable, vars(math).values())]
+_PURE += [torch.get_autocast_dtype, torch.is_autocast_enabled, torch.is_grad_enabled, _torch.is_jit_tracing]
+_PURE_IDS = {id(value) for value in _PURE if type(value) in (type, BuiltinFunctionType)} - {id(type(math.__loader__))}
+
+# A handler would miss the errors of ops, which run after the trace.
+_FORBIDDEN = dict.fromkeys(("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"), "has a `try` or a `with`")
+_FORBIDDEN |= dict.fromkeys(("DELETE_GLOBAL", "STORE_GLOBAL"), "sets a global")
+_FORBIDDEN |= dict.fromkeys(("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"), "has a `match`")
+
+_USUAL_LOOKUPS = [kind.__getattribute__ for kind in (object, tuple, FunctionType, ModuleType, SimpleNamespace)]
+_FIELDS = (MemberDescriptorType, type(vars(namedtuple("Pair", "first"))["first"]))
+_USUAL_METACLASSES = (type, ABCMeta, type(Tensor), type(nn.Parameter), type(torch.distributed.ProcessGroup))
+_SETTINGS = ("training", "eps", "momentum", "track_running_stats")
+
+
+class FusedForward:
+    """The base of what `fuse` puts in place of a module's forward. A trace looks through it."""
+
+    inner: Callable[..., Any] | None  # The forward that the module had, if that was not its class's.
+
+
+class _Proxy:
+    def __init__(self, sandbox: Sandbox, target: object, path: str) -> None:
+        object.__setattr__(self, "state", (sandbox, target, path))
+
+    def __getattribute__(self, name: str) -> Any:
+        sandbox, target, path = _state(self)
+        return sandbox.attribute(target, name, path)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        sandbox, target, path = _state(self)
+        return sandbox.call(target, path, args, kwargs)
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Refusal(f"it changes or prints a {type(_state(self)[1]).__name__}")
+
+    __delattr__ = __repr__ = __setattr__ = _refuse
+
+
+def _state(proxy: _Proxy) -> tuple[Sandbox, Any, str]:
+    return object.__getattribute__(proxy, "state")  # type: ignore[no-any-return]
+
+
+def _special(name: str) -> Callable[..., Any]:
+    return lambda proxy, *args: _state(proxy)[0].special(proxy, name, args)
+
+
+for _name in ("bool", "contains", "eq", "getitem", "hash", "iter", "len", "ne", "reversed"):
+    setattr(_Proxy, f"__{_name}__", _special(f"__{_name}__"))
+
+
+def _unwrap(value: Any) -> Any:
+    return _state(value)[1] if type(value) is _Proxy else value
+
+
+class _Globals(dict[str, Any]):
+    def __init__(self, look_up: Callable[[str], Any]) -> None:
+        super().__init__(__builtins__={"__import__": _refuse_import})
+        self._look_up = look_up
+
+    def __missing__(self, name: str) -> Any:
+        return self._look_up(name)
+
+
+def _refuse_import(*_: object) -> NoReturn:
+    raise Refusal("it imports")
+
+
+@functools.lru_cache(4096)
+def _objection(code: CodeType, outer: frozenset[str]) -> str | None:
+    """To what code can do without a proxy's help. `outer` has the variables of closures that were made outside."""
+    steps = list(dis.get_instructions(code))
+    for before, step in itertools.pairwise(steps):
+        if step.opname in _FORBIDDEN:
+            return _FORBIDDEN[step.opname]
+        if step.opname in ("DELETE_DEREF", "STORE_DEREF") and step.argval in outer:
+            return "sets a closure's variable"
+        # Two symbols may stand for one tensor. No global is a symbol.
+        if step.opname == "IS_OP" and (step.is_jump_target or before.opname not in ("LOAD_CONST", "LOAD_GLOBAL")):
+            return "compares identities"
+    inner = (_objection(constant, outer) for constant in code.co_consts if type(constant) is CodeType)
+    return next(filter(None, inner), None)
+
+
+class Sandbox:
+    """After `trace`, whether it succeeds or not, `guard` knows what the outcome depended on."""
+
+    def __init__(self) -> None:
+        self.guard = Guard()
+        self.recorder = Recorder(self._tensor_attribute)
+        self._admitted: dict[object, tuple[object, Any]] = {}  # It keeps the originals, so that no id is used twice.
+        self._copies: list[tuple[Any, list[object]]] = []
+        self._functions: dict[FunctionType, FunctionType] = {}
+        self._substitutes: dict[int, Callable[..., Any]] = {
+            id(callable): lambda value: type(value) is not Symbol and callable(_unwrap(value)),
+            id(isinstance): self._isinstance,
+            id(type): self._type,
+            id(super): self._super,
+            id(is_recording): lambda: True,
+            id(overrides.handle_torch_function): lambda op, _, /, *args, **kwargs: self._op(_unwrap(op), args, kwargs),
+            id(overrides.has_torch_function): lambda _: True,
+            id(overrides.has_torch_function_unary): lambda _: True,
+            id(overrides.has_torch_function_variadic): lambda *_: True,
+            id(_torch.check): lambda condition, message: _torch.check(bool(condition), message),
+        }
+
+    def trace(self, module: nn.Module, forward: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+        """The arguments are constants and symbols. If the forward raises, that is the refusal's cause."""
+        arguments = sum(type(arg) is Symbol for arg in (*args, *kwargs.values()))
+        try:
+            self._admit(module, "")
+            result = self._forward(module, "", forward, tuple(args), dict(kwargs))
+        except Exception as error:
+            raise Refusal(f"tracing it raised {type(error).__name__}: {error}") from error
+        if any(list(map(id, _contents(copy))) != list(map(id, before)) for copy, before in self._copies):
+            raise Refusal("it changes a list, a set or a dictionary that outlives the call")
+        _require_new(result, {id(copy) for copy, _ in self._copies})
+        program = self.recorder.program(result)
+        _require_ready_weights(program, range(arguments, arguments + len(self.guard.names)))
+        return program
+
+    # Values.
+
+    def _admit(self, value: Any, path: str = "") -> Any:
+        if is_constant(value) or id(value) in _PURE_IDS or type(value) is operator.attrgetter:
+            return value
+        if id(value) not in self._admitted:
+            if issubclass(type(value), _torch.TensorBase):
+                raise Refusal("it uses a tensor that no module holds")
+            self._admitted[id(value)] = value, self._stand_in(value, path)
+        return self._admitted[id(value)][1]
+
+    def _stand_in(self, value: Any, path: str) -> Any:
+        kind, guard = type(value), self.guard
+        copy: Any
+        if kind is tuple:
+            return tuple(self._item(value, index, path) for index in range(len(value)))
+        if kind is list:
+            copy = [self._item(value, index, path) for index in range(guard.length(value))]
+        elif kind in (dict, OrderedDict, set) and all(type(key) in (str, int) for key in guard.keys(value)):
+            copy = kind(value if kind is set else [(key, self._item(value, key, path)) for key in value])
+        else:
+            return _Proxy(self, value, path)
+        self._copies.append((copy, _contents(copy)))
+        return copy
+
+    def _item(self, holder: Any, name: Any, path: str) -> Any:
+        value: Any = dict.get(holder, name) if isinstance(holder, dict) else holder[name]
+        if type(value) not in calls.PLAIN:
+            if issubclass(type(value), _torch.TensorBase):  # The guard must not keep it alive.
+                self.guard.class_of_item(holder, name)
+                raise Refusal(f"`{name}` is not a plain tensor")
+            value, path = self.guard.item(holder, name), path if name == _torch.CHILDREN else join(path, str(name))
+            return value if value is ABSENT else self._admit(value, path)
+        if (id(holder), name) not in self._admitted:
+            self.guard.tensor(holder, name)
+            self._admitted[id(holder), name] = holder, self.recorder.given(value, type(value))
+        return self._admitted[id(holder), name][1]
+
+    def _global(self, space: dict[str, Any], name: str) -> Any:
+        value = self.guard.item(space, name)
+        if value is ABSENT and (value := self.guard.item(vars(builtins), name)) is ABSENT:
+            raise NameError(name)
+        return self._admit(value)
+
+    # Attributes, in Python's order.
+
+    def _inherited(self, classes: Sequence[type], name: str) -> Any:
+        for kind in classes:
+            value = ABSENT if kind is object and name not in vars(object) else self.guard.member(kind, name)
+            if value is not ABSENT:
+                return value
+        return ABSENT
+
+    def attribute(self, target: Any, name: str, path: str) -> Any:
+        if type(target) is super:
+            classes = target.__self_class__.__mro__  # type: ignore[attr-defined]
+            found = self._inherited(classes[classes.index(target.__thisclass__) + 1 :], name)  # type: ignore[attr-defined]
+            return self._bind(found, name, target.__self__, target.__self_class__, path)  # type: ignore[attr-defined]
+        kind = self.guard.class_of(target)
+        if name == "__class__":
+            return self._admit(kind)
+        if issubclass(kind, type):
+            found = self._inherited(target.__mro__, name)
+            if found is not ABSENT and self._inherited(kind.__mro__, name) is ABSENT:
+                return self._bind(found, name, None, target, path)
+        elif self._inherited(kind.__mro__, "__getattribute__") in _USUAL_LOOKUPS:
+            return self._usual_attribute(target, kind, name, path)
+        raise Refusal(f"it reads `{name}` of a {kind.__name__}")
+
+    def _usual_attribute(self, target: Any, kind: type, name: str, path: str) -> Any:
+        found, space = self._inherited(kind.__mro__, name), getattr(target, "__dict__", {})
+        if not hasattr(type(found), "__set__") and (value := self._item(space, name, path)) is not ABSENT:
+            return value
+        if found is not ABSENT:
+            return self._bind(found, name, target, kind, path)
+        fallback = self._inherited(kind.__mro__, "__getattr__")
+        if fallback is _torch.MODULE_GETATTR:  # Running it would copy, and so watch, all three dictionaries.
+            for holder in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN):
+                if (value := self._item(self.guard.item(space, holder), name, path)) is not ABSENT:
+                    return value
+        elif fallback is not ABSENT or "__getattr__" in space:
+            raise Refusal(f"it reads `{name}`, which a {kind.__name__} computes")
+        raise AttributeError(name)
+
+    def _bind(self, found: Any, name: str, target: object, kind: type, path: str) -> Any:
+        """An attribute of a class, as `target` has it, or as the class itself does."""
+        form = type(found)
+        if form in (FunctionType, staticmethod, classmethod):
+            return self._admit(found.__get__(target, kind), path)
+        if found is not ABSENT and (not hasattr(form, "__get__") or (target is None and kind is Tensor)):
+            return self._admit(found)
+        if target is not None and form is property:
+            return self._admit(found.fget)(self._admit(target))
+        if target is not None and form in _FIELDS and (value := self.guard.attribute(target, name)) is not ABSENT:
+            return self._admit(value)
+        raise Refusal(f"it reads `{name}` of a {kind.__name__}")
+
+    def special(self, proxy: _Proxy, name: str, args: tuple[Any, ...]) -> Any:
+        """A method that Python's syntax calls."""
+        _, target, path = _state(proxy)
+        kind = self.guard.class_of(target)
+        found = self._inherited(kind.__mro__, name)
+        if name == "__bool__" and found is ABSENT:
+            return self._inherited(kind.__mro__, "__len__") is ABSENT or len(proxy) > 0
+        if found is object.__ne__:
+            return not (proxy == args[0])  # noqa: SIM201
+        if found in (object.__eq__, object.__hash__):
+            return found(proxy, *args)
+        return self._bind(found, name, target, kind, path)(*args)
+
+    def _tensor_attribute(self, symbol: Symbol, name: str) -> Any:
+        found = self._inherited(Tensor.__mro__, name)
+        if name in ("ndim", "shape") and calls.is_pytorchs(found):
+            return self.recorder.call(found.__get__, (symbol,), {})
+        if not callable(found) or name == "__class__":
+            raise Refusal(f"it reads a tensor's `{name}`")
+        if name in calls.OPERATORS and calls.is_pytorchs(found):
+            return lambda *args: self._op(calls.OPERATORS[name], (symbol, *args), {})
+        return functools.partial(self._admit(found), symbol)
+
+    # Calls.
+
+    def call(self, target: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kind = type(target)
+        if substitute := self._substitutes.get(id(target)):
+            return substitute(*args, **kwargs)
+        if kind is FunctionType:
+            # torchvision's ops count their uses, once each.
+            return None if target.__name__ == _torch.LOG_USAGE else self._function(target)(*args, **kwargs)
+        if kind is MethodType:
+            return self._admit(target.__func__)(self._admit(target.__self__, path), *args, **kwargs)
+        if kind is functools.partial:
+            keywords = self._admit(target.keywords) | kwargs
+            return self._admit(target.func)(*self._admit(target.args), *args, **keywords)
+        if issubclass(kind, FusedForward):
+            return self._forward(target.__self__, path, target.inner, args, kwargs)
+        if calls.is_pytorchs(target):
+            return self._op(target, args, kwargs)
+        method = self._inherited(self.guard.class_of(target).__mro__, "__call__")
+        if method is _torch.MODULE_CALL:
+            return self._module(target, path, args, kwargs)
+        if type(method) is not FunctionType:
+            raise Refusal(f"it calls `{getattr(target, '__name__', kind.__name__)}`")
+        return self._admit(method)(self._admit(target), *args, **kwargs)
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        if function not in self._functions:
+            watch = functools.partial(self.guard.attribute, function)
+            code = watch("__code__")
+            if objection := _objection(code, frozenset(code.co_freevars)):
+                raise Refusal(f"`{code.co_name}` {objection}")
+            cells = [self.guard.attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
+            space = _Globals(functools.partial(self._global, function.__globals__))
+            closure = tuple(CellType(self._admit(value)) for value in cells)
+            twin = FunctionType(code, space, None, self._admit(watch("__defaults__")), closure)
+            twin.__kwdefaults__ = self._admit(watch("__kwdefaults__"))
+            self._functions[function] = twin
+        return self._functions[function]
+
+    def _op(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._require_unpatched(function)
+        return self.recorder.call(function, args, kwargs)
+
+    def _require_unpatched(self, function: Any) -> None:
+        inner = [calls.is_original(self.guard.item(space, name), name) for space, name in calls.callees(function)]
+        if not (calls.is_pytorchs(function) and all(inner)):
+            raise Refusal("a function of PyTorch's is patched")
+
+    def _module(self, module: nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        state, guard = vars(module), self.guard
+        if any(guard.is_set(state, name) for name in (*_torch.HOOKS, _torch.COMPILED_CALL)):
+            raise Refusal(f"its submodule {path} has a hook, or is compiled")
+        if any(guard.is_set(vars(nn.modules.module), name) for name in _torch.GLOBAL_HOOKS):
+            raise Refusal("all modules have a hook")
+        if self._inherited(type(module).__mro__, _torch.CALL_IMPL.__name__) is not _torch.CALL_IMPL:
+            raise Refusal(f"its submodule {path} is called in a way of its own")
+        forward = guard.item(state, "forward")
+        if isinstance(forward, FusedForward) and forward.__self__ is module:  # type: ignore[attr-defined]
+            forward = forward.inner
+        return self._forward(module, path, None if forward is ABSENT else forward, args, kwargs)
+
+    def _forward(self, module: Any, path: str, forward: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`forward` is None for that of the module's class."""
+        recorder, kind = self.recorder, self.guard.class_of(module)
+        outer, recorder.label = recorder.label, path
+        if forward is not None:
+            result = self._admit(forward, path)(*args, **kwargs)
+        elif (method := self._inherited(kind.__mro__, "forward")) and (layer := calls.norm_layer(module)):
+            result = self._norm(layer, self._admit(module), *args, **kwargs)
+        else:
+            result = self._bind(method, "forward", module, kind, path)(*args, **kwargs)
+        recorder.label = outer
+        return result
+
+    def _norm(self, layer: Callable[..., Any], module: Any, x: Symbol, /) -> Symbol:
+        """One op, which holds the settings that the layer has now."""
+        self._require_unpatched(layer)
+        names = (*_SETTINGS, "process_group") if layer is calls.sync_norm_layer else _SETTINGS
+        settings = {name: getattr(module, name, None) for name in names}
+        if not is_constant(tuple(settings.values())):
+            raise Refusal("a norm's settings are not constants")
+        kind = type(_unwrap(module))
+        frozen = object.__new__(kind)
+        vars(frozen).update(settings)
+        state = [getattr(module, name, None) for name in norm.STATE]
+        return self.recorder.record(layer, kind.__name__, (frozen, x, *state), {})
+
+    def _class_of(self, value: Any) -> type:
+        if type(value) is Symbol:
+            return self.recorder.class_of(value)
+        return self.guard.class_of(_unwrap(value)) if type(value) is _Proxy else type(value)
+
+    def _isinstance(self, value: object, classes: Any) -> bool:
+        if type(classes) is tuple:
+            return any(self._isinstance(value, each) for each in classes)
+        kind, wanted = self._class_of(value), _unwrap(classes)
+        disguised = type(value) is _Proxy and _unwrap(value).__class__ is not kind
+        if type(wanted) not in _USUAL_METACLASSES or disguised:
+            raise Refusal("it asks about a class that computes the answer")
+        return issubclass(kind, wanted)
+
+    def _type(self, value: object) -> object:
+        return self._admit(self._class_of(value))
+
+    def _super(self, *args: Any) -> Any:
+        if not args:
+            frame = sys._getframe()
+            while frame.f_back and type(frame.f_globals) is not _Globals:
+                frame = frame.f_back
+            args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+        return self._admit(super(*map(_unwrap, args)), _state(args[1])[2])
+
+
+def _contents(items: Any) -> list[object]:
+    return [*items, *items.values()] if isinstance(items, dict) else list(items)
+
+
+def _require_ready_weights(program: Program, weights: range) -> None:
+    """An unknown op that makes a layer's weight, such as a weight norm, would end a plan. Under a tape it need not."""
+    derived, late = set(weights), set[int]()
+    for op in program.ops:
+        if op.function in LOWERINGS and is_contraction(op.function) and not late.isdisjoint(op.reads[1:]):
+            raise Refusal("it computes a layer's weight")
+        if derived.issuperset(op.reads) and LOWERINGS.get(op.function) not in HEAVY:
+            derived.add(op.writes)
+            if op.function not in LOWERINGS or not late.isdisjoint(op.reads):
+                late.add(op.writes)
+
+
+def _require_new(result: Any, seen: set[int]) -> None:
+    """Each call will build the result's containers anew, so none of them may be shared."""
+    if type(result) in (dict, OrderedDict, list, tuple):
+        if id(result) in seen or (type(result) in (dict, OrderedDict) and not is_constant(tuple(result))):
+            raise Refusal("it returns a container that is shared")
+        if type(result) is not tuple:
+            seen.add(id(result))
+        for item in _contents(result):
+            _require_new(item, seen)
