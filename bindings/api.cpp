@@ -113,7 +113,6 @@ void bind_interface(nb::module_& m) {
           "op"_a, "operands"_a, "attributes"_a, "label"_a = "")
       .def("shape", &Recording::shape)
       .def("dtype", &Recording::dtype)
-      .def_prop_ro("graph", &Recording::graph)
       .def("compile", &compile, "device"_a, "workspace_limit"_a = -1, "shares_gpu"_a = false)
       .def("__str__", &Recording::to_string);
 }

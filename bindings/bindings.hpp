@@ -5,7 +5,6 @@
 
 namespace spotweld {
 
-void bind_graph(nanobind::module_& m);
 void bind_executable(nanobind::module_& m);
 void bind_reports(nanobind::module_& m);
 void bind_guard(nanobind::module_& m);

@@ -1,5 +1,4 @@
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -9,7 +8,7 @@
 
 #include <bit>
 
-#include "api/compiled.hpp"
+#include "api/target.hpp"
 #include "base/check.hpp"
 #include "bindings.hpp"
 #include "cpu/engine.hpp"
@@ -24,15 +23,6 @@ using namespace nb::literals;
 namespace spotweld {
 namespace {
 
-std::unique_ptr<Executable> compile(const Graph& graph, std::string_view device,
-                                    const std::map<std::string, bool>& rewrites, bool load) {
-  const nb::gil_scoped_release unlocked;
-  api::Compiled::Settings settings{api::Target(device)};
-  auto executable = api::make_executable(make_plan(graph, {settings.target.info(), rewrites}), settings);
-  if (load) executable->load();
-  return executable;
-}
-
 std::unique_ptr<Executable> pruned(const Executable& self, std::vector<BufferId> given, std::vector<BufferId> missing,
                                    std::vector<BufferId> wanted) {
   const nb::gil_scoped_release unlocked;
@@ -41,11 +31,12 @@ std::unique_ptr<Executable> pruned(const Executable& self, std::vector<BufferId>
   return executable;
 }
 
-/// Each GPU step's name, source, compiler log and machine code.
+/// Each GPU step's name, source, compiler log and machine code, and a thread's bytes of stack and spills.
 auto kernels(const Executable& self) {
-  std::vector<std::tuple<std::string, std::string, std::string, nb::bytes>> all;
+  std::vector<std::tuple<std::string, std::string, std::string, nb::bytes, int>> all;
   for (const auto& [source, binary] : cuda::kernels(self))
-    all.emplace_back(source.name, source.text, binary->log, nb::bytes(binary->cubin.data(), binary->cubin.size()));
+    all.emplace_back(source.name, source.text, binary->log, nb::bytes(binary->cubin.data(), binary->cubin.size()),
+                     binary->local_bytes);
   return all;
 }
 
@@ -103,12 +94,6 @@ std::vector<std::pair<std::string, double>> estimate(const Executable& self) {
   return all;
 }
 
-std::vector<std::string> external_names(const Executable& self) {
-  std::vector<std::string> names(self.plan().externals);
-  for (BufferId id = 0; id < length(names); ++id) names[id] = self.plan().buffers[id].name;
-  return names;
-}
-
 int64_t workspace_bytes(const Executable& self, int segment) {
   check(segment >= 0 && segment < length(self.plan().segments), "workspace_bytes: there is no segment {}", segment);
   return self.plan().segments[segment].workspace_bytes;
@@ -127,12 +112,7 @@ void bind_executable(nb::module_& m) {
            "all_gather"_a = nb::none())
       .def("steps", &steps)
       .def("estimate", &estimate)
-      // Only tests call these.
-      .def(nb::new_(&compile), "graph"_a, "device"_a, "rewrites"_a = std::map<std::string, bool>{}, "load"_a = true)
-      .def_prop_ro("externals", &external_names)
-      .def_prop_ro("segments", [](const Executable& self) { return self.plan().segments.size(); })
-      .def("kernels", &kernels)
-      .def("local_bytes", &Executable::local_bytes);
+      .def("kernels", &kernels);
   m.def("rewrite_names", &rewrite_names);
   m.def("nvrtc_knows", [](std::string_view device) {
     const api::Target target(device);

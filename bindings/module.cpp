@@ -7,7 +7,6 @@ NB_MODULE(_core, m) {
   nanobind::set_leak_warnings(false);
   const nanobind::exception<spotweld::Error> error(m, "Error", PyExc_RuntimeError);
   m.attr("version") = nanobind::str(spotweld::kVersion.data(), spotweld::kVersion.size());
-  spotweld::bind_graph(m);
   spotweld::bind_executable(m);
   spotweld::bind_reports(m);
   spotweld::bind_guard(m);

@@ -45,8 +45,7 @@ bool meet(const void* first, std::size_t first_bytes, const void* second, std::s
   return a != 0 && b != 0 && std::max(a, b) < std::min(a + first_bytes, b + second_bytes);
 }
 
-}  // namespace
-
+/// Hands a plan to the target's engine. The settings keep the choices that it takes.
 std::unique_ptr<Executable> make_executable(KernelPlan plan, Compiled::Settings& settings) {
   const auto& [target, limit, stored, at_hand] = settings;
   if (!target.hardware) return cpu::make_executable(std::move(plan));
@@ -58,6 +57,8 @@ std::unique_ptr<Executable> make_executable(KernelPlan plan, Compiled::Settings&
   if (!fits()) check_limit(cuda::workspace_bytes(plan, *target.hardware, {}), limit);
   return cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {choices, room});
 }
+
+}  // namespace
 
 Compiled::Compiled(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts)
     : records_(std::move(records)), settings_(std::move(settings)) {

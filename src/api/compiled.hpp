@@ -67,7 +67,4 @@ class Compiled : public std::enable_shared_from_this<Compiled> {
   mutable std::map<std::vector<Layout>, Pointer> variants_;
 };
 
-/// Hands a plan to the target's engine. The settings keep the choices that it takes.
-std::unique_ptr<Executable> make_executable(KernelPlan plan, Compiled::Settings& settings);
-
 }  // namespace spotweld::api

@@ -19,7 +19,6 @@ class Recording {
   [[nodiscard]] const std::vector<Record>& records() const { return records_; }
   [[nodiscard]] Shape shape(int id) const { return lowering_.value(id).shape; }
   [[nodiscard]] std::string_view dtype(int id) const { return name(lowering_.value(id).tensor->dtype); }
-  [[nodiscard]] const core::Graph& graph() const { return lowering_.lowered().graph; }
   [[nodiscard]] std::string to_string() const;
 
  private:

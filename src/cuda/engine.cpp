@@ -43,12 +43,6 @@ class CudaExecutable final : public Executable {
     return selection_.launches.at(first_launch(segment) + step).source.name;
   }
 
-  [[nodiscard]] std::map<std::string, int> local_bytes() const override {
-    std::map<std::string, int> most;
-    for (const auto& [source, binary] : kernels()) most[source.name] = std::max(most[source.name], binary->local_bytes);
-    return most;
-  }
-
   [[nodiscard]] std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels() const {
     std::vector<std::pair<Source, std::shared_ptr<const Binary>>> all;
     all.reserve(selection_.launches.size());

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <functional>
-#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -44,8 +43,6 @@ class Executable {
   [[nodiscard]] virtual std::string step_name(int segment, int step) const = 0;
   /// About how long it takes on a GPU; 0 elsewhere.
   [[nodiscard]] virtual double step_microseconds(int /*segment*/, int /*step*/) const { return 0; }
-  /// For each GPU kernel, a thread's bytes of stack and spills.
-  [[nodiscard]] virtual std::map<std::string, int> local_bytes() const { return {}; }
 
   /// Compiles and loads the kernels, which must come before `run`. Until then the plan can only be looked at.
   virtual void load() {}

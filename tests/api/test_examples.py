@@ -17,6 +17,7 @@ from _demo import random_inputs
 from rounding import check
 
 import spotweld
+from support.machine_code import local_bytes
 
 FOLDER = Path(_reference.__file__).parent
 NAMES = sorted(path.stem for path in FOLDER.glob("[a-z]*.py"))
@@ -152,7 +153,7 @@ def test_example_on_the_portable_skeleton(name, options, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["dgrad_drelu_bn_weights", "conv_scale_bias_relu_int8", "fp8_conv_amax"])
 def test_compiles_without_spills(name, architecture):
     plan = build(name).compile(architecture)
-    assert set(plan._compiled.executable.local_bytes().values()) == {0}
+    assert set(local_bytes(plan._compiled.executable).values()) == {0}
     assert_skeleton(plan, portable=architecture != "sm_90")
     if architecture == "sm_90":
         assert_fused(name, plan)

@@ -8,10 +8,10 @@ import sys
 import pytest
 
 PROGRAM = """
-from spotweld import _core
-g = _core.Graph()
-g.output("y", _core.pointwise("relu", [g.input("x", (64, 64), {dtype!r})]))
-print(_core.Executable(g, "sm_90").local_bytes())
+import spotweld
+g = spotweld.Graph()
+g.output("y", g.relu(g.input("x", (64, 64), {dtype!r})))
+print([(name, size) for name, *_, size in g.compile("sm_90")._compiled.executable.kernels()])
 """
 FUSED = """
 import copy, torch, spotweld

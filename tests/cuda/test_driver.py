@@ -12,16 +12,17 @@ import pytest
 
 import spotweld
 from spotweld import _core
+from support import records
 
 PROGRAM = """
-from spotweld import _core
-g = _core.Graph()
-g.output("y", _core.pointwise("relu", [g.input("x", (64, 64), "float32")]))
+import spotweld
+g = spotweld.Graph()
+g.output("y", g.relu(g.input("x", (64, 64), "float32")))
 try:
-    _core.Executable(g, "cuda:{ordinal}")
-except _core.Error as error:
+    g.compile("cuda:{ordinal}")
+except spotweld.Error as error:
     print(error)
-assert _core.Executable(g, "cpu").steps()
+assert "kernel" in str(g.compile("cpu"))
 """
 ANSWERS = {
     "cuInit": "() { return INIT; }",
@@ -89,12 +90,12 @@ def test_a_driver_for_cuda_12_gets_no_nvrtc_13(tmp_path):
 
 
 def test_a_gpu_that_is_newer_than_nvrtc():
-    graph = _core.Graph()
-    graph.output("y", _core.pointwise("relu", [graph.input("x", (64, 64), "float32")]))
-    ((_, _, log, _),) = _core.Executable(graph, "sm_95").kernels()
+    graph = records.Graph()
+    graph.output("y", records.pointwise("relu", [graph.input("x", (64, 64), "float32")]))
+    ((_, _, log, *_),) = graph.compile("sm_95").kernels()
     assert "for 'sm_90'" in log and _core.nvrtc_knows("sm_95") and not _core.nvrtc_knows("sm_990")
     with pytest.raises(spotweld.Error, match="is too old for sm_990"):
-        _core.Executable(graph, "sm_990")
+        graph.compile("sm_990")
 
 
 SAVE = """

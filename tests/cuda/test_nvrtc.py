@@ -31,8 +31,8 @@ for model in copy.deepcopy(models):
     torch.testing.assert_close(y, torch.nn.BatchNorm2d(4)(x))
 
 if device == "cpu":  # Kernels can be asked for without a GPU.
-    executable = _core.Executable
-    _core.Executable = lambda graph, _, *more, **options: executable(graph, "sm_90", *more, **options)
+    plain = _core.Recording.compile
+    _core.Recording.compile = lambda records, _, **options: plain(records, "sm_90", **options)
 for model in models:
     try:
         model.to(device)(x.to(device))

@@ -6,13 +6,14 @@ import torch
 from spotweld import _core
 from spotweld._fuse.lowering import ops
 from spotweld._fuse.program import Refusal
+from support import Window, records
 
 
 def steps(device, dtype="bfloat16", channels=3):
-    graph = _core.Graph()
+    graph = records.Graph()
     x, w = graph.input("x", (8, 32, 32, channels), dtype), graph.input("w", (64, 3, 3, channels), dtype)
-    graph.output("y", _core.conv(x, w, _core.Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))))
-    return _core.Executable(graph, device, load=False).steps()
+    graph.output("y", records.conv(x, w, Window.square(3)))
+    return graph.compile(device, load=False).steps()
 
 
 def test_the_portable_switch_gives_the_plan_of_other_gpus(monkeypatch):

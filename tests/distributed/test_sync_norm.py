@@ -18,8 +18,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models.resnet import Bottleneck, ResNet
 
 import spotweld
-from spotweld import _core, _ranks, _torch
+from spotweld import _ranks, _torch
 from spotweld._fuse.inspection import tolerance
+from support import records
+from support.machine_code import local_bytes
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -107,14 +109,14 @@ def test_more_ranks_than_a_kernel_writes_out():
 
 
 def test_its_gpu_kernels_compile_without_spills():
-    graph = _core.Graph()
+    graph = records.Graph()
     x, seed = (graph.input(name, (4, 8, 8, 64), "bfloat16") for name in ("x", "seed"))
-    y = _core.sync_norm(x, None, None, 1e-5, 8, 0, False)[0]
+    y = records.norm("sync_norm", x, None, None, eps=1e-5, ranks=8, tag=0, average_gradients=False)
     graph.output("y", y)
-    graph.output("dx", _core.gradient(x, [y], [seed]), 1)
-    executable = _core.Executable(graph, "sm_90")
+    graph.output("dx", records.gradient(x, [y], [seed]), 1)
+    executable = graph.compile("sm_90")
     assert [step["segment"] for step in executable.steps() if step["ops"] == ["all_gather"]] == [0, 1]
-    assert set(executable.local_bytes().values()) == {0}
+    assert set(local_bytes(executable).values()) == {0}
 
 
 def one_plan(group):

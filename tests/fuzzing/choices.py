@@ -5,6 +5,7 @@ import random
 from unittest import mock
 
 from spotweld import _core
+from support.records import compile_records
 
 # So many consecutive seeds have one structure, at other sizes and on other data. They share most of their kernels,
 # and compiling is what takes the time.
@@ -55,12 +56,12 @@ class Choices:
         """Each rewrite is mostly left to the planner."""
         return {name: self.chance(0.5) for name in _core.rewrite_names() if self.chance(0.12)}
 
-    def note_rewrites(self, graph: _core.Graph, switches: dict[str, bool], has_tensor_cores: bool) -> None:
+    def note_rewrites(self, graph: _core.Recording, switches: dict[str, bool], has_tensor_cores: bool) -> None:
         """Those without which the plan would be another. The CPU engine tells, since it compiles nothing."""
         implied = dict.fromkeys(("space_to_depth", "swap_filters", "pad_channels"), has_tensor_cores) | switches
-        steps = _core.Executable(graph, "cpu", implied).steps()
+        steps = compile_records(graph, "cpu", implied).executable.steps()
         for name in _core.rewrite_names():
-            if _core.Executable(graph, "cpu", implied | {name: False}).steps() != steps:
+            if compile_records(graph, "cpu", implied | {name: False}).executable.steps() != steps:
                 self.note("rewrite", name)
 
 

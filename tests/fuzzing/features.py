@@ -28,7 +28,7 @@ def features_of(name: str, source: str) -> set[Feature]:
 
 
 def pairs_in(executable: _core.Executable, of_case: set[Feature]) -> set[tuple[Feature, Feature]]:
-    each = [features_of(name, source) | of_case for name, source, _, _ in executable.kernels()] or [of_case]
+    each = [features_of(name, source) | of_case for name, source, *_ in executable.kernels()] or [of_case]
     return {(a, b) for features in each for a, b in itertools.combinations(sorted(features), 2) if a[0] != b[0]}
 
 

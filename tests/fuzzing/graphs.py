@@ -164,5 +164,7 @@ def run_graph(choices: Choices, device: str) -> list[_core.Executable]:
     drawing = _Drawing(choices, device)
     kinds = {"sequence": 8, "raw_sums": 5, "lone_norm": 2, "branches": 3, "layers": 2, "gram": 1, "quantized": 2}
     getattr(drawing, choices.pick(*[kind for kind, weight in kinds.items() for _ in range(weight)]))()
-    choices.note_rewrites(drawing.case.graph, drawing.switches, device != "cpu" and drawing.case.dtype.itemsize == 2)
+    choices.note_rewrites(
+        drawing.case.graph.recording, drawing.switches, device != "cpu" and drawing.case.dtype.itemsize == 2
+    )
     return [drawing.case.check(drawing.switches, may_spill=True, portable=None)]

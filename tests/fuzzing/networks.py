@@ -158,7 +158,7 @@ def run_network(choices: Choices, device: str) -> list[_core.Executable]:
         for name, first in runs[0].items():
             assert torch.equal(first, runs[1][name]), f"{name} changed in a second run"
     for plan in report.plans:
-        choices.note_rewrites(plan._graph._recording.graph, switches, device != "cpu" and narrow != float32)
+        choices.note_rewrites(plan._graph._recording, switches, device != "cpu" and narrow != float32)
     for executable in executables:
         check_machine_code(executable, may_spill=True)
     return list(executables)

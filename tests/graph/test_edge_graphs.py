@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from spotweld import _core
-from support import Case
+from support import Case, records
 from support.layers import conv
 
 
@@ -41,6 +40,7 @@ def test_updates_that_swap_two_inputs() -> None:
     a, b = case.normal("a", (600,)), case.normal("b", (600,))
     case.update(a, b)
     case.update(b, a)
+    case.output(y=case.normal("x", (1,)))  # A plan needs one.
     case.check()
 
 
@@ -49,6 +49,7 @@ def test_an_update_that_reads_other_elements_of_its_target() -> None:
     x, z = case.normal("x", (300, 300)), case.integers("z", (300, 300))
     case.update(x, x.transpose(1, 0) + x)
     case.update(z, conv("w", z, 300) + z)
+    case.output(y=case.normal("other", (1,)))
     case.check()
 
 
@@ -72,6 +73,6 @@ def test_a_long_chain() -> None:
 @pytest.mark.parametrize("a", ["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"])
 def test_types_promote_as_in_pytorch(a: str) -> None:
     for b in ("uint8", "int64", "float16", "bfloat16", "float32"):
-        graph = _core.Graph()
-        total = _core.pointwise("add", [graph.input("a", (1,), a), graph.input("b", (1,), b)])
+        graph = records.Graph()
+        total = records.pointwise("add", [graph.input("a", (1,), a), graph.input("b", (1,), b)])
         assert getattr(torch, total.dtype) == torch.promote_types(getattr(torch, a), getattr(torch, b))

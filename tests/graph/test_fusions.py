@@ -107,7 +107,7 @@ def test_inference_saves_nothing_and_reuses_its_workspace() -> None:
         x = conv(f"w{layer}", x, WIDE, Window.square(3)).relu()
     case.output(y=x)
     executable = case.compile()
-    assert (executable.segments, executable.saved_bytes) == (1, 0)
+    assert ({step["segment"] for step in executable.steps()}, executable.saved_bytes) == ({0}, 0)
     assert executable.workspace_bytes(0) <= 2 * WIDE * CHANNEL_BYTES
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spotweld import _core
+from support import records
 from support.direct import Direct
 
 GRID = torch.tensor([-20, -3.5, -3, -1, -0.25, 0, 0.25, 1, 2, 3, 3.5, 20], dtype=torch.float64)
@@ -58,7 +58,7 @@ def test_values(op: str) -> None:
     # At a NaN, PyTorch's own kernels for hardswish's gradient disagree.
     args = operands(GRID if op == "hardswish_backward" else F.pad(GRID, (0, 1), value=torch.nan), arity)
     direct = Direct()
-    (y,) = direct.run(_core.pointwise(op, [direct.input(x) for x in args]))
+    (y,) = direct.run(records.pointwise(op, [direct.input(x) for x in args]))
     torch.testing.assert_close(y, reference(*args), rtol=1e-12, atol=1e-12, equal_nan=True)
 
 
@@ -72,8 +72,8 @@ def test_gradients(op: str) -> None:
     seed = torch.rand_like(result) + 1
     direct = Direct()
     inputs = [direct.input(x) for x in args]
-    y, g = _core.pointwise(op, inputs), direct.input(seed)
-    found = direct.run(*(_core.gradient(x, [y], [g]) for x in inputs))
+    y, g = records.pointwise(op, inputs), direct.input(seed)
+    found = direct.run(*(records.gradient(x, [y], [g]) for x in inputs))
     for ours, theirs in zip(found, torch.autograd.grad(result, args, seed, materialize_grads=True), strict=True):
         defined = theirs.isfinite()
         torch.testing.assert_close(ours[defined], theirs[defined], rtol=1e-10, atol=1e-10)
@@ -83,6 +83,6 @@ def test_gradients(op: str) -> None:
 def test_a_value_on_a_bound_of_clamp_takes_the_gradient() -> None:
     direct = Direct()
     inputs = [direct.input(torch.tensor(values)) for values in ([1.0, 2, 1], [1.0, 1, 1], [2.0, 2, 1])]
-    y, g = _core.pointwise("clamp", inputs), direct.input(torch.ones(3))
-    found = direct.run(*(_core.gradient(x, [y], [g]) for x in inputs))
+    y, g = records.pointwise("clamp", inputs), direct.input(torch.ones(3))
+    found = direct.run(*(records.gradient(x, [y], [g]) for x in inputs))
     assert [x.tolist() for x in found] == [[1, 1, 1], [0, 0, 0], [0, 0, 0]]

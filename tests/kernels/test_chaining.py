@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import bfloat16, float16
 
-from spotweld import _core
-from support import Case
+from support import Case, records
 from support.layers import add_relu, channel_vector, conv
+from support.machine_code import local_bytes
 from support.marks import named, sanitized
 
 
@@ -84,10 +84,10 @@ def test_a_chain_hides_its_spare_channels(device: str) -> None:
 
 @pytest.mark.parametrize("activation", ["gelu", "sigmoid"])
 def test_a_chain_with_a_smooth_activation_does_not_spill(activation: str) -> None:
-    graph = _core.Graph()
+    graph = records.Graph()
     x = y = graph.input("x", (999, 48), "bfloat16")
     for i, width in enumerate([128, 64, 16]):
-        y = _core.pointwise(activation, [_core.conv(y, graph.input(f"w{i}", (width, y.shape[-1]), "bfloat16"))])
+        y = records.pointwise(activation, [records.conv(y, graph.input(f"w{i}", (width, y.shape[-1]), "bfloat16"))])
     graph.output("y", y)
-    graph.output("dx", _core.gradient(x, [y], [graph.input("dy", y.shape, "bfloat16")]), 1)
-    assert _core.Executable(graph, "sm_90").local_bytes()["spotweld_chain_3"] == 0
+    graph.output("dx", records.gradient(x, [y], [graph.input("dy", y.shape, "bfloat16")]), 1)
+    assert local_bytes(graph.compile("sm_90"))["spotweld_chain_3"] == 0

@@ -5,8 +5,7 @@ import torch
 
 import fuzzing
 from fuzzing.features import features_of, report
-from spotweld import _core
-from support import Case, Window
+from support import Case, Window, records
 from support.layers import conv, norm
 from support.machine_code import early_reads
 
@@ -28,9 +27,9 @@ def test_few_fp16_channels_before_a_norm(device, filters):
 
 @pytest.mark.parametrize("seed", range(0, 96, 8))
 def test_a_wrong_filter_is_found(monkeypatch, seed):
-    convs, plain = [], _core.conv
+    convs, plain = [], records.conv
     monkeypatch.setattr(
-        _core, "conv", lambda x, w, *rest: convs.append(w) or plain(x, _core.pointwise("abs", [w], w.dtype), *rest)
+        records, "conv", lambda x, w, *rest: convs.append(w) or plain(x, records.pointwise("abs", [w], w.dtype), *rest)
     )
     try:
         fuzzing.run(seed, "cpu")

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32, float64
 
-from spotweld import _core
-from support import Case
+from support import Case, records
 from support.layers import add_relu, frozen_norm, norm
 from support.marks import named, sanitized
 from support.memory import Block
@@ -171,13 +170,13 @@ def test_more_than_two_billion_elements() -> None:
     """Too large for the oracle. All samples but the last are equal, so two small evaluations give every element."""
     shape = (2049, 128, 128, 64)
     assert math.prod(shape) > 2**31
-    graph = _core.Graph()
+    graph = records.Graph()
     x, w, dy = (graph.input(name, shape if name != "w" else (64, 64), "float16") for name in ("x", "w", "dy"))
-    y = _core.pointwise("relu", [_core.conv(x, w)])
+    y = records.pointwise("relu", [records.conv(x, w)])
     graph.output("y", y)
-    graph.output("total", _core.sum(x, 1, 3))
-    graph.output("dx", _core.gradient(x, [y], [dy]), 1)
-    executable = _core.Executable(graph, f"cuda:{torch.cuda.current_device()}")
+    graph.output("total", records.reduce("sum", x, [1, 2]))
+    graph.output("dx", records.gradient(x, [y], [dy]), 1)
+    executable = graph.compile(f"cuda:{torch.cuda.current_device()}")
 
     case = Case("cuda", float16)
     few = {"x": case.randint((2, *shape[1:])), "dy": case.randint((2, *shape[1:]))}
@@ -195,7 +194,7 @@ def test_more_than_two_billion_elements() -> None:
     saved = Block(executable.saved_bytes, "cuda")
     for segment in range(2):
         workspace = Block(executable.workspace_bytes(segment), "cuda")
-        pointers = [tensors[executable.externals[i]].data_ptr() for i in executable.uses(segment)]
+        pointers = [tensors[graph.externals[i]].data_ptr() for i in executable.uses(segment)]
         executable.run(segment, pointers, saved.pointer, workspace.pointer, torch.cuda.current_stream().cuda_stream)
         assert workspace.guards_intact() and saved.guards_intact()
     for name in ("y", "total", "dx"):

@@ -5,23 +5,22 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from spotweld import _core
-from support import oracle
+from support import oracle, records
 from support.ball import Ball, accumulator
 from support.compare import mismatches
 from support.direct import type_name
 from support.machine_code import check_machine_code
 from support.memory import POISON, Block, allocate
 from support.oracle import Window
+from support.records import MATRIX, Shape
 
-Shape = Sequence[int]
-MATRIX = Window()
 NARROW_PORTABLE = re.compile(r"Portable\w+<(?!float|double)")
 
 
@@ -30,7 +29,7 @@ class Value:
     """One tensor, as the library and the oracle each know it."""
 
     case: Case
-    core: _core.Tensor
+    core: records.Tensor
     node: oracle.Node
     name: str = ""  # Of an input.
 
@@ -54,52 +53,54 @@ class Value:
         return self.case.pointwise("relu", self)
 
     def cast(self, dtype: torch.dtype) -> Value:
-        return Value(self.case, _core.cast(self.core, type_name(dtype)), oracle.cast(self.node, dtype))
+        return Value(self.case, records.cast(self.core, type_name(dtype)), oracle.cast(self.node, dtype))
 
     def reshape(self, *shape: int) -> Value:
-        return Value(self.case, _core.reshape(self.core, shape), oracle.view(self.node, lambda t: t.reshape(shape)))
+        return Value(self.case, records.reshape(self.core, shape), oracle.view(self.node, lambda t: t.reshape(shape)))
 
     def transpose(self, *axes: int) -> Value:
-        return Value(self.case, _core.transpose(self.core, axes), oracle.view(self.node, lambda t: t.permute(axes)))
+        return Value(self.case, records.transpose(self.core, axes), oracle.view(self.node, lambda t: t.permute(axes)))
 
     def pad(self, before: Shape, after: Shape) -> Value:
         amounts = [amount for pair in reversed(list(zip(before, after, strict=True))) for amount in pair]
         return Value(
-            self.case, _core.pad(self.core, before, after), oracle.view(self.node, lambda t: F.pad(t, amounts))
+            self.case, records.pad(self.core, before, after), oracle.view(self.node, lambda t: F.pad(t, amounts))
         )
 
     def sum(self, begin: int, end: int) -> Value:
         terms, wide = math.prod(self.shape[begin:end]), accumulator(self.node.dtype)
         node = oracle.total(self.node, lambda t: t.sum(list(range(begin, end))), terms, wide)
-        return Value(self.case, _core.sum(self.core, begin, end), node)
+        return Value(self.case, records.reduce("sum", self.core, range(begin, end)), node)
 
     def mean(self, begin: int, end: int) -> Value:
         terms = math.prod(self.shape[begin:end])
         node = oracle.average(self.node, lambda t: t.mean(list(range(begin, end)), keepdim=True), terms)
-        total = _core.sum(self.core, begin, end)
-        core = _core.pointwise("mul", [total, self.case.graph.constant(1 / terms)], self.core.dtype)
-        return Value(self.case, _core.reshape(core, node.shape), node)
+        total = records.reduce("sum", self.core, range(begin, end))
+        core = records.pointwise("mul", [total, self.case.graph.constant(1 / terms)], self.core.dtype)
+        return Value(self.case, records.reshape(core, node.shape), node)
 
     def conv(self, w: Value, window: Window = MATRIX, groups: int = 1) -> Value:
-        core = _core.conv(self.core, w.core, _core.Window(**asdict(window)), groups)
+        core = records.conv(self.core, w.core, window, groups)
         return Value(self.case, core, oracle.conv(self.node, oracle.ungrouped(w.node, groups), window))
 
     def max_pool(self, window: Window, ceil_mode: bool = False) -> Value:
-        core = _core.max_pool(self.core, _core.Window(**asdict(window)), ceil_mode)
+        core = records.max_pool(self.core, window, ceil_mode)
         return Value(self.case, core, oracle.max_pool(self.node, window, ceil_mode))
 
     def avg_pool(self, window: Window, ceil_mode: bool = False, count_padding: bool = True) -> Value:
-        core = _core.avg_pool(self.core, _core.Window(**asdict(window)), ceil_mode, count_padding)
+        core = records.avg_pool(self.core, window, ceil_mode, count_padding)
         return Value(self.case, core, oracle.avg_pool(self.node, window, ceil_mode, count_padding))
 
     def batch_norm(self, gain: Value | None, bias: Value | None, eps: float = 1e-5) -> list[Value]:
         """The result, the mean and the variance."""
-        cores = _core.batch_norm(self.core, gain and gain.core, bias and bias.core, eps)
+        y = records.norm("batch_norm", self.core, gain and gain.core, bias and bias.core, eps=eps)
+        cores = y, self.core.planes.add("batch_mean"), self.core.planes.add("batch_variance")
         nodes = oracle.batch_norm(self.node, self.case.node(gain or 1), self.case.node(bias or 0), eps)
         return [Value(self.case, core, node) for core, node in zip(cores, nodes, strict=True)]
 
     def frozen_norm(self, gain: Value | None, bias: Value | None, mean: Value, variance: Value, eps: float) -> Value:
-        core = _core.frozen_norm(self.core, gain and gain.core, bias and bias.core, mean.core, variance.core, eps)
+        operands = (x and x.core for x in (self, gain, bias, mean, variance))
+        core = records.norm("frozen_norm", *operands, eps=eps)
         nodes = map(self.case.node, (self, gain or 1, bias or 0, mean, variance, eps))
         return Value(self.case, core, oracle.frozen_norm(*nodes))
 
@@ -113,7 +114,7 @@ class Case:
         self.is_hopper = device == "sm_90" or (device == "cuda" and torch.cuda.get_device_capability() == (9, 0))
         self.dtype = dtype
         self.real = accumulator(dtype)
-        self.graph = _core.Graph()
+        self.graph = records.Graph()
         self.random = None if device == "sm_90" else torch.Generator(device).manual_seed(seed)
         self.inputs: list[Value] = []
         self.memory: dict[str, tuple[Block, Tensor]] = {}
@@ -163,7 +164,7 @@ class Case:
         dtype = dtype or self.node(args[0]).dtype
         cores = [arg.core if isinstance(arg, Value) else self.graph.constant(arg) for arg in args]
         node = oracle.pointwise(op, [self.node(arg) for arg in args], dtype)
-        return Value(self, _core.pointwise(op, cores, type_name(dtype)), node)
+        return Value(self, records.pointwise(op, cores, type_name(dtype)), node)
 
     def output(self, segment: int = 0, layout: str = "dense", **values: Value) -> None:
         for name, value in values.items():
@@ -179,7 +180,7 @@ class Case:
         """Adds the output "dx" to segment 1 for an input "x"."""
         nodes = oracle.gradients(*([value.node for value in values] for values in (outputs, seeds, inputs)))
         for x, node in zip(inputs, nodes, strict=True):
-            core = _core.gradient(x.core, [y.core for y in outputs], [seed.core for seed in seeds])
+            core = records.gradient(x.core, [y.core for y in outputs], [seed.core for seed in seeds])
             self.output(1, **{f"d{x.name}": Value(self, core, node)})
 
     def train(self, y: Value, inputs: Sequence[Value] | None = None, layout: str = "dense") -> None:
@@ -189,7 +190,7 @@ class Case:
         self.backward([y], [self.integers("dy", y.shape, y.node.dtype, layout)], inputs)
 
     def compile(self, rewrites: Mapping[str, bool] | None = None) -> _core.Executable:
-        return _core.Executable(self.graph, self.target, rewrites or {})
+        return self.graph.compile(self.target, rewrites)
 
     def run(self, executable: _core.Executable, filler: int = POISON) -> dict[str, Tensor]:
         """Runs every segment on fresh inputs, with `filler` in all other bytes. Returns each result's bytes."""
@@ -198,10 +199,10 @@ class Case:
         for name, block in blocks.items():
             block.bytes[:] = self.initial.get(name, filler)
         stream = torch.cuda.current_stream().cuda_stream if self.device == "cuda" else 0
-        for segment in range(executable.segments):
+        for segment in range(self.graph.segments):
             workspace = blocks[f"workspace {segment}"] = Block(executable.workspace_bytes(segment), self.device)
             workspace.bytes[:] = filler
-            pointers = [blocks[executable.externals[i]].pointer for i in executable.uses(segment)]
+            pointers = [blocks[self.graph.externals[i]].pointer for i in executable.uses(segment)]
             executable.run(segment, pointers, saved.pointer, workspace.pointer, stream)
         for name, block in blocks.items():
             assert block.guards_intact(), f"a kernel wrote outside {name}"

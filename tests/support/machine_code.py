@@ -26,10 +26,15 @@ def disassemble(cubin: bytes) -> str:
         return subprocess.run([_disassembler(), "-c", file.name], capture_output=True, text=True, check=True).stdout
 
 
+def local_bytes(executable: _core.Executable) -> dict[str, int]:
+    """For each kernel's name, the most stack and spills that a thread has."""
+    return {name: size for name, *_, size in sorted(executable.kernels(), key=lambda kernel: kernel[-1])}
+
+
 def check_machine_code(executable: _core.Executable, may_spill: bool = False) -> None:
-    local = executable.local_bytes()
+    local = local_bytes(executable)
     assert may_spill or not any(local.values()), f"a kernel spills or has a stack: {local}"
-    for name, source, log, cubin in executable.kernels():
+    for name, source, log, cubin, _ in executable.kernels():
         assert "serialized" not in log, f"{name} waits for each of its products:\n{log}"
         reads = _early_reads_in(cubin) if '"hopper_' in source else []
         assert not reads, f"{name} reads an accumulator before its products are done: {reads[0]}"
