@@ -162,7 +162,8 @@ Compiled::Pointer Compiled::variant(std::span<void* const> addresses, const std:
   std::vector<Layout> layouts;
   for (int i = 0; i < length(layouts_); ++i) {
     const bool aligned = reinterpret_cast<std::uintptr_t>(addresses[i]) % 16 == 0;
-    layouts.push_back(make_layout(tensors_[i].shape, strides.empty() ? tensors_[i].strides : strides[i], aligned));
+    layouts.push_back(
+        {canonical_strides(tensors_[i].shape, strides.empty() ? tensors_[i].strides : strides[i]), aligned});
   }
   if (layouts == layouts_) return shared_from_this();
   {

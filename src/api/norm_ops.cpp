@@ -40,7 +40,7 @@ Moments moments_of(const Call& call) { return moments(retype(rows_of(call), arit
 
 Value lower_batch_norm(const Call& call) {
   const core::Tensor x = rows_of(call);
-  return like_rows(batch_norm(x, per_channel(call, 1, "gain"), per_channel(call, 2, "bias"), read_eps(call.record)).y);
+  return like_rows(batch_norm(x, per_channel(call, 1, "gain"), per_channel(call, 2, "bias"), read_eps(call.record)));
 }
 
 Value lower_batch_mean(const Call& call) { return as_vector(moments_of(call).mean); }
@@ -61,7 +61,7 @@ Value lower_sync_norm(const Call& call) {
   check(std::in_range<int>(ranks) && std::in_range<int>(tag), "sync_norm: {} ranks or the tag {} are too many", ranks,
         tag);
   const Peers peers{static_cast<int>(ranks), static_cast<int>(tag), record.flag("average_gradients")};
-  return like_rows(sync_norm(x, per_channel(call, 1, "gain"), per_channel(call, 2, "bias"), read_eps(record), peers).y);
+  return like_rows(sync_norm(x, per_channel(call, 1, "gain"), per_channel(call, 2, "bias"), read_eps(record), peers));
 }
 
 Value lower_sync_statistic(const Call& call) {

@@ -60,7 +60,7 @@ Value lower_input(const Call& call) {
   const core::Tensor x = graph.input(info.name, permute(info.shape, order), parse_dtype(info.dtype),
                                      permute(info.strides, order), aligned);
   inputs.push_back(info);
-  if (!is_replaced) layouts.push_back(make_layout(info.shape, info.strides, aligned));
+  if (!is_replaced) layouts.push_back({canonical_strides(info.shape, info.strides), aligned});
   return {x, info.shape, order};
 }
 
@@ -80,7 +80,6 @@ Value lower_constant(const Call& call) {
 Value lower_output(const Call& call) {
   const Value& x = call.x[0];
   const TensorInfo info = describe(call.record, x.shape, call.record.integers("strides"));
-  // The core checks this too, but would speak of its own order of axes.
   check(keeps_apart(x.shape, info.strides), "output {}: strides {} make the elements of shape {} overlap", info.name,
         info.strides, x.shape);
   const int segment = call.record.has("backward") && call.record.flag("backward") ? 1 : 0;
@@ -119,7 +118,7 @@ Value lower_rewrite(const Call& call) {
 /// The core has an op of the same name.
 Value lower_pointwise(const Call& call) {
   const auto [tensors, result] = broadcast(call.record.op, call.x);
-  return result.with(pointwise(parse_pointwise(call.record.op), tensors, read_dtype(call.record)));
+  return result.with(pointwise(find_pointwise(call.record.op), tensors, read_dtype(call.record)));
 }
 
 Value lower_clamp_backward(const Call& call) {
@@ -272,11 +271,6 @@ std::map<std::string_view, OpEntry> make_table() {
 }
 
 }  // namespace
-
-Layout make_layout(const Shape& shape, Strides strides, bool aligned) {
-  for (int axis = 0; axis < std::min(length(shape), length(strides)); ++axis) strides[axis] *= shape[axis] > 1 ? 1 : 0;
-  return {std::move(strides), aligned};
-}
 
 const Shape& read_shape(const Record& record) {
   check_shape(record.op, record.integers("shape"), kMaxElements);

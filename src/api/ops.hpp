@@ -1,15 +1,13 @@
 // The table of ops, for `Graph` and `fuse` alike. Each entry turns a record into nodes of the core's graph.
 #pragma once
 
-#include <limits>
-
 #include "api/record.hpp"
 #include "api/value.hpp"
 #include "spotweld/plan.hpp"
 
 namespace spotweld::api {
 
-/// How an input lies in memory. An axis of size 1 has stride 0, so that equal layouts compare equal.
+/// How an input lies in memory. Its strides are canonical.
 struct Layout {
   Strides strides;
   bool aligned = true;
@@ -17,11 +15,9 @@ struct Layout {
   auto operator<=>(const Layout&) const = default;
 };
 
-Layout make_layout(const Shape& shape, Strides strides, bool aligned);
-
 /// What the ops build.
 struct Lowered {
-  core::Graph graph{std::numeric_limits<int>::max()};  // The limit is on records, and one may take several nodes.
+  core::Graph graph;  ///< Without a limit: that is on records, and one may take several nodes.
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
   std::vector<Layout> layouts;  ///< Of the input tensors. Those that are here beforehand replace the declared ones.

@@ -1,7 +1,6 @@
-// The contractions and pooling. Their checks come before the core's, to speak of N,C,H,W.
+// The contractions and pooling. Their checks speak of N,C,H,W.
 #include "api/ops.hpp"
 #include "base/check.hpp"
-#include "graph/sliding.hpp"
 
 namespace spotweld::api {
 namespace {
@@ -23,6 +22,16 @@ std::array<int64_t, 2> read_pair(const Record& record, std::string_view key) {
   check(values.size() == 1 || values.size() == 2, "{}: the {} must be one or two numbers, got {}", record.op, key,
         values);
   return {values.front(), values.back()};
+}
+
+void check_window(std::string_view who, const Window& window) {
+  constexpr int64_t kLimit = int64_t{1} << 20;
+  for (const WindowAxis& w : window) {
+    check(std::min({w.size, w.stride, w.dilation}) > 0 && std::min(w.before, w.after) >= 0,
+          "{}: size, stride and dilation must be positive, and padding not negative", who);
+    check(std::max({w.size, w.stride, w.dilation, w.before, w.after}) <= kLimit,
+          "{}: size, stride, dilation and padding must be at most {}", who, kLimit);
+  }
 }
 
 Window make_window(const Record& record, std::array<int64_t, 2> size, std::array<int64_t, 2> stride,
@@ -51,8 +60,14 @@ Window conv_window(const Record& record, const Shape& x, const Shape& w) {
 
 Window pool_window(const Record& record) {
   const auto size = read_pair(record, "size");
-  return make_window(record, size, record.integers("stride").empty() ? size : read_pair(record, "stride"),
-                     record.has("dilation") ? read_pair(record, "dilation") : std::array<int64_t, 2>{1, 1});
+  const Window window =
+      make_window(record, size, record.integers("stride").empty() ? size : read_pair(record, "stride"),
+                  record.has("dilation") ? read_pair(record, "dilation") : std::array<int64_t, 2>{1, 1});
+  for (const WindowAxis& w : window) {
+    check(std::max(w.before, w.after) < w.span(), "{}: padding of {} and {} leaves a window that spans {} empty",
+          record.op, w.before, w.after, w.span());
+  }
+  return window;
 }
 
 bool ceil_mode(const Record& record) { return record.has("ceil_mode") && record.flag("ceil_mode"); }
@@ -60,7 +75,8 @@ bool ceil_mode(const Record& record) { return record.has("ceil_mode") && record.
 /// An operand that must have the shape of the forward op's result.
 core::Tensor like_result(const Record& record, std::string_view what, const Value& dy, const Shape& x, int64_t channels,
                          const Window& window) {
-  const Shape expected{x[0], channels, window[0].outputs(x[2]), window[1].outputs(x[3])};
+  const Shape pixels = slide(record.op, permute(x, image_order()), window);
+  const Shape expected{x[0], channels, pixels[1], pixels[2]};
   check(dy.shape == expected, "{}: {} must have shape {}, got {}", record.op, what, expected, dy.shape);
   return arrange(dy, image_order());
 }
@@ -100,8 +116,8 @@ Value lower_matmul(const Call& call) {
 Value lower_linear(const Call& call) {
   const Value& left = call.x[0];
   const Value& right = call.x[1];
-  check(left.rank() > 0 && right.rank() == 2, "linear: expected shapes ...,C and K,C, got {} and {}", left.shape,
-        right.shape);
+  check(left.rank() > 0 && right.rank() == 2 && left.shape.back() == right.shape[1],
+        "linear: expected shapes ...,C and K,C, got {} and {}", left.shape, right.shape);
   const auto [x, w] = match_types(call.record, arrange(left, row_major(left.rank())), arrange(right, row_major(2)));
   return from_core(conv(x, w), row_major(left.rank()));
 }

@@ -1,30 +1,9 @@
+#include "base/check.hpp"
 #include "graph/gradient_rules.hpp"
 #include "graph/ops.hpp"
-#include "graph/sliding.hpp"
 
 namespace spotweld {
 namespace {
-
-Shape conv_shape(std::string_view who, const Shape& x, const Shape& w, const Window& window, int64_t groups) {
-  check_shape(who, x);
-  check_shape(who, w);
-  const bool is_matrix = window == Window{};
-  check(w.size() == 4 || (is_matrix && w.size() == 2), "{}: expected a K,R,S,C filter, got shape {}", who, w);
-  check(w.size() == 2 || (w[1] == window[0].size && w[2] == window[1].size),
-        "{}: the filter has shape {} but the window is {}x{}", who, w, window[0].size, window[1].size);
-  check(groups > 0 && w[0] % groups == 0, "{}: {} filters do not fall into {} equal groups", who, w[0], groups);
-  check(!x.empty() && x.back() == w.back() * groups, "{}: the input {} and the filter {} differ in their channels{}",
-        who, x, w, groups > 1 ? fmt::format(", given {} groups", groups) : "");
-  return with_channels(is_matrix ? x : slide(who, x, window), w[0]);
-}
-
-void check_operands(std::string_view who, Tensor a, Tensor b) {
-  check(a.graph == b.graph, "{}: its operands belong to different graphs", who);
-  const bool agree = a->dtype == b->dtype || (is_fp8(a->dtype) && is_fp8(b->dtype));
-  check(agree && (is_float(a->dtype) || a->dtype == DType::Int8),
-        "{}: expected two operands of one floating type, of FP8 or of int8, got {} and {}", who, name(a->dtype),
-        name(b->dtype));
-}
 
 Tensor contract(Tensor x, Tensor w, const Term& term, const Shape& shape) {
   if (x->dtype != DType::Int8) return x.graph->add(Op::Conv, {x, w}, shape, arithmetic(x->dtype), std::vector{term});
@@ -67,19 +46,15 @@ Tensor filter_gradient(Tensor x, Tensor dy, const Term& term, const Shape& shape
 }  // namespace
 
 Tensor conv(Tensor x, Tensor w, const Window& window, int64_t groups) {
-  check_operands("conv", x, w);
-  return contract(x, w, {window, false, groups}, conv_shape("conv", x->shape, w->shape, window, groups));
+  const Shape pixels = window == Window{} ? x->shape : slide("conv", x->shape, window);
+  return contract(x, w, {window, false, groups}, with_channels(pixels, w->shape[0]));
 }
 
 Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape, int64_t groups) {
-  check_operands("dgrad", dy, w);
-  check_dy("dgrad", dy, conv_shape("dgrad", shape, w->shape, window, groups));
   return contract(dy, w, {window, true, groups}, shape);
 }
 
 Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape, int64_t groups) {
-  check_operands("wgrad", x, dy);
-  check_dy("wgrad", dy, conv_shape("wgrad", x->shape, shape, window, groups));
   // wgmma cannot sum 8-bit operands along their pixels, and fp16 holds all their values.
   const DType dtype = is_quantized(x->dtype) ? DType::Float16 : x->dtype;
   return x.graph->add(Op::Wgrad, {cast(x, dtype), cast(dy, dtype)}, shape, accumulator(dtype),
@@ -87,7 +62,6 @@ Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape, int6
 }
 
 Tensor matmul(Tensor a, Tensor b) {
-  check_operands("matmul", a, b);
   check(a.rank() >= 2 && b.rank() >= 2 && a->shape.back() == b->shape.end()[-2],
         "matmul: expected shapes ...,M,K and ...,K,N, got {} and {}", a->shape, b->shape);
   const auto stack_of = [](Tensor x) { return Shape(x->shape.begin(), x->shape.end() - 2); };

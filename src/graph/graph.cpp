@@ -9,19 +9,6 @@
 namespace spotweld {
 namespace {
 
-/// Dense if empty, and 0 along an axis of size 1.
-Strides checked_strides(std::string_view who, const Shape& shape, Strides strides) {
-  if (strides.empty()) return dense_strides(shape);
-  check(strides.size() == shape.size(), "{}: shape {} and strides {} differ in rank", who, shape, strides);
-  for (int axis = 0; axis < length(shape); ++axis) {
-    check(strides[axis] >= 0, "{}: strides must not be negative, got {}", who, strides);
-    if (shape[axis] == 1) strides[axis] = 0;
-    check(strides[axis] <= std::numeric_limits<int64_t>::max() / 256 / shape[axis],
-          "{}: strides {} are too large for shape {}", who, strides, shape);
-  }
-  return strides;
-}
-
 /// Of the attributes, it takes those in which any number of otherwise equal nodes may differ.
 std::size_t hash_node(Op op, const std::vector<NodeId>& args, const Shape& shape, const Attribute& attribute) {
   auto hash = static_cast<std::size_t>(op);
@@ -52,12 +39,9 @@ std::size_t hash_node(Op op, const std::vector<NodeId>& args, const Shape& shape
 
 double Node::number() const { return std::bit_cast<double>(as<Number>().bits); }
 
-Tensor Graph::input(const std::string& name, const Shape& shape, DType dtype, Strides strides, bool aligned) {
-  check_shape("input " + name, shape);
-  strides = checked_strides("input " + name, shape, strides);
-  check_room("input " + name);
+Tensor Graph::input(const std::string& name, const Shape& shape, DType dtype, const Strides& strides, bool aligned) {
   claim(name);
-  const Tensor input = add(Op::Input, {}, shape, dtype, InputInfo{name, strides, aligned});
+  const Tensor input = add(Op::Input, {}, shape, dtype, InputInfo{name, canonical_strides(shape, strides), aligned});
   inputs_.push_back(input.id);
   return input;
 }
@@ -70,7 +54,6 @@ Tensor Graph::constant(double value, DType dtype, const Shape& shape) {
 Tensor Graph::scalar(const std::string& name, DType dtype) {
   check(dtype == DType::Int32 || dtype >= DType::Float32, "scalar {}: expected float32, float64 or int32, got {}", name,
         spotweld::name(dtype));
-  check_room("scalar " + name);
   claim(name);
   const Tensor scalar = add(Op::Scalar, {}, {}, dtype, name);
   scalars_.push_back(scalar.id);
@@ -78,28 +61,20 @@ Tensor Graph::scalar(const std::string& name, DType dtype) {
 }
 
 Tensor Graph::index(const Shape& shape, int axis) {
-  check_shape("index", shape);
-  check(axis >= 0 && axis < length(shape), "index: shape {} has no axis {}", shape, axis);
   check(shape[axis] <= std::numeric_limits<std::int32_t>::max(), "index: axis {} of {} is too long for int32", axis,
         shape);
   return shape[axis] == 1 ? constant(0, DType::Int32, shape) : add(Op::Index, {}, shape, DType::Int32, Axes{axis});
 }
 
-void Graph::output(const std::string& name, Tensor value, int segment, Strides strides) {
-  check(value.graph == this, "output {}: the tensor belongs to another graph", name);
-  check(segment == 0 || segment == 1, "output {}: the segment must be 0 or 1, got {}", name, segment);
-  strides = checked_strides("output " + name, value->shape, strides);
-  check(keeps_apart(value->shape, strides), "output {}: strides {} make the elements of shape {} overlap", name,
-        strides, value->shape);
+void Graph::output(const std::string& name, Tensor value, int segment, const Strides& strides) {
   claim(name);
-  outputs_.push_back({.name = name, .value = value.id, .segment = segment, .strides = strides});
+  outputs_.push_back(
+      {.name = name, .value = value.id, .segment = segment, .strides = canonical_strides(value->shape, strides)});
 }
 
 void Graph::update(Tensor input, Tensor value) {
-  check(input.graph == this && value.graph == this, "update: a tensor belongs to another graph");
   check(input->op == Op::Input, "update: only an input can be updated, got the result of {}", name(input->op));
   const auto& info = input->as<InputInfo>();
-  check(value->shape == input->shape, "update {}: expected shape {}, got {}", info.name, input->shape, value->shape);
   check(info.strides == dense_strides(input->shape), "update {}: it must be dense, got strides {}", info.name,
         info.strides);
   check(!updated_.contains(input.id), "update {}: it already has a new value", info.name);
@@ -122,14 +97,10 @@ Tensor Graph::add(Op op, const std::vector<Tensor>& args, const Shape& shape, DT
     if (node.op == op && node.args == ids && node.shape == shape && node.dtype == dtype && node.attribute == attribute)
       return {this, known->second};
   }
-  check_room(name(op));
+  check(size() < max_ops_, "{}: the graph has reached its limit of {} ops", name(op), max_ops_);
   known_.emplace(hash, size());
   nodes_.push_back({op, std::move(ids), shape, dtype, std::move(attribute), label_});
   return {this, size() - 1};
-}
-
-void Graph::check_room(std::string_view who) const {
-  check(size() < max_ops_, "{}: the graph has reached its limit of {} ops", who, max_ops_);
 }
 
 void Graph::claim(const std::string& name) {

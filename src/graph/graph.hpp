@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <deque>
+#include <limits>
 #include <map>
 #include <set>
 #include <string>
@@ -110,12 +111,9 @@ class Graph {
  public:
   static constexpr int kMaxOps = 100'000;
 
-  Graph() = default;
-  /// For the planner, whose graphs grow beyond the one that it was given.
-  explicit Graph(int max_ops) : max_ops_(max_ops) {}
+  explicit Graph(int max_ops = std::numeric_limits<int>::max()) : max_ops_(max_ops) {}
 
-  /// Empty `strides` mean dense.
-  Tensor input(const std::string& name, const Shape& shape, DType dtype, Strides strides = {}, bool aligned = true);
+  Tensor input(const std::string& name, const Shape& shape, DType dtype, const Strides& strides, bool aligned);
   Tensor constant(double value, DType dtype = DType::Float32, const Shape& shape = {});
   /// A number that each call passes by value: float32, float64 or int32. Like a constant, a floating one keeps as much
   /// precision as the kernel that uses it has.
@@ -123,15 +121,15 @@ class Graph {
   /// Each element's coordinate along `axis`, as int32.
   Tensor index(const Shape& shape, int axis);
 
-  /// Outputs are 16-byte aligned. Empty `strides` mean dense; others must keep the elements apart.
-  void output(const std::string& name, Tensor value, int segment = 0, Strides strides = {});
+  /// Outputs are 16-byte aligned. The `strides` must keep the elements apart.
+  void output(const std::string& name, Tensor value, int segment, const Strides& strides);
   /// Writes `value` over `input` in segment 0, as for a running statistic.
   void update(Tensor input, Tensor value);
 
   /// The caller may overwrite this input or output after segment 0, so segment 1 gets its own copy of what it needs.
   void mark_fleeting(const std::string& name) { fleeting_.insert(name); }
 
-  /// Appends a node, or returns its equal. The ops in ops.hpp check their operands and then call this.
+  /// Appends a node, or returns its equal. The ops in ops.hpp infer their results and then call this.
   Tensor add(Op op, const std::vector<Tensor>& args, const Shape& shape, DType dtype, Attribute attribute = {});
 
   /// Labels the nodes added from now on.
@@ -149,9 +147,8 @@ class Graph {
   friend class Rewriter;  // It copies what has been checked once.
 
   void claim(const std::string& name);
-  void check_room(std::string_view who) const;
 
-  int max_ops_ = kMaxOps;
+  int max_ops_;
   std::deque<Node> nodes_;                              // A deque keeps references valid while the graph grows.
   std::unordered_multimap<std::size_t, NodeId> known_;  ///< By the hash of what a node computes.
   std::vector<NodeId> inputs_;

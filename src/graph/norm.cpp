@@ -1,26 +1,10 @@
 #include "graph/norm.hpp"
 
-#include "base/check.hpp"
-
 namespace spotweld {
 namespace {
 
-void check_operands(std::string_view who, Tensor x, const std::vector<Tensor>& vectors) {
-  check(x.rank() >= 2 && is_float(x->dtype), "{}: expected rows of floating channels, got {} of shape {}", who,
-        name(x->dtype), x->shape);
-  for (const Tensor vector : vectors) {
-    if (!vector) continue;
-    check(vector.graph == x.graph, "{}: its operands belong to different graphs", who);
-    check(vector->shape == Shape{channels(x->shape)}, "{}: expected one value for each of {} channels, got shape {}",
-          who, channels(x->shape), vector->shape);
-  }
-}
-
 /// A per-channel operand in the type of the statistics of x.
-Tensor widened(Tensor vector, Tensor x, double otherwise = 0) {
-  const DType dtype = accumulator(x->dtype);
-  return vector ? retype(vector, dtype) : x.graph->constant(otherwise, dtype, {channels(x->shape)});
-}
+Tensor widened(Tensor vector, Tensor x) { return retype(vector, accumulator(x->dtype)); }
 
 Tensor apply(Tensor x, const Affine& affine, std::optional<DType> dtype = {}) {
   return pointwise(Op::Fma, {x, affine.scale, affine.shift}, dtype.value_or(arithmetic(x->dtype)));
@@ -36,18 +20,16 @@ Affine affine(Tensor gain, Tensor bias, Moments statistics, double eps) {
 
 Affine affine(Tensor norm) { return affine(norm.arg(1), norm.arg(2), {norm.arg(3), norm.arg(4)}, norm->number()); }
 
-Normalized batch_norm(Tensor x, Tensor gain, Tensor bias, double eps) {
-  check_operands("batch_norm", x, {gain, bias});
+Tensor batch_norm(Tensor x, Tensor gain, Tensor bias, double eps) {
   x = retype(x, arithmetic(x->dtype));
   const Moments batch = moments(x);
-  const std::vector<Tensor> args{x, widened(gain, x, 1), widened(bias, x), batch.mean, batch.variance};
-  return {x.graph->add(Op::BatchNorm, args, x->shape, x->dtype, to_number(eps)), batch};
+  const std::vector<Tensor> args{x, widened(gain, x), widened(bias, x), batch.mean, batch.variance};
+  return x.graph->add(Op::BatchNorm, args, x->shape, x->dtype, to_number(eps));
 }
 
 Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, double eps, std::optional<DType> dtype) {
-  check_operands("frozen_norm", x, {gain, bias, statistics.mean, statistics.variance});
   const Moments wide{widened(statistics.mean, x), widened(statistics.variance, x)};
-  return apply(x, affine(widened(gain, x, 1), widened(bias, x), wide, eps), dtype);
+  return apply(x, affine(widened(gain, x), widened(bias, x), wide, eps), dtype);
 }
 
 Tensor decompose_batch_norm(Tensor norm) { return apply(norm.arg(0), affine(norm)); }

@@ -1,8 +1,7 @@
 #include "graph/op.hpp"
 
+#include <algorithm>
 #include <array>
-
-#include "base/check.hpp"
 
 namespace spotweld {
 namespace {
@@ -33,11 +32,8 @@ Result result_of(Op pointwise) { return kOps[static_cast<int>(pointwise)].result
 double cost_of(Op pointwise) { return kOps[static_cast<int>(pointwise)].cost / double{kCostOfAdd}; }
 std::string_view formula(Op pointwise) { return kOps[static_cast<int>(pointwise)].formula; }
 
-Op parse_pointwise(std::string_view text) {
-  for (int i = 0; is_pointwise(static_cast<Op>(i)); ++i) {
-    if (kOps[i].name == text) return static_cast<Op>(i);
-  }
-  fail("pointwise: there is no op named \"{}\"", text);
+Op find_pointwise(std::string_view name) {
+  return static_cast<Op>(std::ranges::find(kOps, name, &Entry::name) - kOps.begin());
 }
 
 }  // namespace spotweld

@@ -57,7 +57,7 @@ constexpr bool is_batch_norm(Op op) { return op == Op::BatchNorm || op == Op::Sy
 constexpr bool is_reduction(Op op) { return op >= Op::Sum && op <= Op::Moments; }
 
 std::string_view name(Op op);
-Op parse_pointwise(std::string_view text);
+Op find_pointwise(std::string_view name);
 int arity(Op pointwise);
 Result result_of(Op pointwise);
 /// In adds.

@@ -25,8 +25,6 @@ DType result_type(Op op, const std::vector<Tensor>& args) {
 }  // namespace
 
 Tensor pointwise(Op op, const std::vector<Tensor>& args, std::optional<DType> dtype) {
-  check(is_pointwise(op), "pointwise: {} is not a pointwise op", name(op));
-  check(length(args) == arity(op), "{}: expected {} operands, got {}", name(op), arity(op), args.size());
   Shape shape;
   for (const Tensor arg : args) shape = broadcast_shapes(name(op), shape, arg->shape);
   return args[0].graph->add(op, args, shape, dtype.value_or(result_type(op, args)));
@@ -37,11 +35,6 @@ Tensor cast(Tensor x, DType dtype) { return x->dtype == dtype ? x : pointwise(Op
 Tensor retype(Tensor x, DType dtype) { return x->dtype == dtype ? x : pointwise(Op::Copy, {x}, dtype); }
 
 Tensor clamp_backward(Tensor dy, Tensor x, Tensor low, Tensor high) {
-  Shape shape;
-  for (const Tensor arg : {dy, x, low, high}) {
-    check(arg.graph == dy.graph, "clamp_backward: its operands belong to different graphs");
-    shape = broadcast_shapes("clamp_backward", shape, arg->shape);
-  }
   const Tensor inside = pointwise(Op::And, {less_equal(low, x), less_equal(x, high)});
   return select(inside, dy, dy.graph->constant(0, DType::Bool));
 }
@@ -60,8 +53,6 @@ Tensor gather(Tensor x, const Shape& shape, const IndexMap& map) {
 }
 
 Tensor transpose(Tensor x, const std::vector<int>& axes) {
-  const Axes all = AxisRange{0, x.rank()}.axes();
-  check(std::ranges::is_permutation(axes, all), "transpose: {} is not an order of {} axes", axes, x.rank());
   const IndexMap identity = identity_map(x.rank());
   Shape shape;
   IndexMap map(x.rank());
@@ -75,8 +66,6 @@ Tensor transpose(Tensor x, const std::vector<int>& axes) {
 }
 
 Tensor pad(Tensor x, const Shape& before, const Shape& after) {
-  check(length(before) == x.rank() && length(after) == x.rank(), "pad: expected {} amounts on each side, got {} and {}",
-        x.rank(), before, after);
   Shape shape = x->shape;
   IndexMap map = identity_map(x.rank());
   for (int axis = 0; axis < x.rank(); ++axis) {
@@ -107,13 +96,8 @@ Tensor stored(Tensor x) { return x.graph->add(Op::Gather, {x}, x->shape, x->dtyp
 
 Tensor gradient(Tensor x, const std::vector<Tensor>& outputs, const std::vector<Tensor>& seeds) {
   check(is_float(x->dtype), "gradient: expected a floating type, got {}", name(x->dtype));
-  check(outputs.size() == seeds.size(), "gradient: got {} outputs but {} seeds", outputs.size(), seeds.size());
   std::vector<Tensor> args{x};
-  for (int i = 0; i < length(outputs); ++i) {
-    check(outputs[i]->shape == seeds[i]->shape, "gradient: seed {} must have shape {}, got {}", i, outputs[i]->shape,
-          seeds[i]->shape);
-    args.insert(args.end(), {outputs[i], seeds[i]});
-  }
+  for (int i = 0; i < length(outputs); ++i) args.insert(args.end(), {outputs[i], seeds[i]});
   return x.graph->add(Op::Gradient, args, x->shape, arithmetic(x->dtype));
 }
 

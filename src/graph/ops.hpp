@@ -1,4 +1,4 @@
-// The ops of a graph. Each checks its operands, infers its result and leaves the graph unchanged if it throws.
+// The ops of a graph. Each infers its result. src/api checks the operands that a user gives, in the user's axes.
 #pragma once
 
 #include <optional>
@@ -53,8 +53,8 @@ Tensor stored(Tensor x);
 
 enum class Reduce : std::uint8_t { Sum, Mean, Max, Min, AbsMax };
 
-/// Drops any axes, given in any order. NaN propagates, and equal extremes share their gradient evenly.
-Tensor reduce(Reduce kind, Tensor x, Axes axes);
+/// Drops any axes, given in rising order. NaN propagates, and equal extremes share their gradient evenly.
+Tensor reduce(Reduce kind, Tensor x, const Axes& axes);
 /// Drops the axes.
 Tensor sum(Tensor x, AxisRange axes);
 /// The sum over all axes but the last.
@@ -93,23 +93,13 @@ Tensor max_pool_position(Tensor max_pool);
 Tensor max_pool_backward(Tensor dy, Tensor position, const Window& window, const Shape& shape);
 Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bool count_padding = true);
 
-// Norms work per channel. A null `gain` is 1 and a null `bias` 0.
+// Norms work per channel: the other operands are vectors.
 
-struct Normalized {
-  Tensor y;
-  Moments batch;
-};
-Normalized batch_norm(Tensor x, Tensor gain, Tensor bias, double eps);
-
-struct Synchronized {
-  Tensor y;
-  Moments batch;
-  Tensor count;  ///< Of the rows of all ranks, for each channel.
-};
+Tensor batch_norm(Tensor x, Tensor gain, Tensor bias, double eps);
 /// A `batch_norm` over the rows of several ranks, which may have different numbers of them. It makes one all-gather
 /// forward, even if nothing uses its results, and one backward if a gradient needs that. Norms make theirs forward in
 /// the order of these calls and backward in the reverse, whatever their shapes.
-Synchronized sync_norm(Tensor x, Tensor gain, Tensor bias, double eps, const Peers& peers);
+Tensor sync_norm(Tensor x, Tensor gain, Tensor bias, double eps, const Peers& peers);
 
 /// A norm whose statistics are given: eval mode, or frozen. By default the result has the type of `x`.
 Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, double eps, std::optional<DType> dtype = {});

@@ -1,21 +1,16 @@
 #include <limits>
 
+#include "base/check.hpp"
 #include "graph/gradient_rules.hpp"
 #include "graph/ops.hpp"
-#include "graph/sliding.hpp"
 
 namespace spotweld {
 namespace {
 
-/// Checks a pooling window. In ceil mode, pads it so that a last window which starts inside the input fits.
-Window pooling_window(std::string_view who, const Shape& image, Window window, bool ceil_mode) {
-  check_shape(who, image);
-  check_window(who, image, window);
-  for (int axis = 0; axis < 2; ++axis) {
+/// In ceil mode, pads a window so that a last window which starts inside the input fits.
+Window pooling_window(const Shape& image, Window window, bool ceil_mode) {
+  for (int axis = 0; axis < 2 && ceil_mode; ++axis) {
     WindowAxis& w = window[axis];
-    check(std::max(w.before, w.after) < w.span(), "{}: padding of {} and {} leaves a window that spans {} empty", who,
-          w.before, w.after, w.span());
-    if (!ceil_mode) continue;
     const int64_t size = image[axis + 1];
     const int64_t last = floor_div(size + w.before + w.after - w.span() + w.stride - 1, w.stride) * w.stride - w.before;
     if (last < size) w.after = std::max(w.after, last + w.span() - size);
@@ -71,7 +66,7 @@ Tensor pick(Tensor x, Tensor position, const Window& window) {
 }  // namespace
 
 Tensor max_pool(Tensor x, Window window, bool ceil_mode, bool propagate_nan) {
-  window = pooling_window("max_pool", x->shape, window, ceil_mode);
+  window = pooling_window(x->shape, window, ceil_mode);
   const Shape shape = slide("max_pool", x->shape, window);
   if (!propagate_nan && is_float(x->dtype)) {
     const Tensor lowest = x.graph->constant(-std::numeric_limits<double>::infinity());
@@ -81,7 +76,7 @@ Tensor max_pool(Tensor x, Window window, bool ceil_mode, bool propagate_nan) {
 }
 
 Tensor avg_pool(Tensor x, const Window& window, bool ceil_mode, bool count_padding) {
-  const Window padded = pooling_window("avg_pool", x->shape, window, ceil_mode);
+  const Window padded = pooling_window(x->shape, window, ceil_mode);
   const Tensor total = sum_pool(x, padded);
   return pointwise(Op::Div, {total, divisor(x, x->shape, window, padded, count_padding)}, average_type(x->dtype));
 }
@@ -91,18 +86,10 @@ Tensor max_pool_position(Tensor max_pool) {
 }
 
 Tensor max_pool_backward(Tensor dy, Tensor position, const Window& window, const Shape& shape) {
-  constexpr std::string_view kWho = "max_pool_backward";
-  check_dy(kWho, dy, slide(kWho, shape, pooling_window(kWho, shape, window, false)));
-  check(position.graph == dy.graph, "{}: its operands belong to different graphs", kWho);
-  check(!is_float(position->dtype) && position->shape == dy->shape,
-        "{}: the positions must be integers of shape {}, got {} of shape {}", kWho, dy->shape, name(position->dtype),
-        position->shape);
   return dy.graph->add(Op::MaxPoolGrad, {dy, position}, shape, average_type(dy->dtype), window);
 }
 
 Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bool count_padding) {
-  constexpr std::string_view kWho = "avg_pool_backward";
-  check_dy(kWho, dy, slide(kWho, shape, pooling_window(kWho, shape, window, false)));
   const Tensor count = divisor(dy, shape, window, window, count_padding);
   const DType dtype = average_type(dy->dtype);
   if (count->op != Op::Constant) return dy.graph->add(Op::SumPoolGrad, {dy / count}, shape, dtype, window);

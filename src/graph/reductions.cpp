@@ -1,6 +1,3 @@
-#include <algorithm>
-
-#include "base/check.hpp"
 #include "graph/gradient_rules.hpp"
 #include "graph/ops.hpp"
 
@@ -27,12 +24,7 @@ Tensor primitive(Op op, Tensor x, const Axes& axes, bool keep = false) {
 
 }  // namespace
 
-Tensor reduce(Reduce kind, Tensor x, Axes axes) {
-  constexpr std::array kNames{"sum", "mean", "max", "min", "absmax"};
-  const std::string_view who = kNames[static_cast<int>(kind)];
-  std::ranges::sort(axes);
-  for (const int axis : axes) check(axis >= 0 && axis < x.rank(), "{}: shape {} has no axis {}", who, x->shape, axis);
-  check(std::ranges::adjacent_find(axes) == axes.end(), "{}: an axis is repeated in {}", who, axes);
+Tensor reduce(Reduce kind, Tensor x, const Axes& axes) {
   if (kind == Reduce::AbsMax)
     x = pointwise(Op::Abs, {x}, x->dtype == DType::Int8 ? DType::Int32 : arithmetic(x->dtype));
   if (kind != Reduce::Sum && kind != Reduce::Mean) return primitive(kind == Reduce::Min ? Op::Min : Op::Max, x, axes);
@@ -41,14 +33,9 @@ Tensor reduce(Reduce kind, Tensor x, Axes axes) {
   return kind == Reduce::Sum ? total : total / x.graph->constant(static_cast<double>(count));
 }
 
-Tensor sum(Tensor x, AxisRange axes) {
-  check(0 <= axes.begin && axes.begin <= axes.end && axes.end <= x.rank(), "sum: shape {} has no axes [{}, {})",
-        x->shape, axes.begin, axes.end);
-  return primitive(Op::Sum, x, axes.axes());
-}
+Tensor sum(Tensor x, AxisRange axes) { return primitive(Op::Sum, x, axes.axes()); }
 
 Moments moments(Tensor x) {
-  check(x.rank() >= 2, "moments: expected rows of channels, got shape {}", x->shape);
   const Axes axes = AxisRange{0, x.rank() - 1}.axes();
   const Tensor mean = x.graph->add(Op::Moments, {x}, {channels(x->shape)}, accumulator(x->dtype), axes);
   return {mean, x.graph->add(Op::Second, {mean}, mean->shape, mean->dtype)};

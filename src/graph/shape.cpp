@@ -27,6 +27,11 @@ Shape with_channels(Shape shape, int64_t count) {
   return shape;
 }
 
+Strides canonical_strides(const Shape& shape, Strides strides) {
+  for (int axis = 0; axis < std::min(length(shape), length(strides)); ++axis) strides[axis] *= shape[axis] > 1 ? 1 : 0;
+  return strides;
+}
+
 Strides dense_strides(const Shape& shape) {
   Strides strides(shape.size());
   for (int axis = 0; axis < length(shape); ++axis) {
@@ -74,6 +79,17 @@ Shape broadcast_shapes(std::string_view who, const Shape& a, const Shape& b) {
     const int64_t other = shorter.end()[-back];
     check(size == other || size == 1 || other == 1, "{}: shapes {} and {} do not broadcast", who, a, b);
     size = std::max(size, other);
+  }
+  return result;
+}
+
+Shape slide(std::string_view who, const Shape& image, const Window& window) {
+  Shape result = image;
+  for (int axis = 0; axis < 2; ++axis) {
+    const WindowAxis& w = window[axis];
+    result[axis + 1] = w.outputs(image[axis + 1]);
+    check(result[axis + 1] > 0, "{}: a window that spans {} does not fit {} padded elements", who, w.span(),
+          image[axis + 1] + w.before + w.after);
   }
   return result;
 }

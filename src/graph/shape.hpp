@@ -27,7 +27,9 @@ inline int64_t rows(const Shape& shape) { return product(shape, 0, length(shape)
 inline int64_t channels(const Shape& shape) { return shape.empty() ? 1 : shape.back(); }
 Shape with_channels(Shape shape, int64_t count);
 
-/// Row-major strides. An axis of size 1 always has stride 0, so that equal layouts compare equal.
+/// An axis of size 1 gets stride 0, so that equal layouts compare equal.
+Strides canonical_strides(const Shape& shape, Strides strides);
+/// Row-major, and canonical.
 Strides dense_strides(const Shape& shape);
 /// Whether each axis steps over all that the finer ones cover.
 bool keeps_apart(const Shape& shape, const Strides& strides);
@@ -68,6 +70,8 @@ using Window = std::array<WindowAxis, 2>;
 
 inline int64_t taps(const Window& window) { return window[0].size * window[1].size; }
 inline bool is_strided(const Window& window) { return window[0].stride > 1 || window[1].stride > 1; }
+/// The N,P,Q,C that a window makes of N,H,W,C. Throws if it does not fit.
+Shape slide(std::string_view who, const Shape& image, const Window& window);
 
 /// One coordinate of a source as a function of the reader's index: `(offset + steps . index) / divisor`.
 /// The element reads as zero where the division leaves a remainder or the result is outside the source.

@@ -36,9 +36,10 @@ Tensor sum_ranks(Tensor gathered, Summand term) {
 
 }  // namespace
 
-Synchronized sync_norm(Tensor x, Tensor gain, Tensor bias, double eps, const Peers& peers) {
+Tensor sync_norm(Tensor x, Tensor gain, Tensor bias, double eps, const Peers& peers) {
   check(peers.ranks > 0, "sync_norm: expected at least one rank, got {}", peers.ranks);
-  const auto [alone, own] = batch_norm(x, gain, bias, eps);
+  const Tensor alone = batch_norm(x, gain, bias, eps);
+  const Moments own{alone.arg(3), alone.arg(4)};
   x = alone.arg(0);
   const Tensor own_count = x.graph->constant(static_cast<double>(rows(x->shape)), own.mean->dtype, own.mean->shape);
   const Tensor gathered = all_gather({own_count, own.mean, own.variance}, peers);
@@ -52,7 +53,7 @@ Synchronized sync_norm(Tensor x, Tensor gain, Tensor bias, double eps, const Pee
   });
   const Tensor variance = squares / count;
   const std::vector<Tensor> args{x, alone.arg(1), alone.arg(2), mean, variance, count, gathered};
-  return {x.graph->add(Op::SyncNorm, args, x->shape, x->dtype, to_number(eps)), {mean, variance}, count};
+  return x.graph->add(Op::SyncNorm, args, x->shape, x->dtype, to_number(eps));
 }
 
 std::vector<Tensor> sync_norm_gradients(Tensor norm, Tensor g) {

@@ -58,7 +58,6 @@ KernelPlan make_plan(const Graph& graph, const PlannerOptions& options) {
     check(contains(rewrite_names(), name), "planner: there is no rewrite named \"{}\"; there are {}", name,
           fmt::join(rewrite_names(), ", "));
   }
-  check(!graph.outputs().empty(), "planner: the graph has no output");
   const Graph primitives =
       rewrites::split_reductions(rewrites::decompose(differentiate(apply(graph, kEarly, options))));
   KernelPlan plan = partition(apply(primitives, kLate, options), options.target);

@@ -161,6 +161,7 @@ def test_int64_counter(device: str, count: int) -> None:
     running = case.integers("running", (35,), float32)
     case.update(counter, counter + 1)
     case.update(running, running * 0.5 + case.integers("batch", (35,), float32))
+    case.output(y=case.integers("x", (1,), float32))  # A plan needs one.
     case.check()
 
 
