@@ -66,19 +66,15 @@ void run(const Executable& self, int segment, const std::vector<std::uintptr_t>&
 
 auto steps(const Executable& self) {
   std::vector<nb::typed<nb::dict, nb::str, nb::any>> all;
-  const KernelPlan& plan = self.plan();
-  for (int segment = 0; segment < length(plan.segments); ++segment) {
-    for (int step = 0; step < length(plan.segments[segment].steps); ++step) {
-      const StepSummary summary = summarize(plan, plan.segments[segment].steps[step]);
-      nb::dict entry;
-      entry["segment"] = segment;
-      entry["name"] = self.step_name(segment, step);
-      entry["labels"] = summary.labels;
-      entry["ops"] = summary.ops;
-      entry["bytes"] = summary.bytes;
-      entry["flops"] = summary.flops;
-      all.emplace_back(entry);
-    }
+  for (int step = 0; step < length(self.steps()); ++step) {
+    const StepSummary summary = summarize(self.plan(), *self.steps()[step]);
+    auto& entry = all.emplace_back();
+    entry["segment"] = step < length(self.plan().segments[0].steps) ? 0 : 1;
+    entry["name"] = self.step_name(step);
+    entry["labels"] = summary.labels;
+    entry["ops"] = summary.ops;
+    entry["bytes"] = summary.bytes;
+    entry["flops"] = summary.flops;
   }
   return all;
 }
@@ -86,11 +82,7 @@ auto steps(const Executable& self) {
 /// For each step, its first kernel's label and its time.
 std::vector<std::pair<std::string, double>> estimate(const Executable& self) {
   std::vector<std::pair<std::string, double>> all;
-  for (int segment = 0; segment < length(self.plan().segments); ++segment) {
-    const std::vector<Step>& steps = self.plan().segments[segment].steps;
-    for (int step = 0; step < length(steps); ++step)
-      all.emplace_back(steps[step].kernels[0].label, self.step_microseconds(segment, step));
-  }
+  for (const Step* step : self.steps()) all.emplace_back(step->kernels[0].label, self.step_microseconds(length(all)));
   return all;
 }
 

@@ -21,20 +21,17 @@ namespace spotweld {
 namespace {
 
 std::vector<std::set<int>> step_sources(const Executable& executable) {
-  const KernelPlan& plan = executable.plan();
-  std::vector<int> writers(plan.buffers.size(), -1);
+  std::vector<int> writers(executable.plan().buffers.size(), -1);
   std::vector<std::set<int>> sources;
-  for (const Segment& segment : plan.segments) {
-    for (const Step& step : segment.steps) {
-      std::set<int> earlier;
-      for (const Kernel& kernel : step.kernels) {
-        for (const BufferId id : reads(kernel)) earlier.insert(writers[id]);
-        for (const BufferId id : writes(kernel)) writers[id] = length(sources);
-      }
-      earlier.erase(-1);
-      earlier.erase(length(sources));
-      sources.push_back(std::move(earlier));
+  for (const Step* step : executable.steps()) {
+    std::set<int> earlier;
+    for (const Kernel& kernel : step->kernels) {
+      for (const BufferId id : reads(kernel)) earlier.insert(writers[id]);
+      for (const BufferId id : writes(kernel)) writers[id] = length(sources);
     }
+    earlier.erase(-1);
+    earlier.erase(length(sources));
+    sources.push_back(std::move(earlier));
   }
   return sources;
 }

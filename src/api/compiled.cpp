@@ -1,5 +1,7 @@
 #include "api/compiled.hpp"
 
+#include <utility>
+
 #include "api/tuning.hpp"
 #include "base/check.hpp"
 #include "cpu/engine.hpp"
@@ -20,11 +22,6 @@ KernelPlan plan_for(const Lowering& lowering, const Target& target) {
 
 /// Asking for room to align the workspace lets callers pass any pointer.
 int64_t with_slack(int64_t workspace) { return workspace == 0 ? 0 : workspace + kBlockAlignment; }
-
-void check_limit(int64_t workspace, int64_t limit) {
-  check(limit < 0 || with_slack(workspace) <= limit,
-        "compile: the plan needs a workspace of {} bytes, above the limit of {}", with_slack(workspace), limit);
-}
 
 int64_t saved_bytes(const KernelPlan& plan) { return round_up(plan.saved_bytes, kBlockAlignment); }
 
@@ -51,11 +48,13 @@ std::unique_ptr<Executable> make_executable(KernelPlan plan, Compiled::Settings&
   if (!target.hardware) return cpu::make_executable(std::move(plan));
   std::vector<int>& choices = settings.choices ? *settings.choices : settings.choices.emplace();
   if (choices.empty() && !at_hand.empty()) choices = cuda::choices_among(at_hand, plan, *target.hardware);
-  const int64_t room = limit < 0 ? limit : std::max<int64_t>(limit - kBlockAlignment, 0);
-  const auto fits = [&] { return room < 0 || cuda::workspace_bytes(plan, *target.hardware, {choices, room}) <= room; };
-  if (!choices.empty() && !fits()) choices.clear();  // Tuning knows no limit.
-  if (!fits()) check_limit(cuda::workspace_bytes(plan, *target.hardware, {}), limit);
-  return cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {choices, room});
+  if (limit < 0) return cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {choices});
+  const int64_t room = std::max<int64_t>(limit - kBlockAlignment, 0);
+  auto executable = cuda::make_executable(plan, *target.hardware, target.gpu, {choices, room});
+  if (with_slack(all_bytes(executable->plan())) <= limit) return executable;
+  // Tuning knows no limit, so try without it. An untuned plan fails: the error names what it needs without a limit.
+  const bool was_tuned = !std::exchange(choices, {}).empty();
+  return cuda::make_executable(std::move(plan), *target.hardware, target.gpu, {{}, was_tuned ? room : -1});
 }
 
 }  // namespace
@@ -79,7 +78,9 @@ Compiled::Compiled(std::vector<Record> records, Settings settings, const std::ve
   const Target& target = settings_.target;
   if (!settings_.choices && target.hardware) settings_.choices = recall_tuning(checksum(records_), target.stamp());
   executable_ = make_executable(plan_for(lowering, target), settings_);
-  check_limit(all_bytes(executable_->plan()), settings_.workspace_limit);
+  const int64_t limit = settings_.workspace_limit;
+  check(limit < 0 || std::cmp_less_equal(workspace_bytes(), limit),
+        "compile: the plan needs a workspace of {} bytes, above the limit of {}", workspace_bytes(), limit);
 }
 
 Compiled::Pointer Compiled::make(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts) {
@@ -135,13 +136,10 @@ std::string Compiled::to_string() const {
   };
   for (const TensorInfo& x : inputs_) add("input", x);
   for (const TensorInfo& x : outputs_) add("output", x);
-  const KernelPlan& plan = executable_->plan();
-  for (int segment = 0; segment < length(plan.segments); ++segment) {
-    for (int step = 0; step < length(plan.segments[segment].steps); ++step) {
-      const StepSummary summary = summarize(plan, plan.segments[segment].steps[step]);
-      text += fmt::format("\n  kernel {}: {}; {} bytes, {} flops", executable_->step_name(segment, step),
-                          fmt::join(summary.ops, ", "), summary.bytes, summary.flops);
-    }
+  for (int step = 0; step < length(executable_->steps()); ++step) {
+    const StepSummary summary = summarize(executable_->plan(), *executable_->steps()[step]);
+    text += fmt::format("\n  kernel {}: {}; {} bytes, {} flops", executable_->step_name(step),
+                        fmt::join(summary.ops, ", "), summary.bytes, summary.flops);
   }
   return text;
 }

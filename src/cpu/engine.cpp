@@ -96,10 +96,10 @@ class CpuExecutable final : public Executable {
     return make_executable(prune(plan_, plan_, pruning));
   }
 
-  [[nodiscard]] std::string step_name(int segment, int step) const override {
+  [[nodiscard]] std::string step_name(int step) const override {
     constexpr std::array kNames{"stream", "fprop", "wgrad", "pool", "pool_grad", "all_gather"};
     static_assert(kNames.size() == std::variant_size_v<Core>);
-    const Core& core = plan_.segments.at(segment).steps.at(step).kernels[0].core;
+    const Core& core = steps().at(step)->kernels[0].core;
     const auto* convolution = std::get_if<Convolution>(&core);
     return std::string("spotweld_") +
            (convolution && convolution->products[0].transposed ? "dgrad" : kNames[core.index()]);

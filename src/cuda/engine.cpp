@@ -29,19 +29,17 @@ class CudaExecutable final : public Executable {
     if (selection_.binaries.empty()) build({&selection_, 1}, hardware_, device_);
   }
 
-  [[nodiscard]] double step_microseconds(int segment, int step) const override {
+  [[nodiscard]] double step_microseconds(int step) const override {
     if (hardware_.portable) return 0;  // Whoever asks for that wants those kernels, however slow.
-    const Step& own = plan_.segments.at(segment).steps.at(step);
-    return skeleton_of(own).microseconds(plan_, own, selection_.launches[first_launch(segment) + step], hardware_);
+    const Step& own = *steps().at(step);
+    return skeleton_of(own).microseconds(plan_, own, selection_.launches[step], hardware_);
   }
 
   [[nodiscard]] std::unique_ptr<Executable> pruned(const Pruning& pruning) const override {
     return make_executable(prune(source_, plan_, pruning), hardware_, device_, {choices_});
   }
 
-  [[nodiscard]] std::string step_name(int segment, int step) const override {
-    return selection_.launches.at(first_launch(segment) + step).source.name;
-  }
+  [[nodiscard]] std::string step_name(int step) const override { return selection_.launches.at(step).source.name; }
 
   [[nodiscard]] std::vector<std::pair<Source, std::shared_ptr<const Binary>>> kernels() const {
     std::vector<std::pair<Source, std::shared_ptr<const Binary>>> all;

@@ -13,10 +13,8 @@ namespace spotweld::cuda {
 
 TargetInfo target_info(const Hardware& hardware);
 
-/// What `make_executable` would need, found without compiling. It is above the limit if the plan cannot keep to that.
-int64_t workspace_bytes(const KernelPlan& plan, const Hardware& hardware, const Tuning& tuning);
-
-/// Chooses each step's kernel. Without a device the result can be inspected but not run.
+/// Chooses each step's kernel. Without a device the result can be inspected but not run. Its workspace is above the
+/// limit if the plan cannot keep to that.
 std::unique_ptr<Executable> make_executable(KernelPlan plan, const Hardware& hardware, Device* device,
                                             const Tuning& tuning = {});
 

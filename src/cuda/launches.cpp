@@ -122,10 +122,6 @@ TargetInfo target_info(const Hardware& hardware) {
   return info;
 }
 
-int64_t workspace_bytes(const KernelPlan& plan, const Hardware& hardware, const Tuning& tuning) {
-  return select_launches(plan, hardware, tuning).workspace_bytes();
-}
-
 void build(std::span<Selection> all, const Hardware& hardware, Device* device) {
   std::vector<Source> sources;
   for (const Selection& selection : all) {

@@ -20,6 +20,7 @@ Executable::Executable(KernelPlan plan) : plan_(std::move(plan)) {
   for (const Segment& segment : plan_.segments) {
     std::set<BufferId> used;
     for (const Step& step : segment.steps) {
+      steps_.push_back(&step);
       for (const BufferId id : touches(step)) used.insert(id);
     }
     externals_.emplace_back(used.begin(), used.lower_bound(plan_.externals));

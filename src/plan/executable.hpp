@@ -39,10 +39,12 @@ class Executable {
   [[nodiscard]] const KernelPlan& plan() const { return plan_; }
   /// The external buffers that a segment reads or writes.
   [[nodiscard]] const std::vector<BufferId>& externals(int segment) const;
-  /// What a profiler calls a step.
-  [[nodiscard]] virtual std::string step_name(int segment, int step) const = 0;
+  /// Of both segments, in order.
+  [[nodiscard]] const std::vector<const Step*>& steps() const { return steps_; }
+  /// What a profiler calls one of those.
+  [[nodiscard]] virtual std::string step_name(int step) const = 0;
   /// About how long it takes on a GPU; 0 elsewhere.
-  [[nodiscard]] virtual double step_microseconds(int /*segment*/, int /*step*/) const { return 0; }
+  [[nodiscard]] virtual double step_microseconds(int /*step*/) const { return 0; }
 
   /// Compiles and loads the kernels, which must come before `run`. Until then the plan can only be looked at.
   virtual void load() {}
@@ -61,6 +63,7 @@ class Executable {
   KernelPlan plan_;
 
  private:
+  std::vector<const Step*> steps_;
   std::vector<std::vector<BufferId>> externals_;
   std::vector<bool> communicates_;
 };

@@ -71,7 +71,6 @@ def conv2d(
             input = replace(input, register=None, tensor=b.read(input), base=None)
     else:
         sides = list(pair(0 if padding == "valid" else padding))  # type: ignore[arg-type]
-    require(min(sides) >= 0 and min(*stride, *dilation) > 0 and input.shape[1] == weight.shape[1])
     memory = image_format(input, weight)
     return _contract(b, "conv", input, weight, bias, memory, stride=stride, padding=sides, dilation=dilation, groups=1)
 
@@ -80,7 +79,6 @@ def conv2d(
 def linear(b: Builder, input: Value, weight: Value, bias: Value | None = None) -> Value:
     require_float(input)
     require_float(weight, 2)
-    require(input.shape[-1] == weight.shape[1])
     return _contract(b, "linear", input, weight, bias, layout.row_major(input.rank))
 
 
