@@ -46,6 +46,13 @@ def one_rank(tmp_path):
 
 
 @pytest.fixture
+def monai():
+    if not hasattr(torch.jit, "interface"):
+        pytest.skip("MONAI's import needs torch.jit.interface, which this PyTorch has dropped")
+    return pytest.importorskip("monai")
+
+
+@pytest.fixture
 def plans(monkeypatch):
     """Grows by one for each plan's forward pass."""
     log, forward = [], FusedNode.forward

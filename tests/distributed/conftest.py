@@ -1,8 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("ordering", "splitting")
+from support.pool import Pool, in_group, make_group
 
-from pool import Pool, in_group, make_group  # noqa: E402
+pytest.register_assert_rewrite("ordering", "splitting")
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ import functools
 import pytest
 import torch
 from ordering import Log, assert_buckets_come_last
-from pool import TIMEOUT, Pool
 from splitting import Block, Frozen, Residual, Shared, disturb, gathers, rows_after, share, step, total
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -15,6 +14,7 @@ import spotweld
 from spotweld import _ranks
 from spotweld.apex.contrib import bottleneck
 from spotweld.nn import SpatialBottleneck
+from support.pool import TIMEOUT, Pool
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu_ranks")]
 

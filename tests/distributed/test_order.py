@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 from ordering import Log, assert_buckets_come_last, last_step
-from pool import make_group
 from splitting import EXACT, Block, Frozen, Residual, alike, randn, share
 from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +19,7 @@ from spotweld._fuse.node import FusedNode
 from spotweld.apex.contrib.bottleneck import HaloExchangerSendRecv
 from spotweld.apex.contrib.bottleneck.halo_exchangers import HaloPadder
 from spotweld.nn import BatchNorm2d, SpatialBottleneck
+from support.pool import make_group
 
 pytestmark = pytest.mark.xdist_group("ranks")
 

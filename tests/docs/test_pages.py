@@ -7,18 +7,16 @@ import json
 import os
 import re
 import subprocess
-import textwrap
-from pathlib import Path
 
 import pytest
 import torch
 
 import spotweld
+from support.pages import FENCE, ROOT, examples
 
-ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 WALKTHROUGH = "docs/walkthrough.md"
-FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
+RECIPES = "docs/recipes.md"  # tests/recipes runs these.
 LANGUAGES = {"python", "cpp", "json", "sh", "cmake", ""}
 SOURCES = (".ci", "benchmarks", "bindings", "examples", "include", "python", "src", "tests")
 SIGNATURE = re.compile(r"([A-Z]\w+)\(.*\*,.*\)\n", re.DOTALL)
@@ -48,13 +46,6 @@ rank, world_size, image = 0, 1, torch.randn(2, 256, 6, 6)
 }
 
 
-def examples(page, language="python"):
-    """Each one's code, after as many empty lines as make an error's line number point into the page."""
-    text = (ROOT / page).read_text()
-    fences = [fence for fence in FENCE.finditer(text) if fence[1] == language]
-    return ["\n" * text.count("\n", 0, fence.start(2)) + textwrap.dedent(fence[2]) for fence in fences]
-
-
 def prose(path):
     return FENCE.sub("", path.read_text())
 
@@ -72,7 +63,7 @@ def assert_signature(name, code):
     assert written == expected
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page != WALKTHROUGH])
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and page not in (WALKTHROUGH, RECIPES)])
 def test_its_examples_run(page, device, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # Some write files.
     if page == "docs/distributed.md":

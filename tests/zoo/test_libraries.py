@@ -81,8 +81,7 @@ def test_a_model_under_autocast(make, plans):
         spotweld.verify(fused, *inputs)
 
 
-def test_monais_metadata(plans):
-    monai = pytest.importorskip("monai")
+def test_monais_metadata(monai, plans):
     fused, plain = twins(monai.networks.nets.BasicUNet(2, 1, 2, (4,) * 6, act="relu", norm="batch"))
     images = [monai.data.MetaTensor(randn(1, 32, 32, grad=False), 2 * torch.eye(4), {"case": i}) for i in range(2)]
     x = monai.data.list_data_collate(images)
