@@ -17,7 +17,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import spotweld
 from spotweld._fuse.node import FusedNode
-from support.comparison import EXACT, Net, assert_same_step, block, check, check_mixed, randn, twins
+from support.comparison import (
+    EXACT,
+    Net,
+    assert_one_plan,
+    assert_same_step,
+    block,
+    check,
+    check_mixed,
+    randn,
+    step,
+    twins,
+)
 from support.marks import NEEDS_TORCHSCRIPT
 from support.modules import capture
 
@@ -51,6 +62,46 @@ def marked(y):
 )
 def test_what_needs_no_value_ends_no_plan(between):
     check(around(between), randn(*X))
+
+
+ADAPTERS = ["adapter"]
+
+
+def imports(m, x):
+    import math
+
+    return m.body(x) * math.pi
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        imports,
+        lambda m, x, **options: x if [key for key in ADAPTERS if key in options] else m.body(x),
+        lambda m, x: m.body(x) if "default" in m.names else x,
+        lambda m, x: m.body(x) if m.names else logger.warning("it has no adapter"),
+    ],
+)
+def test_a_forwards_own_ops_are_fused(forward):
+    class Own(Net):
+        def body(self, x):
+            return functional.conv2d(x, self.block[0].weight).relu()
+
+    check(Own(forward, block=block(), names={"default"}), randn(*X))
+
+
+@pytest.mark.parametrize("is_fused_first", [False, True])
+def test_a_forward_that_is_rebound(is_fused_first):
+    class Block(nn.Sequential):
+        def without_norm(self, x):
+            return functional.silu(functional.conv2d(x, self[0].weight, padding=1))
+
+    plain = nn.Sequential(*[Block(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)) for _ in range(2)]).double()
+    fused = spotweld.fuse(copy.deepcopy(plain)) if is_fused_first else copy.deepcopy(plain)
+    for each in (*plain, *fused):
+        each.forward = each.without_norm
+    assert_one_plan(fused if is_fused_first else spotweld.fuse(fused), randn(*X))
+    assert_same_step(fused, plain, randn(*X))
 
 
 def test_containers_as_arguments_and_results():
@@ -262,6 +313,7 @@ def test_a_subclass_is_fused_and_kept(plans):
     x = randn(*X).as_subclass(Tagged)
     assert_same_step(fused, plain, x)
     assert len(plans) == 1 and type(fused(x)) is Tagged
+    assert list(map(type, step(fused, x)["grads"].values())) == list(map(type, step(plain, x)["grads"].values()))
 
 
 def test_ddp_cuts_a_batch(one_rank, plans):

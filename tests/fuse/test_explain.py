@@ -72,9 +72,12 @@ def test_a_value_that_ends_a_plan_is_named():
 @pytest.mark.filterwarnings("error")
 def test_the_first_call_warns_if_no_convolution_is_fused(forward):
     model, x = spotweld.fuse(Net(forward, conv=nn.Conv2d(4, 4, 1, groups=2))), torch.randn(2, 4, 5, 5)
-    with pytest.warns(UserWarning, match="fused no convolution of this Net: it is grouped"):
+    with pytest.warns(UserWarning, match="fused no convolution of this Net: it is grouped") as caught:
         model(x)
-    model(x)
+    assert [warning.filename for warning in caught] == [__file__]
+    model(x), model.conv(x)
+    with pytest.warns(UserWarning, match="fused no convolution of this Conv2d"):
+        spotweld.fuse(model).conv(x)
     spotweld.fuse(model, exclude=["conv"])(x)
     for quiet in (nn.Sequential(block(), model), nn.BatchNorm2d(4)):
         spotweld.fuse(quiet)(x)

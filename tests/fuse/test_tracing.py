@@ -161,14 +161,15 @@ def test_a_named_tuple():
 
 
 @pytest.mark.parametrize(
-    "split", [lambda y: y.chunk(2, 1), lambda y: torch.split(y, 2, -1), lambda y: y.unbind(dim=-1)]
+    "split",
+    [lambda y: y.chunk(2, 1), lambda y: torch.split(y, 2, -1), lambda y: y.split(2, -1), lambda y: y.unbind(dim=-1)],
 )
-def test_splitting_follows_the_sizes(split):
+def test_splitting_follows_the_sizes(split, traces):
     model = Net(lambda m, x: [part.relu() + 1 for part in m.split(m.block(x))], block=block(), split=split)
     fused, plain = twins(model)
     for width in (5, 2, 5):
         assert_same_step(fused, plain, randn(2, 4, 3, width))
-    assert "forward" not in [item.op for item in spotweld.explain(fused, randn(*X)).unfused]
+    assert len(traces) == 2
 
 
 def test_a_warning_counts_only_if_it_is_reached():
@@ -246,6 +247,7 @@ def traces(monkeypatch):
         lambda: pytest.importorskip("timm").create_model("test_resnet"),
         lambda: pytest.importorskip("timm").create_model("test_efficientnet"),
         lambda: nn.Sequential(nn.Conv2d(3, 8, 1), spotweld.nn.Bottleneck(8, 4, 8), spotweld.nn.BatchNorm2d(8)),
+        lambda: Net(lambda m, x: m.layers[1:](m.layers[0](x)), layers=nn.Sequential(block(3), block(3))),
     ],
 )
 def test_common_models_are_plain(make, traces):

@@ -107,6 +107,18 @@ def test_fuse_after_prepare(accelerator, plans):
     assert len(plans) == 1
 
 
+def test_the_roots_own_ops_count_after_prepare(accelerator):
+    def prepared(groups):
+        weight = nn.Parameter(torch.randn(4, 4 // groups, 3, 3))
+        return accelerator.prepare(Net(lambda m, x: torch.conv2d(x, m.weight, groups=groups).relu(), weight=weight))
+
+    model = spotweld.fuse(prepared(1), strict=True)
+    assert [plan.ops for plan in spotweld.explain(model, torch.randn(X)).plans] == [("conv2d", "relu")]
+    spotweld.verify(model, torch.randn(X))
+    with pytest.raises(spotweld.Error, match="it is grouped"):
+        spotweld.fuse(prepared(2), strict=True)(torch.randn(X))
+
+
 def test_fuse_after_unwrap(accelerator):
     model = accelerator.unwrap_model(accelerator.prepare(block()), keep_fp32_wrapper=False)
     assert_one_plan(spotweld.fuse(model), torch.randn(X))

@@ -63,7 +63,7 @@ class Base(nn.Module):
         self.conv, self.other = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1, bias=False)
         self.norm, self.act, self.drop = nn.BatchNorm2d(4), nn.LeakyReLU(0.1), nn.Dropout(0.25)
         self.spare = nn.BatchNorm2d(4)
-        self.blocks = nn.ModuleList(children)
+        self.blocks, self.pair = nn.ModuleList(children), nn.Sequential(nn.Tanh(), nn.ReLU())
         self.gain = nn.Parameter(torch.rand(4, 1, 1))
         self.register_buffer("average", torch.zeros(4))
         self.flag, self.calls, self.number, self.kept = False, 0, 1, [None]
@@ -84,7 +84,9 @@ PLAIN = [
     "y = torch.cat(self.conv(y).chunk(2, 1)[::-1], 1)",
     "y = y.reshape(y.size(0), -1).view(x.shape) * x.shape[-1]",
     "y = y.contiguous().double()",
+    "y = torch.cat(y.split([1, 3], dim=1)[::-1], 1)",
     "for block in self.blocks:\n    y = block(y, skip=x)",
+    "y = self.pair[1:](y) + self.pair[:1](y)",
     "y = y * GAIN + TABLE['gain'] + len(NAMES)",
     "y = y * Settings.read() + self.settings.total + Settings.shared[0]",
     "y = closure(helper(y))",
@@ -127,8 +129,12 @@ AWKWARD = [
     "z = self.conv(y)\nz[:, 0] = 1\ny = z",
     "y = self.conv(y)\nif y.requires_grad:\n    y.register_hook(lambda g: None if g is None else 2 * g)",
     "y = Pair(self.body(y), None).first + Output(self.other(y)).sample",
-    "y = self.conv(y)\ny = F.scaled_dot_product_attention(y, y.transpose(2, 3).mT, y, None, 0.5 * self.flag) + y.exp()",
+    "y = self.conv(y)\ny = F.scaled_dot_product_attention(y, y.transpose(2, 3).mT, y, None, 0.5 * self.flag) + y",
     "y = self.conv(y)\ny = y * (1 + (type(y) is torch.Tensor))",
+    "z = self.conv(y)\nv = z.transpose(2, 3)\nz.relu_()\ny = z + v.transpose(2, 3)",
+    "a = x.detach().clone()\nz = self.conv(y) + a\ntorch._foreach_mul_([a], 2)\ny = z + a",
+    "z = self.conv(y)\nself.gain.requires_grad_(False)\ny = z * self.gain\nself.gain.requires_grad_(True)",
+    "z = self.other(y) + x\ny = z + torch.autograd.grad(z.sin().sum(), z, create_graph=True)[0]",
     "import math\ny = self.body(y) * math.pi",
     "z = self.body(y)\nwith ThreadPoolExecutor(1) as pool:\n    y = z + pool.submit(lambda: z.detach().sum()).result()",
     "with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):\n    y = self.other(y).tanh() * 1",
@@ -165,6 +171,7 @@ CHANGES = [
     "len = lambda _: 5",
     "m.other = nn.Conv2d(4, 4, 1).to(x)",
     "m.act = nn.SiLU()",
+    "m.pair.append(nn.Sigmoid())",
     "m.act.forward = lambda x: -x",
     "m.conv.requires_grad_(False)",
     "m.spare.weight = m.norm.weight",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from spotweld import _core, _torch
-from spotweld._fuse.inspection.first_call import first_call
+from spotweld._fuse.inspection.first_call import FirstCall
 from spotweld._fuse.modes import is_disabled
 from spotweld._fuse.region import Region, is_patched, region_of, set_region
 from spotweld._fuse.strict import StrictRegion
@@ -31,14 +31,14 @@ def fuse(
     if is_disabled():
         return model
     _align(module for module in model.modules() if module not in excluded)
-    kind = StrictRegion if strict else Region
+    kind, first_call = StrictRegion if strict else Region, FirstCall()
     for module in model.modules():
         if module in excluded:
             _remove_region(module)
         elif _takes_region(module, is_root=module is model):
             below = module.named_modules(remove_duplicate=False) if excluded else ()
             region = kind(module, rewrites, tuple(path for path, child in below if child in excluded), _inner(module))
-            region.first_call = first_call if module is model else None
+            region.first_call = first_call
             set_region(module, region)
     return model
 

@@ -18,15 +18,24 @@ from spotweld._fuse.program import Op
 from spotweld._fuse.region import Region
 
 
-def first_call(region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    tally = _Tally(region.module)
-    with tally.active():
-        result = tally.call(region, args, kwargs)
-    if tally.reasons and not tally.has_fused:
-        reason = tally.reasons.most_common(1)[0][0]
-        text = f"Spotweld fused no convolution of this {type(region.module).__name__}: {reason}"
-        warnings.warn(f"{text}. `spotweld.explain` says more.", stacklevel=calls.users_frame()[0])
-    return result
+class FirstCall:
+    """A model's regions share one, since a program may only ever call a part, as a pipeline calls `vae.decode`."""
+
+    def __init__(self) -> None:
+        self._has_seen_convolution = False
+
+    def __call__(self, region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._has_seen_convolution:
+            return region.start(args, kwargs)
+        tally = _Tally(region.module)
+        with tally.active():
+            result = tally.call(region, args, kwargs)
+        self._has_seen_convolution = tally.has_fused or bool(tally.reasons)
+        if tally.reasons and not tally.has_fused:
+            reason = tally.reasons.most_common(1)[0][0]
+            text = f"Spotweld fused no convolution of this {type(region.module).__name__}: {reason}"
+            warnings.warn(f"{text}. `spotweld.explain` says more.", stacklevel=calls.users_frame()[0])
+        return result
 
 
 class _Tally(Observer):

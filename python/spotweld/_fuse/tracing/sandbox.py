@@ -36,7 +36,7 @@ from spotweld import _torch
 from spotweld._fuse import calls
 from spotweld._fuse.lowering.ops import HEAVY, LOWERINGS, is_contraction
 from spotweld._fuse.primitives import norm
-from spotweld._fuse.program import Program, Refusal, is_constant, join
+from spotweld._fuse.program import Program, Refusal, is_constant, join, map_leaves
 from spotweld._fuse.tracing.guard import ABSENT, Guard
 from spotweld._fuse.tracing.recorder import Recorder, Symbol, is_recording
 
@@ -291,7 +291,7 @@ class Sandbox:
         kind = type(target)
         if substitute := self._substitutes.get(id(target)):
             return substitute(*args, **kwargs)
-        if kind is FunctionType:
+        if kind is FunctionType and target not in calls.SPLITS:  # The method `split` has a `try`.
             # torchvision's ops count their uses, once each.
             return None if target.__name__ == _torch.LOG_USAGE else self._function(target)(*args, **kwargs)
         if kind is MethodType:
@@ -301,6 +301,8 @@ class Sandbox:
             return self._admit(target.func)(*self._admit(target.args), *args, **keywords)
         if issubclass(kind, FusedForward):
             return self._forward(target.__self__, path, target.inner, args, kwargs)
+        if target is nn.Sequential or target is nn.ModuleList:  # A slice of one makes another.
+            return self._admit(target(*map_leaves(_unwrap, args), **map_leaves(_unwrap, kwargs)))
         if calls.is_pytorchs(target):
             return self._op(target, args, kwargs)
         method = self._inherited(self.guard.class_of(target).__mro__, "__call__")
