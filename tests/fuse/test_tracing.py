@@ -1,6 +1,7 @@
 """Which forwards are traced once, and Python that a trace could freeze or drop."""
 
 import collections
+import dis
 import gc
 import random
 import types
@@ -14,7 +15,7 @@ import torchvision
 from torch import nn
 
 import spotweld
-from spotweld._fuse.tracing.sandbox import Sandbox
+from spotweld._fuse.tracing.sandbox import Sandbox, _objection
 from support.comparison import Net, assert_one_plan, assert_same_step, block, check, randn, twins
 from support.modules import is_fused
 
@@ -415,3 +416,10 @@ def test_equal_numbers_are_told_apart(numbers, place):
         torch.testing.assert_close(*outputs)
     if isinstance(number, torch.Tensor):
         torch.testing.assert_close(*[torch.autograd.grad(y.sum(), number) for y in outputs])
+
+
+def test_the_first_instruction_is_checked_too():
+    """In Python 3.10 it may be a `try`."""
+    code = compile("global name; del name", "", "exec")
+    start = next(step.offset for step in dis.get_instructions(code) if step.opname == "DELETE_GLOBAL")
+    assert _objection(code.replace(co_code=code.co_code[start:]), frozenset()) == "sets a global"

@@ -116,7 +116,7 @@ def _refuse_import(*_: object) -> NoReturn:
 def _objection(code: CodeType, outer: frozenset[str]) -> str | None:
     """To what code can do without a proxy's help. `outer` has the variables of closures that were made outside."""
     steps = list(dis.get_instructions(code))
-    for before, step in itertools.pairwise(steps):
+    for before, step in itertools.pairwise([steps[0], *steps]):  # Python 3.10 begins with no `RESUME`.
         if step.opname in _FORBIDDEN:
             return _FORBIDDEN[step.opname]
         if step.opname in ("DELETE_DEREF", "STORE_DEREF") and step.argval in outer:
