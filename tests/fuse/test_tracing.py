@@ -423,3 +423,8 @@ def test_the_first_instruction_is_checked_too():
     code = compile("global name; del name", "", "exec")
     start = next(step.offset for step in dis.get_instructions(code) if step.opname == "DELETE_GLOBAL")
     assert _objection(code.replace(co_code=code.co_code[start:]), frozenset()) == "sets a global"
+
+
+def test_a_size_that_depends_on_a_type():
+    fused, plain = twins(Net(lambda m, x: m.block(x) * x.view(torch.int32).shape[-1], block=block()))
+    assert_same_step(fused, plain, randn(*X))

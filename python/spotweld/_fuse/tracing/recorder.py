@@ -88,6 +88,8 @@ class Recorder:
             return function(self._asked(name, args), *args[1:], **kwargs)
         if calls.is_identity(function, kwargs) and type(args[0]) is Symbol:
             return args[0]
+        if name == "view" and torch.dtype in map(type, (*args, *kwargs.values())):
+            raise Refusal("it views a tensor as another type")  # The sizes depend on a type, which no trace knows.
         if function in calls.SPLITS:
             # One register holds all the parts, whose number depends on sizes. Further ops take them out.
             parts = self.record(function, name, args, kwargs)
