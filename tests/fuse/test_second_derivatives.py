@@ -142,3 +142,14 @@ def test_an_input_is_freed():
     assert [storage() is None for storage in storages] == [True, False, True]
     losses[0].backward()
     assert storages[1]() is None
+
+
+def test_weights_that_are_frozen_after_the_call():
+    def forward(m, x):
+        y = m.last(m.first(x))
+        m.last.requires_grad_(False)
+        return y
+
+    fused, plain = twins(residual(forward))
+    x = randn(*X)
+    torch.testing.assert_close(penalty(fused, x), penalty(plain, x), **EXACT)

@@ -178,7 +178,7 @@ class FusedNode:
             raise refusal("a fused norm that spans ranks")
         positions = [*self._kept, *ctx.checkpointed]
         saved = dict(zip(positions, ctx.saved_tensors[1:], strict=True))
-        inputs, outputs = self.replay.run(ctx.record, saved, self.states)
+        inputs, outputs = self.replay.run(ctx.record, saved, self.states, self.backward.leaves)
         ends = [output for output in self.backward.seeded if grads[output] is not None]
         leaves = list(compress(self.backward.leaves, self.wanted(ctx) or repeat(True)))
         if not (ends and leaves):

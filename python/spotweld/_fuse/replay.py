@@ -50,7 +50,9 @@ class Replay:
                 inputs[position].data = _NOTHING
         return Record(inputs, _versions(inputs), activations)
 
-    def run(self, record: Record, saved: Mapping[int, Tensor], states: list[int]) -> tuple[list[Tensor], list[Tensor]]:
+    def run(
+        self, record: Record, saved: Mapping[int, Tensor], states: list[int], leaves: list[int]
+    ) -> tuple[list[Tensor], list[Tensor]]:
         """Views of the inputs, at which a gradient stops, and the outputs as functions of those."""
         versions = zip(_versions(record.inputs), record.versions, strict=True)
         if any(now != then and position not in states for position, (now, then) in enumerate(versions)):
@@ -59,6 +61,7 @@ class Replay:
                 f"overwrite a clone, or {_REMEDY}"
             )
         given = dict(enumerate(record.inputs)) | record.activations | dict(saved)
+        given |= {i: given[i].detach().requires_grad_() for i in leaves if not given[i].requires_grad}  # Frozen since.
         inputs = [given[i].clone() if i in states else given[i].view_as(given[i]) for i in range(len(self._inputs))]
         values: Any = {i: torch.zeros(x.shape, dtype=x.dtype, device=x.device) for i, x in self._unread.items()}
         values.update(zip(self._inputs, inputs, strict=True))
