@@ -360,3 +360,20 @@ def test_a_stream_that_waits_for_ops_that_are_not_yet_launched(is_first_on_side,
         x = torch.randn(X, device="cuda")
         torch.testing.assert_close(fused(x), plain(x), rtol=1e-4, atol=1e-4)
     assert plans
+
+
+@pytest.mark.parametrize("is_one_step", [False, True])
+def test_a_view_needs_a_gradient_once_its_base_does(is_one_step):
+    def add(m, x, y):
+        base = m.frozen(x)
+        view = base.flatten(1)
+        base += y
+        return view * 2
+
+    def forward(m, x):
+        y = m.block(x)
+        z = m.add(x, y) if is_one_step else add(m.add, x, y)
+        return z + z.requires_grad
+
+    frozen = nn.Conv2d(4, 4, 1).requires_grad_(False)
+    check_mixed(Net(forward, block=block(), add=Net(add, frozen=frozen)), randn(*X, grad=False))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from spotweld import _core, _torch
 from spotweld._fuse import calls, modes
 from spotweld._fuse.deferral import placeholder
-from spotweld._fuse.deferral.forecast import Forecast, Step
+from spotweld._fuse.deferral.forecast import Forecast, Step, may_be_view
 from spotweld._fuse.deferral.placeholder import Placeholder, Ticket, tickets
 from spotweld._fuse.interpreter import Interpreter, Listener
 from spotweld._fuse.program import Op, Program, Register, fill, join, last_uses
@@ -68,6 +68,8 @@ class Batch:
 
     def takes(self, context: tuple[Any, ...], forecast: Forecast) -> bool:
         """It is closed if another thread has just needed it."""
+        if forecast.adds_history and any(map(may_be_view, self.forms)):
+            return False
         agrees = not (forecast.backends and self.backends) or forecast.backends == self.backends
         return self.is_open and agrees and context == self.context
 

@@ -57,6 +57,7 @@ class Forecast:
     overwritten: list[int]  # The given registers that the program may write to.
     is_heavy: bool  # Whether it is a reason to begin a batch.
     is_idle: bool  # Whether it only returns what it was given.
+    adds_history: bool  # Whether it overwrites a tensor so that it comes to need a gradient, and so do its views.
     spans_ranks: bool
     reason: str  # Why an op stays in PyTorch, if one does.
     backends: tuple[Any, ...] | None  # If one does, the switches that choose its kernel.
@@ -106,6 +107,11 @@ def form_of(tensor: Tensor) -> Form:
         raise Refusal("an operand is sparse or nested") from None
 
 
+def may_be_view(form: object) -> bool:
+    """Of a result."""
+    return type(form) is Form and not form.is_own
+
+
 def _forecast(program: Program, given: list[Form]) -> Forecast:
     if not all(map(_may_wait, program.ops)):
         raise Refusal(UNKNOWN)
@@ -114,6 +120,7 @@ def _forecast(program: Program, given: list[Form]) -> Forecast:
 
     forms: list[Any] = [*given, *[None] * (len(program.last_use) - len(given))]
     sources, overwritten, is_heavy, reason = list(range(len(forms))), set(), False, ""
+    adds_history = False
     for op in program.ops:
         first = sources[op.reads[0]]
         form, objection = _lowered(op, forms)
@@ -123,6 +130,10 @@ def _forecast(program: Program, given: list[Form]) -> Forecast:
                 raise Refusal(objection or "it overwrites a tensor from outside the plan")
             overwritten.add(first)
             x = forms[first]
+            if form.requires_grad and not x.requires_grad:
+                if any(map(may_be_view, forms[len(given) :])):
+                    raise Refusal("it gives a gradient to a tensor that may have views")
+                adds_history = True
             form = _form(x.shape, x.dtype, x.device, form.requires_grad, x.strides, x.is_own)
             forms[:] = [form if source == first else old for source, old in zip(sources, forms, strict=True)]
         elif op.function is operator.getitem:
@@ -138,7 +149,7 @@ def _forecast(program: Program, given: list[Form]) -> Forecast:
     is_idle = all(sources[op.writes] != op.writes for op in program.ops)
     spans_ranks, backends = any(map(overlap.has_collectives, program.ops)), _torch.backends() if reason else None
     written = [register for register in overwritten if register < len(given)]
-    return Forecast(forms, sources, written, is_heavy, is_idle, spans_ranks, reason, backends)
+    return Forecast(forms, sources, written, is_heavy, is_idle, adds_history, spans_ranks, reason, backends)
 
 
 def _may_wait(op: Op) -> bool:
