@@ -377,3 +377,16 @@ def test_a_view_needs_a_gradient_once_its_base_does(is_one_step):
 
     frozen = nn.Conv2d(4, 4, 1).requires_grad_(False)
     check_mixed(Net(forward, block=block(), add=Net(add, frozen=frozen)), randn(*X, grad=False))
+
+
+def test_an_op_reads_a_numpy_array_as_it_was():
+    def forward(m, x):
+        array = x.numpy().copy()
+        shared, results = torch.from_numpy(array), []
+        for _ in range(2):
+            results += [m.block(shared), m.block(torch.from_numpy(array))]
+            array += 1
+        return results
+
+    with torch.no_grad():
+        check_mixed(Net(forward, block=block()), randn(*X, grad=False))

@@ -58,6 +58,7 @@ class Batch:
         self._inputs: list[Tensor] = []
         self._overwritten: list[Tensor] = []
         self._versions: list[tuple[Tensor, int]] = []
+        self._copies: list[tuple[int, Tensor]] = []  # Of registers whose memory is not PyTorch's alone.
         self._storages: tuple[set[int], set[int]] = set(), set()
         self._measured = [0, 0]
 
@@ -106,10 +107,14 @@ class Batch:
 
     def _register(self, tensor: Tensor) -> int:
         if (register := self._registers.get(id(tensor))) is None:
-            register = self._registers[id(tensor)] = len(self._values)
+            register = len(self._values)
             self._inputs.append(tensor)
             self._values.append(tensor if type(tensor) in calls.PLAIN else tensor.as_subclass(Tensor))
             self.forms.append(None)
+            if tensor.is_cpu and type(tensor) is not nn.Parameter and not tensor.untyped_storage().resizable():
+                self._copies.append((register, self._values[register].clone()))  # NumPy may write there, unseen.
+            else:
+                self._registers[id(tensor)] = register
             if type(tensor) is not nn.Parameter and not tensor.is_inference():
                 self._versions.append((tensor, _torch.version(tensor)))
         return register
@@ -139,7 +144,7 @@ class Batch:
 
     def _release(self) -> None:
         """Only `_values` holds a tensor from then on."""
-        for held in (self._inputs, self._overwritten, self._versions, self._weights, self.tickets):
+        for held in (self._inputs, self._overwritten, self._versions, self._copies, self._weights, self.tickets):
             held.clear()
 
     def execute(self, programs: Programs, listener: Listener | None) -> None:
@@ -149,6 +154,10 @@ class Batch:
                     "a tensor was overwritten, by code that is not Python, after an op had taken it but before that op "
                     "ran; pass a clone to either, or call the model under `spotweld.disabled()`"
                 )
+        for register, copy in self._copies:
+            tensor = self._values[register]
+            if not (tensor.equal(copy) or self.conflicts([tensor], only_reads=True)):
+                self._values[register] = copy
         alive = [(held, ticket.register) for ticket in self.tickets if (held := ticket()) is not None]
         wanted = tuple([register for _, register in alive])
         differentiable = tuple([register for register in wanted if self.forms[register].requires_grad])
