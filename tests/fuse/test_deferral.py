@@ -390,3 +390,42 @@ def test_an_op_reads_a_numpy_array_as_it_was():
 
     with torch.no_grad():
         check_mixed(Net(forward, block=block()), randn(*X, grad=False))
+
+
+def doubled_if_tensor(y):
+    return y * 2 if type(y) is torch.Tensor else y
+
+
+class Picky(nn.Module):
+    def forward(self, y):
+        return self.pick(y)
+
+    def pick(self, y):
+        return doubled_if_tensor(y)
+
+
+@pytest.mark.parametrize("where", ["a helper", "a module without weights", "a hook", "a hook before"])
+def test_whoever_asks_for_a_type_gets_a_tensor(where):
+    model = around(doubled_if_tensor if where == "a helper" else torch.sin)
+    if where == "a module without weights":
+        model.first.append(Picky())
+    models = twins(model)
+    assert_same_step(*models, randn(*X))
+    for each in models:
+        if where == "a hook":
+            each.first[0].register_forward_hook(lambda _module, _inputs, y: doubled_if_tensor(y))
+        elif where == "a hook before":
+            each.last.register_forward_pre_hook(lambda _, inputs: Picky.pick(None, *inputs))
+    assert_same_step(*models, randn(*X))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("exclude", [[], ["encoder"]])
+def test_a_transformer_keeps_its_fast_path(exclude):
+    """It gives zeros where a sequence is padded."""
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+    model = Net(lambda m, x, mask: m.encoder(m.stem(x), None, mask), stem=nn.Linear(8, 8), encoder=encoder)
+    models, mask = twins(model.eval(), exclude=exclude), torch.tensor([[False, False, True], [False] * 3])
+    with torch.no_grad():
+        for _ in range(2):
+            assert_same_step(*models, randn(2, 3, 8, grad=False), mask)

@@ -19,8 +19,9 @@ from spotweld import _torch
 from spotweld._fuse import calls, modes
 from spotweld._fuse.deferral import tape
 from spotweld._fuse.deferral.forecast import Step
-from spotweld._fuse.deferral.placeholder import Placeholder, class_of, could_tell
+from spotweld._fuse.deferral.placeholder import Placeholder, class_of
 from spotweld._fuse.deferral.tape import Memory, Tape
+from spotweld._fuse.deferral.telling import FAST_PATH, Survey, own_objection
 from spotweld._fuse.interpreter import Interpreter
 from spotweld._fuse.program import Refusal, is_constant
 from spotweld._fuse.tracing.guard import Guard
@@ -33,7 +34,6 @@ MAX_TRACES = 8
 _RETRY_PERIOD = 64
 _KEPT = "_spotweld_region"  # The attribute in which a module keeps its region while a wrapper is its forward.
 _INTERCEPTED = "a PyTorch transform, tracer or mode is active"
-_ASKS_TYPE = "it asks whether a `type` is `Tensor`"
 _CHANGING = "its ops or their constants change from call to call"
 
 # Regions hand their calls to it, by its method `call`.
@@ -74,6 +74,7 @@ class Region(FusedForward):
         "_deferring",
         "_may_be_plain",
         "_memory",
+        "_survey",
         "_traces",
         "_tracing",
         "exclude",
@@ -98,6 +99,7 @@ class Region(FusedForward):
         self._traces: tuple[_Trace, ...] = ()
         self._memory: Memory | None = None
         self._may_be_plain = True
+        self._survey = Survey()
         self._tracing, self._deferring = _Patience(), _Patience()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -178,8 +180,11 @@ class Region(FusedForward):
             return interpreter.run(found[1], observer)
         elif modes.is_disabled():  # A model that was saved fused, or a layer that fuses itself.
             reason = modes.DISABLED
-        elif could_tell(type(self.module).forward):
-            reason = _ASKS_TYPE
+        elif objection := self._survey.objection(self.module):
+            reason = objection
+            if observer and reason == FAST_PATH:  # Its way to watch ops is a mode too.
+                observer.untraced(reason)
+                observer = None
         elif self._deferring.may_try():
             memory = self._memory = self._memory or Memory(self.module, self.rewrites)
             made = memory.programs.made
@@ -209,7 +214,7 @@ class Region(FusedForward):
                     with observer.inside(self) if observer else nullcontext():
                         return trace.interpreter.run(tensors, observer)
             self._may_be_plain = False  # Running it is always right, and cheaper than asking again.
-        if could_tell(type(self.module).forward):
+        if own_objection(self.module):
             with running.suspended():
                 return self._run(args, kwargs)
         outer, running.label = running.label, path

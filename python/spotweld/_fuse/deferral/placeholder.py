@@ -27,7 +27,6 @@ from spotweld._fuse.program import map_leaves
 
 COMPILED = "torch.compile"  # A use of a placeholder.
 
-_REACH = 12  # Instructions, from `type` to what its result is compared with.
 _set_class = vars(object)["__class__"].__set__
 _NOTHING = torch.empty(0, device="meta")
 
@@ -105,15 +104,6 @@ def _python_only(code: CodeType) -> frozenset[int]:
             if step.is_jump_target or (depth := depth + dis.stack_effect(step.opcode, step.arg)) < 0:
                 break
     return frozenset(found)
-
-
-@functools.lru_cache(4096)
-def could_tell(forward: Any) -> bool:
-    """Whether a function may ask if `type(x) is Tensor`, the one question that a placeholder answers otherwise."""
-    code = getattr(inspect.unwrap(forward), "__code__", None)
-    steps = list(dis.get_instructions(code)) if code else []
-    starts = [i for i, step in enumerate(steps) if (step.opname, step.argval) == ("LOAD_GLOBAL", "type")]
-    return any(step.argval == "Tensor" for i in starts for step in steps[max(i - 1, 0) : i + _REACH])
 
 
 def _returns_to_tape(placeholder: Placeholder, caller: FrameType) -> bool:
