@@ -429,3 +429,10 @@ def test_a_transformer_keeps_its_fast_path(exclude):
     with torch.no_grad():
         for _ in range(2):
             assert_same_step(*models, randn(2, 3, 8, grad=False), mask)
+
+
+def test_a_checkpoint_around_more_sizes_than_a_module_has_patience_for():
+    models, inputs = twins(around(lambda y: y.view(y.shape))), [randn(2, 4, 2, width) for width in range(2, 12)]
+    for model in models:
+        sum(checkpoint(model, x, use_reentrant=False).sin().sum() for x in inputs).backward()
+    torch.testing.assert_close(*[[w.grad for w in model.parameters()] for model in models], **EXACT)

@@ -62,8 +62,10 @@ class _Patience:
         self.misses = max(self.misses - 1, 0) if is_hit else min(self.misses + 1, 2 * MAX_TRACES)
 
     def may_try(self) -> bool:
-        self._skipped += self.misses >= MAX_TRACES
-        return self.misses < MAX_TRACES or self._skipped % _RETRY_PERIOD == 0
+        if self.misses < MAX_TRACES or _torch.is_checkpointing():  # Both runs of a checkpoint must make the same plans.
+            return True
+        self._skipped += 1
+        return self._skipped % _RETRY_PERIOD == 0
 
 
 class Region(FusedForward):
