@@ -139,6 +139,15 @@ def using_backends(values: tuple[Any, ...]) -> Iterator[None]:
         yield
 
 
+def has_node_hook(module: nn.Module) -> bool:
+    """Whether `register_backward_hook`, or its global form, has put a hook on the node that makes its result."""
+    shared = nn.modules.module
+    return bool(
+        (module._backward_hooks and not module._is_full_backward_hook)
+        or (shared._global_backward_hooks and not shared._global_is_full_backward_hook)
+    )
+
+
 def is_checkpointing() -> bool:
     hooks = saved_tensor_hooks(False)
     return bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"

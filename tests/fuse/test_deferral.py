@@ -436,3 +436,18 @@ def test_a_checkpoint_around_more_sizes_than_a_module_has_patience_for():
     for model in models:
         sum(checkpoint(model, x, use_reentrant=False).sin().sum() for x in inputs).backward()
     torch.testing.assert_close(*[[w.grad for w in model.parameters()] for model in models], **EXACT)
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("path", ["first.2", "first.3", "first", ""])
+def test_a_hook_on_the_node_of_a_modules_last_op(path):
+    """As in guided backpropagation."""
+    models = twins(around(lambda y: y))
+    handles = [
+        model.get_submodule(path).register_backward_hook(lambda _, grads, __: (grads[0].clamp(min=0), *grads[1:]))
+        for model in models
+    ]
+    assert_same_step(*models, randn(*X))
+    for handle in handles:
+        handle.remove()
+    assert_one_plan(models[0], randn(*X))

@@ -21,7 +21,7 @@ from spotweld._fuse.deferral import tape
 from spotweld._fuse.deferral.forecast import Step
 from spotweld._fuse.deferral.placeholder import Placeholder, class_of
 from spotweld._fuse.deferral.tape import Memory, Tape
-from spotweld._fuse.deferral.telling import FAST_PATH, Survey, own_objection
+from spotweld._fuse.deferral.telling import FAST_PATH, NODE_HOOK, Survey, own_objection
 from spotweld._fuse.interpreter import Interpreter
 from spotweld._fuse.program import Refusal, is_constant
 from spotweld._fuse.tracing.guard import Guard
@@ -176,6 +176,9 @@ class Region(FusedForward):
         """A call that is not part of another's tape."""
         if modes.is_intercepted():
             reason = _INTERCEPTED
+        elif _torch.has_node_hook(self.module):  # It expects the node of PyTorch's last op, which may be a child's.
+            with modes.disabled():
+                return self._as_written(args, kwargs, observer, NODE_HOOK)
         elif (found := self._find(modes.current(), args, kwargs)) and (interpreter := found[0].interpreter):
             if observer:
                 observer.traced(interpreter, found[1], args, kwargs)
@@ -195,6 +198,9 @@ class Region(FusedForward):
             return result
         else:
             reason = _CHANGING
+        return self._as_written(args, kwargs, observer, reason)
+
+    def _as_written(self, args: tuple[Any, ...], kwargs: dict[str, Any], observer: Any, reason: str) -> Any:
         return observer.as_written(self.plain, args, kwargs, reason) if observer else self.plain(*args, **kwargs)
 
     def _join(self, running: Tape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

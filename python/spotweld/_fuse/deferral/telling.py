@@ -21,6 +21,7 @@ from spotweld._fuse.tracing.sandbox import FusedForward
 ASKS_TYPE = "it asks whether a `type` is `Tensor`"
 # It is taken only if no mode is active, and gives zeros where a sequence is padded.
 FAST_PATH = "it has PyTorch's fast path for transformers"
+NODE_HOOK = "it or a submodule has a hook from `register_backward_hook`"
 
 _TRANSFORMERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 _REACH = 12  # Instructions, from `type` to what its result is compared with.
@@ -41,7 +42,7 @@ class Survey:
 
     def objection(self, module: nn.Module) -> str | None:
         now = RemovableHandle.next_id, module.training  # The first counts the hooks ever registered.
-        if self._last[0] != now:
+        if self._last[0] != now or self._last[1]:  # Nothing counts those that are removed.
             self._last = now, next(filter(None, _objections(module)), None)
         return own_objection(module) or self._last[1]
 
@@ -50,6 +51,8 @@ def _objections(root: nn.Module) -> Iterator[str | None]:
     functions = [hook for name in _torch.GLOBAL_HOOKS for hook in vars(nn.modules.module)[name].values()]
     for module in root.modules():
         state = vars(module)
+        if _torch.has_node_hook(module):
+            yield NODE_HOOK
         if isinstance(forward := state.get("forward"), FusedForward):
             forward = forward.inner
         elif not isinstance(module, ScriptModule):
