@@ -451,3 +451,9 @@ def test_a_hook_on_the_node_of_a_modules_last_op(path):
     for handle in handles:
         handle.remove()
     assert_one_plan(models[0], randn(*X))
+
+
+def test_strict_objects_to_the_norms_in_a_transformers_fast_path():
+    model = spotweld.fuse(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), strict=True)
+    with torch.no_grad(), pytest.raises(spotweld.Error, match="fast path"):
+        model(torch.randn(2, 3, 8))

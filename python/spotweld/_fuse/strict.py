@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from spotweld import _core
 from spotweld._fuse import modes
 from spotweld._fuse.deferral import tape
+from spotweld._fuse.deferral.telling import FAST_PATH, own_objection
 from spotweld._fuse.inspection.backup import Backup
 from spotweld._fuse.inspection.observer import Observer, is_convolution_or_norm
 from spotweld._fuse.inspection.report import Unfused, list_unfused
@@ -61,7 +62,8 @@ class _Audit(Observer):
             super().refused(op, reason)
 
     def untraced(self, reason: str) -> None:
-        pass
+        if own_objection(self.module) == FAST_PATH:  # Its norms run inside one op of PyTorch's.
+            super().untraced(reason)
 
     def unfused(self, item: Unfused) -> None:
         if item.reason != EXCLUDED:
