@@ -57,6 +57,7 @@ def marked(y):
         lambda y: y if isinstance(y, torch.Tensor) and torch.is_tensor(y) and not isinstance(y, Sequence) else None,
         lambda y: y if y.__class__ is torch.Tensor and not hasattr(y, "meta") else None,
         lambda y: functional.dropout(y, 0.5, training=False),
+        lambda y: torch._assert(y.ndim == 4, "an image") or y,
         marked,
     ],
 )

@@ -10,6 +10,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.jit import ScriptModule
 from torch.utils.hooks import RemovableHandle
@@ -31,7 +32,8 @@ def own_objection(module: nn.Module) -> str | None:
     """To running its class's forward under a tape."""
     if isinstance(module, _TRANSFORMERS) and not module.training:
         return FAST_PATH
-    return ASKS_TYPE if _forward_asks_type(type(module), type(module).forward) else None
+    kind: Any = type(module)
+    return ASKS_TYPE if _forward_asks_type(kind, kind.forward) else None
 
 
 class Survey:
@@ -41,10 +43,12 @@ class Survey:
         self._last: tuple[object, str | None] = None, None
 
     def objection(self, module: nn.Module) -> str | None:
+        if own := own_objection(module):
+            return own
         now = RemovableHandle.next_id, module.training  # The first counts the hooks ever registered.
         if self._last[0] != now or self._last[1]:  # Nothing counts those that are removed.
             self._last = now, next(filter(None, _objections(module)), None)
-        return own_objection(module) or self._last[1]
+        return self._last[1]
 
 
 def _objections(root: nn.Module) -> Iterator[str | None]:
@@ -86,7 +90,7 @@ def _asks_type(functions: Iterable[Any], kind: type) -> bool:
         elif function not in seen:
             seen.add(function)
             pending.append((vars(function).get("__wrapped__"), kind))
-            if not calls.is_pytorchs(function):
+            if not (calls.is_pytorchs(function) or function.__globals__ is vars(torch)):
                 asks, names = _read(function.__code__)
                 if asks:
                     return True
