@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -26,6 +26,12 @@ NODE_HOOK = "it or a submodule has a hook from `register_backward_hook`"
 
 _TRANSFORMERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 _REACH = 12  # Instructions, from `type` to what its result is compared with.
+
+
+class _Reading(NamedTuple):
+    asks_type: bool
+    globals: set[str]
+    attributes: set[str]
 
 
 def own_objection(module: nn.Module) -> str | None:
@@ -91,31 +97,37 @@ def _asks_type(functions: Iterable[Any], kind: type) -> bool:
             seen.add(function)
             pending.append((vars(function).get("__wrapped__"), kind))
             if not (calls.is_pytorchs(function) or function.__globals__ is vars(torch)):
-                asks, names = _read(function.__code__)
-                if asks:
+                if (reading := _read(function.__code__)).asks_type:
                     return True
-                pending += [(value, kind) for value in _named(function, kind, names)]
+                pending += [(value, kind) for value in _named(function, kind, reading)]
     return False
 
 
-def _named(function: FunctionType, kind: type, names: frozenset[str]) -> list[object]:
-    values = [function.__globals__.get(name) for name in names]
+def _named(function: FunctionType, kind: type, reading: _Reading) -> list[object]:
+    values = list(map(function.__globals__.get, reading.globals))
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is empty.
             values.append(cell.cell_contents)
     owners = [*kind.__mro__, *[value for value in values if issubclass(type(value), (ModuleType, type))]]
-    return values + [vars(owner).get(name) for owner in owners for name in names]
+    return values + [vars(owner).get(name) for owner in owners for name in reading.attributes]
 
 
 @functools.lru_cache(4096)
-def _read(code: CodeType) -> tuple[bool, frozenset[str]]:
-    """Whether it asks, and the names that it uses."""
-    inner = [_read(constant) for constant in code.co_consts if type(constant) is CodeType]
-    steps = list(dis.get_instructions(code)) if {"type", "Tensor"} <= set(code.co_names) else []
+def _read(code: CodeType) -> _Reading:
+    steps = _steps(code)
     starts = [i for i, step in enumerate(steps) if (step.opname, step.argval) == ("LOAD_GLOBAL", "type")]
     near = (itertools.takewhile(_is_no_message, steps[max(i - 1, 0) : i + _REACH]) for i in starts)
-    asks = any(step.argval == "Tensor" for step in itertools.chain.from_iterable(near))
-    return asks or any(asks for asks, _ in inner), frozenset(code.co_names).union(*[names for _, names in inner])
+    return _Reading(
+        any(step.argval == "Tensor" for step in itertools.chain.from_iterable(near)),
+        {step.argval for step in steps if step.opname == "LOAD_GLOBAL"},
+        {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")},
+    )
+
+
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    """Its own instructions, then those of the functions inside it."""
+    inner = [step for constant in code.co_consts if type(constant) is CodeType for step in _steps(constant)]
+    return [*dis.get_instructions(code), *inner]
 
 
 def _is_no_message(step: dis.Instruction) -> bool:
