@@ -21,15 +21,14 @@ namespace spotweld {
 namespace {
 
 std::vector<std::set<int>> step_sources(const Executable& executable) {
-  std::vector<int> writers(executable.plan().buffers.size(), -1);
+  std::vector<std::set<int>> writers(executable.plan().buffers.size());
   std::vector<std::set<int>> sources;
   for (const Step* step : executable.steps()) {
     std::set<int> earlier;
     for (const Kernel& kernel : step->kernels) {
-      for (const BufferId id : reads(kernel)) earlier.insert(writers[id]);
-      for (const BufferId id : writes(kernel)) writers[id] = length(sources);
+      for (const BufferId id : reads(kernel)) earlier.insert(writers[id].begin(), writers[id].end());
+      for (const BufferId id : writes(kernel)) writers[id].insert(length(sources));
     }
-    earlier.erase(-1);
     earlier.erase(length(sources));
     sources.push_back(std::move(earlier));
   }

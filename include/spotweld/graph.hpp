@@ -203,6 +203,13 @@ class Graph {
 
   Tensor reshape(const Tensor& x, const Shape& shape);
   Tensor transpose(const Tensor& x, const Axes& axes);
+  /// `start:stop:step` along one axis.
+  Tensor slice(const Tensor& x, std::int64_t axis, std::int64_t start, std::int64_t stop, std::int64_t step = 1);
+  Tensor concat(const std::vector<Tensor>& xs, std::int64_t axis);
+  /// An amount for each axis. The mode is "zeros", "reflect", "replicate" or "circular".
+  Tensor pad(const Tensor& x, const Shape& before, const Shape& after, std::string_view mode = "zeros");
+  /// Repeats each pixel.
+  Tensor upsample(const Tensor& x, const Extents& factor);
 
   /// The gradient for `x`, given the gradient `dy` of `y`.
   Tensor gradient(const Tensor& y, const Tensor& x, const Tensor& dy);

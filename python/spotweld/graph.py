@@ -41,10 +41,11 @@ def _type_name(dtype: object) -> str:
 
 _PARAMETERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     **dict.fromkeys(("shape", "strides", "axes", "size", "stride", "padding", "dilation"), (_list, "64-bit integers")),
-    **dict.fromkeys(("axis", "groups", "workspace_limit"), (_integer, "a 64-bit integer")),
+    **dict.fromkeys(("before", "after", "factor"), (_list, "64-bit integers")),
+    **dict.fromkeys(("axis", "start", "stop", "step", "groups", "workspace_limit"), (_integer, "a 64-bit integer")),
     **dict.fromkeys(("propagate_nan", "count_padding"), (bool, "true or false")),
     "eps": (float, "a number"),
-    "name": (_text, "a string"),
+    **dict.fromkeys(("name", "mode"), (_text, "a string")),
     "dtype": (_type_name, "a type"),
 }
 
@@ -480,6 +481,23 @@ class Graph:
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return self._add("transpose", [x], axes=axes)
+
+    def slice(self, x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
+        """`start:stop:step` along one axis."""
+        return self._add("slice", [x], axis=axis, start=start, stop=stop, step=step)
+
+    def concat(self, xs: Sequence[Tensor], axis: int) -> Tensor:
+        if not isinstance(xs, Iterable):
+            raise Error(f"concat: expected a list of tensors, got {kind_of(xs)}")
+        return self._add("concat", xs, axis=axis)
+
+    def pad(self, x: Tensor, before: Sequence[int], after: Sequence[int], mode: str = "zeros") -> Tensor:
+        """An amount for each axis. The mode is "zeros", "reflect", "replicate" or "circular"."""
+        return self._add("pad", [x], before=before, after=after, mode=mode)
+
+    def upsample(self, x: Tensor, factor: Integers) -> Tensor:
+        """Repeats each pixel."""
+        return self._add("upsample", [x], factor=factor)
 
     def gradient(self, y: Tensor, x: Tensor, dy: Tensor) -> Tensor:
         """The gradient for `x`, given the gradient `dy` of `y`."""

@@ -18,7 +18,7 @@ Recording& held(const std::shared_ptr<Recording>& recording, std::string_view wh
 }  // namespace
 
 struct Recorder {
-  using Operands = std::initializer_list<Operand>;
+  using Operands = const std::vector<Operand>&;
 
   static Tensor add(const std::shared_ptr<Recording>& recording, std::string_view op, Operands operands,
                     Attributes attributes = {}) {
@@ -243,6 +243,22 @@ Tensor Graph::reshape(const Tensor& x, const Shape& shape) {
 Tensor Graph::transpose(const Tensor& x, const Axes& axes) {
   return record(recording_, "transpose", {x}, {{"axes", axes}});
 }
+Tensor Graph::slice(const Tensor& x, int64_t axis, int64_t start, int64_t stop, int64_t step) {
+  return record(recording_, "slice", {x}, {{"axis", axis}, {"start", start}, {"stop", stop}, {"step", step}});
+}
+
+Tensor Graph::concat(const std::vector<Tensor>& xs, int64_t axis) {
+  return record(recording_, "concat", {xs.begin(), xs.end()}, {{"axis", axis}});
+}
+
+Tensor Graph::pad(const Tensor& x, const Shape& before, const Shape& after, std::string_view mode) {
+  return record(recording_, "pad", {x}, {{"before", before}, {"after", after}, {"mode", std::string(mode)}});
+}
+
+Tensor Graph::upsample(const Tensor& x, const Extents& factor) {
+  return record(recording_, "upsample", {x}, {{"factor", factor.values}});
+}
+
 Tensor Graph::gradient(const Tensor& y, const Tensor& x, const Tensor& dy) {
   return record(recording_, "gradient", {y, x, dy});
 }

@@ -3,27 +3,10 @@
 #include <utility>
 
 #include "base/check.hpp"
+#include "graph/slicing.hpp"
 
 namespace spotweld::api {
 namespace {
-
-/// Of a tensor's elements, and of the distance between two of them. It leaves byte counts and their sums room.
-constexpr int64_t kMaxElements = int64_t{1} << 50;
-
-int read_axis(std::string_view op, int64_t axis, const Shape& shape) {
-  check(-length(shape) <= axis && axis < length(shape), "{}: shape {} has no axis {}", op, shape, axis);
-  return static_cast<int>(axis < 0 ? axis + length(shape) : axis);
-}
-
-Order read_axes(const Record& record, const Shape& shape) {
-  Order axes;
-  for (const int64_t given : record.integers("axes")) {
-    const int axis = read_axis(record.op, given, shape);
-    check(!contains(axes, axis), "{}: axis {} is given twice", record.op, axis);
-    axes.push_back(axis);
-  }
-  return axes;
-}
 
 // Inputs and outputs.
 
@@ -129,7 +112,12 @@ Value lower_clamp_backward(const Call& call) {
 Value lower_cast(const Call& call) {
   const Value& x = call.x[0];
   const DType dtype = parse_dtype(call.record.text("dtype"));
-  // A computed value of that type may still carry more precision.
+  // Only what comes from memory is sure to carry no more precision than its type.
+  const auto is_rounded = [&](core::Tensor t) {
+    while (is_view(t->op)) t = t.arg(0);
+    return t->dtype == dtype && (t->op == Op::Concat || repeats_pixels((*t.graph)[t.id]));
+  };
+  if (x.tensor->op == Op::Copy && x.dtype() != dtype && is_rounded(x.tensor.arg(0))) return x.with(x.tensor.arg(0));
   return x.tensor->op == Op::Input && x.dtype() == dtype ? x : x.with(pointwise(Op::Cast, {x.tensor}, dtype));
 }
 
@@ -142,7 +130,7 @@ Value lower_index(const Call& call) {
   return {call.lowered.graph.index(permute(shape, order), position), shape, order};
 }
 
-// Reductions and shapes.
+// Reductions and gradients.
 
 template <Reduce kKind>
 Value lower_reduction(const Call& call) {
@@ -160,38 +148,6 @@ Value lower_reduction(const Call& call) {
     }
   }
   return result.with(reduce(kKind, x.tensor, axes));
-}
-
-Value lower_reshape(const Call& call) {
-  const Value& x = call.x[0];
-  const Shape& asked = call.record.integers("shape");
-  Shape shape = asked;
-  const auto open = std::ranges::find(shape, -1);
-  if (open != shape.end()) *open = 1;
-  check_shape("reshape", shape, kMaxElements);
-  if (open != shape.end()) *open = elements(x.shape) / elements(shape);
-  check(elements(shape) == elements(x.shape), "reshape: shape {} does not fit {}", x.shape, asked);
-
-  return reshaped(x, shape);
-}
-
-Value lower_pad(const Call& call) {
-  const Value& x = call.x[0];
-  const Shape& before = call.record.integers("before");
-  const Shape& after = call.record.integers("after");
-  check(length(before) == x.rank() && length(after) == x.rank(), "pad: expected {} amounts on each side, got {} and {}",
-        x.rank(), before, after);
-  const Order order = default_order(x.rank());
-  return from_core(pad(arrange(x, order), permute(before, order), permute(after, order)), order);
-}
-
-Value lower_transpose(const Call& call) {
-  const Value& x = call.x[0];
-  const Order axes = read_axes(call.record, x.shape);
-  check(length(axes) == x.rank(), "transpose: expected {} axes, got {}", x.rank(), call.record.integers("axes"));
-  Order order = x.order;
-  for (int& axis : order) axis = static_cast<int>(std::ranges::find(axes, axis) - axes.begin());
-  return {x.tensor, permute(x.shape, axes), order};
 }
 
 /// The operands are y, x and dy, and then any further pairs of y and dy.
@@ -242,7 +198,10 @@ std::map<std::string_view, OpEntry> make_table() {
       {"update", 2, lower_update, {}, {}, {}, 2},
       {"fleeting", 0, lower_fleeting, {}, {"inputs", "outputs"}, {}, 2},
       {"rewrite", 0, lower_rewrite, {}, {"name", "on"}, {}, 2},
-      {"pad", 1, lower_pad, usual, {"before", "after"}, {}, 2},
+      {"pad", 1, lower_pad, usual, {"before", "after"}, {"mode"}, 2},
+      {"slice", 1, lower_slice, {}, {"axis", "start", "stop", "step"}, {}, 2},
+      {"concat", -1, lower_concat, {}, {"axis"}, {}, 2},
+      {"upsample", 1, lower_upsample, image, {"factor"}, {}, 2},
       {"linear", 2, lower_linear, row_major, {}, {}, 2},
       {"batch_norm", 3, lower_batch_norm, image, {"eps"}, {}, 2},
       {"batch_mean", 1, lower_batch_mean, image, {}, {}, 2},
@@ -272,6 +231,28 @@ std::map<std::string_view, OpEntry> make_table() {
 
 }  // namespace
 
+int read_axis(std::string_view op, int64_t axis, const Shape& shape) {
+  check(-length(shape) <= axis && axis < length(shape), "{}: shape {} has no axis {}", op, shape, axis);
+  return static_cast<int>(axis < 0 ? axis + length(shape) : axis);
+}
+
+Order read_axes(const Record& record, const Shape& shape) {
+  Order axes;
+  for (const int64_t given : record.integers("axes")) {
+    const int axis = read_axis(record.op, given, shape);
+    check(!contains(axes, axis), "{}: axis {} is given twice", record.op, axis);
+    axes.push_back(axis);
+  }
+  return axes;
+}
+
+std::array<int64_t, 2> read_pair(const Record& record, std::string_view key) {
+  const Integers& values = record.integers(key);
+  check(values.size() == 1 || values.size() == 2, "{}: the {} must be one or two numbers, got {}", record.op, key,
+        values);
+  return {values.front(), values.back()};
+}
+
 const Shape& read_shape(const Record& record) {
   check_shape(record.op, record.integers("shape"), kMaxElements);
   return record.integers("shape");
@@ -293,7 +274,8 @@ std::vector<Preference> preferences(std::span<const Record> records) {
   for (int id = length(records) - 1; id >= 0; --id) {
     const Record& record = records[id];
     const OpEntry& op = find_op(record.op);
-    Preference own = op.lower == lower_pointwise || op.lower == lower_cast ? wanted[id] : op.prefers;
+    const bool keeps_axes = contains(std::array{lower_pointwise, lower_cast, lower_slice, lower_concat}, op.lower);
+    Preference own = keeps_axes ? wanted[id] : op.prefers;
     if (op.lower == lower_output && record.integers("strides").empty()) own = default_order;
     for (const int operand : record.operands) {
       if (own != nullptr && operand >= 0 && operand < id) wanted[operand] = own;

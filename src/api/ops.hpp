@@ -47,6 +47,14 @@ std::vector<Preference> preferences(std::span<const Record> records);
 /// The oldest version of the file format that holds these.
 int format_version(std::span<const Record> records);
 
+/// Of a tensor's elements, and of the distance between two of them. It leaves byte counts and their sums room.
+constexpr int64_t kMaxElements = int64_t{1} << 50;
+
+/// A negative axis counts from the end.
+int read_axis(std::string_view op, int64_t axis, const Shape& shape);
+Order read_axes(const Record& record, const Shape& shape);
+/// One number for both axes, or height and width.
+std::array<int64_t, 2> read_pair(const Record& record, std::string_view key);
 /// A record's "shape", within the core's limits.
 const Shape& read_shape(const Record& record);
 /// Its option "dtype".
@@ -60,6 +68,15 @@ Value lower_batch_variance(const Call& call);
 Value lower_frozen_norm(const Call& call);
 Value lower_sync_norm(const Call& call);
 Value lower_sync_statistic(const Call& call);
+
+// shape_ops.cpp
+
+Value lower_reshape(const Call& call);
+Value lower_transpose(const Call& call);
+Value lower_slice(const Call& call);
+Value lower_concat(const Call& call);
+Value lower_pad(const Call& call);
+Value lower_upsample(const Call& call);
 
 // window_ops.cpp
 

@@ -94,12 +94,11 @@ Broadcast broadcast(std::string_view op, std::span<const Value> operands) {
   Shape shape;
   for (const Value& x : operands) shape = broadcast_shapes(op, shape, x.shape);
 
-  // A view of a computed value forces it into memory, so the first such operand of the full size sets the order.
   Broadcast all{.result = {{}, shape, natural_order(shape, default_order(length(shape)))}};
   int best = 0;
   for (const Value& operand : operands) {
     const Value x = with_rank(operand, length(shape));
-    const int claim = x.shape != shape ? 0 : (x.tensor->args.empty() || is_view(x.tensor->op) ? 1 : 2);
+    const int claim = x.shape != shape ? 0 : claim_to_order(x);
     if (claim > best) all.result.order = x.order;
     best = std::max(best, claim);
   }

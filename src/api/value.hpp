@@ -47,6 +47,9 @@ Value from_core(core::Tensor x, const Order& order);
 /// The same elements in another shape. They keep their order in memory where the axes that merge lie side by side.
 Value reshaped(const Value& x, const Shape& shape);
 
+/// A view of a computed value forces it into memory, so such an operand has the greater claim to keep its order.
+inline int claim_to_order(const Value& x) { return x.tensor->args.empty() || is_view(x.tensor->op) ? 1 : 2; }
+
 /// Operands as the core can broadcast them, and the result's axes.
 struct Broadcast {
   std::vector<core::Tensor> tensors;

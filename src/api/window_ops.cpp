@@ -16,14 +16,6 @@ core::Tensor image(const Record& record, std::string_view what, const Value& x) 
   return arrange(x, image_order());
 }
 
-/// One number for both axes, or height and width.
-std::array<int64_t, 2> read_pair(const Record& record, std::string_view key) {
-  const Integers& values = record.integers(key);
-  check(values.size() == 1 || values.size() == 2, "{}: the {} must be one or two numbers, got {}", record.op, key,
-        values);
-  return {values.front(), values.back()};
-}
-
 void check_window(std::string_view who, const Window& window) {
   constexpr int64_t kLimit = int64_t{1} << 20;
   for (const WindowAxis& w : window) {

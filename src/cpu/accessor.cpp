@@ -19,7 +19,7 @@ std::optional<int64_t> locate(const Access& access, const Index& index) {
   for (const auto& [coordinate, extent, stride] : access.guards) {
     const int64_t scaled = coordinate.offset + dot(coordinate.steps, index);
     const int64_t position = scaled / coordinate.divisor;
-    if (scaled < 0 || scaled % coordinate.divisor != 0 || position >= extent) return {};
+    if (scaled < 0 || (!coordinate.floors && scaled % coordinate.divisor != 0) || position >= extent) return {};
     offset += position * stride;
   }
   return offset;
@@ -46,10 +46,6 @@ Accessor::Accessor(const Access& access, const Shape& shape, const Buffers& buff
     for (auto* steps : maps) steps->push_back(0);
   }
 }
-
-Accessor::Accessor(const Store& store, const Shape& shape, const Buffers& buffers)
-    : Accessor(Access{.buffer = store.buffer, .strides = store.strides.empty() ? dense_strides(shape) : store.strides},
-               shape, buffers) {}
 
 template <class F>
 void Accessor::each_run(int64_t first, int64_t count, F f) const {

@@ -8,7 +8,6 @@ namespace spotweld::cpu {
 class Accessor {
  public:
   Accessor(const Access& access, const Shape& shape, const Buffers& buffers);
-  Accessor(const Store& store, const Shape& shape, const Buffers& buffers);
 
   template <class T>
   void load(int64_t first, int64_t count, T* values) const;

@@ -56,7 +56,7 @@ void run_kernel(const Kernel& kernel, const Buffers& buffers) {
   const Tiling tiling = tile_kernel(kernel);
   const int64_t width = tiling.columns.size();
   std::vector<Accessor> stores;
-  for (const Store& store : kernel.stores) stores.emplace_back(store, kernel.shape, buffers);
+  for (const Store& store : kernel.stores) stores.emplace_back(destination(kernel, store), kernel.shape, buffers);
   std::vector<Reducer> reducers;
   for (const Reduction& reduction : kernel.reductions) reducers.emplace_back(reduction.op, tiling);
 

@@ -8,6 +8,7 @@
 #include "graph/norm.hpp"
 #include "graph/ops.hpp"
 #include "graph/rewriter.hpp"
+#include "graph/slicing.hpp"
 #include "graph/sync_norm.hpp"
 
 namespace spotweld {
@@ -32,15 +33,16 @@ Tensor gather_gradient(Tensor y, Tensor g) {
   Shape driving(y.rank(), 1);
   IndexMap inverse(y.rank(), Coordinate{.steps = std::vector<int64_t>(x.rank())});
   for (int axis = 0; axis < x.rank(); ++axis) {
-    const auto& [steps, offset, divisor] = y->as<IndexMap>()[axis];
-    const auto driver = std::ranges::max_element(steps) - steps.begin();
+    const auto& [steps, offset, divisor, floors] = y->as<IndexMap>()[axis];
+    const auto driver = std::ranges::find_if(steps, std::identity{}) - steps.begin();
     const auto drivers = length(steps) - std::ranges::count(steps, 0);
     if (drivers == 0 && x->shape[axis] == 1) continue;
-    check(drivers == 1 && steps[driver] > 0, "gradient: a gather whose windows overlap has none");
+    check(drivers == 1 && !floors, "gradient: a gather whose windows overlap has none");
+    const int64_t sign = steps[driver] < 0 ? -1 : 1;
     driving[driver] = y->shape[driver];
-    inverse[driver].steps[axis] = divisor;
-    inverse[driver].offset = -offset;
-    inverse[driver].divisor = steps[driver];
+    inverse[driver].steps[axis] = sign * divisor;
+    inverse[driver].offset = -sign * offset;
+    inverse[driver].divisor = sign * steps[driver];
   }
   return gather(sum_to(g, driving), x->shape, inverse);
 }
@@ -59,6 +61,8 @@ Gradients operand_gradients(Tensor y, Tensor g) {
       return {reshape(g, y.arg(0)->shape)};
     case Op::Gather:
       return {gather_gradient(y, g)};
+    case Op::Concat:
+      return concat_gradients(y, g);
     case Op::Conv:
     case Op::Wgrad:
       return contraction_gradients(y, g);
@@ -112,7 +116,7 @@ class Sweep {
   void accumulate(Tensor x, Tensor g) {
     if (!g || !is_float(x->dtype)) return;
     Tensor& total = totals_[x.id];
-    total = total ? total + g : g;
+    total = total ? add_gradients(total, g) : g;
   }
 
   std::map<NodeId, Tensor, std::greater<>> totals_;

@@ -13,6 +13,7 @@ using Gradients = std::vector<Tensor>;
 /// Each has the shape of y: the broadcast is still to be undone.
 Gradients pointwise_gradients(Tensor y, Tensor g);
 Gradients contraction_gradients(Tensor y, Tensor g);
+Gradients concat_gradients(Tensor y, Tensor g);
 Tensor reduction_gradient(Tensor y, Tensor g);
 Tensor pooling_gradient(Tensor y, Tensor g);
 

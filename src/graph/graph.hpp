@@ -62,7 +62,8 @@ struct Peers {
   auto operator<=>(const Peers&) const = default;
 };
 
-/// A scalar has its name; an index and a reduction their axes, in order; `Op::Wgrad` the term whose filter it is for.
+/// A scalar has its name; an index, a concatenation and a reduction their axes, in order; `Op::Wgrad` the term whose
+/// filter it is for.
 using Attribute = std::variant<std::monostate, InputInfo, std::string, Number, IndexMap, Axes, Window, Term,
                                std::vector<Term>, Peers>;
 

@@ -15,6 +15,7 @@
   X(Index,       "index")            \
   X(Reshape,     "reshape")          \
   X(Gather,      "gather")           \
+  X(Concat,      "concat")           \
   X(Sum,         "sum")              \
   X(Max,         "max")              \
   X(Min,         "min")              \

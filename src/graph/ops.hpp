@@ -45,8 +45,19 @@ Tensor transpose(Tensor x, const std::vector<int>& axes);
 /// Adds zeros, or cuts elements off where an amount is negative.
 Tensor pad(Tensor x, const Shape& before, const Shape& after);
 Tensor broadcast_to(Tensor x, const Shape& shape);
+/// Every `step`-th element of [begin, end) along an axis.
+Tensor slice(Tensor x, int axis, int64_t begin, int64_t end, int64_t step = 1);
 /// The same value, read from memory. It is then rounded for all its users, and never computed twice.
 Tensor stored(Tensor x);
+
+// A concatenation moves no data either, if it can help it: the kernels that compute its pieces write them into place.
+
+/// The pieces have one type, and differ only in their sizes along `axis`.
+Tensor concat(const std::vector<Tensor>& pieces, int axis);
+
+/// Where padding comes from: the inside, mirrored at the edge; the edge; or the other end.
+enum class Padding : std::uint8_t { Reflect, Replicate, Circular };
+Tensor pad(Tensor x, int axis, int64_t before, int64_t after, Padding mode);
 
 // Reductions of floating types give fp32 (fp64 for fp64). The sum of integers is int64, and their extremes keep their
 // type; the absolute maximum of int8 is int32.
@@ -83,6 +94,8 @@ Tensor join(const std::vector<Tensor>& convs);
 
 // Pooling of any type over H and W, with PyTorch's meaning of `ceil_mode`.
 
+/// In fp32, or fp64.
+Tensor sum_pool(Tensor x, const Window& window);
 /// The first of equal values wins, and NaN wins over any number; without `propagate_nan` it counts as -inf.
 Tensor max_pool(Tensor x, Window window, bool ceil_mode = false, bool propagate_nan = true);
 /// The average of integers or FP8 is fp32.
@@ -92,6 +105,8 @@ Tensor max_pool_position(Tensor max_pool);
 /// The gradients of the two for an x of `shape`. `position` may have any integer type.
 Tensor max_pool_backward(Tensor dy, Tensor position, const Window& window, const Shape& shape);
 Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bool count_padding = true);
+/// Repeats each pixel so often down and across. It is the gradient of a sum over such windows.
+Tensor upsample(Tensor x, std::array<int64_t, 2> factors);
 
 // Norms work per channel: the other operands are vectors.
 

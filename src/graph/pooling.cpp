@@ -18,10 +18,6 @@ Window pooling_window(const Shape& image, Window window, bool ceil_mode) {
   return window;
 }
 
-Tensor sum_pool(Tensor x, const Window& window) {
-  return x.graph->add(Op::SumPool, {x}, slide("avg_pool", x->shape, window), accumulator(x->dtype), window);
-}
-
 DType average_type(DType dtype) { return is_float(dtype) ? arithmetic(dtype) : DType::Float32; }
 
 /// What an average of x's type divides by: it pools ones over all that counts. Ceil mode's overhang never does.
@@ -65,6 +61,10 @@ Tensor pick(Tensor x, Tensor position, const Window& window) {
 
 }  // namespace
 
+Tensor sum_pool(Tensor x, const Window& window) {
+  return x.graph->add(Op::SumPool, {x}, slide("avg_pool", x->shape, window), accumulator(x->dtype), window);
+}
+
 Tensor max_pool(Tensor x, Window window, bool ceil_mode, bool propagate_nan) {
   window = pooling_window(x->shape, window, ceil_mode);
   const Shape shape = slide("max_pool", x->shape, window);
@@ -95,6 +95,18 @@ Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bo
   if (count->op != Op::Constant) return dy.graph->add(Op::SumPoolGrad, {dy / count}, shape, dtype, window);
   // One divisor for all windows can wait for the epilogue, which saves a pass.
   return pointwise(Op::Div, {dy.graph->add(Op::SumPoolGrad, {dy}, shape, accumulator(dtype), window), count}, dtype);
+}
+
+Tensor upsample(Tensor x, std::array<int64_t, 2> factors) {
+  const Window window{WindowAxis{factors[0], factors[0]}, WindowAxis{factors[1], factors[1]}};
+  if (window == Window{}) return x;
+  Shape shape = x->shape;
+  for (int axis = 0; axis < 2; ++axis) {
+    check(factors[axis] < (int64_t{1} << 53) / shape[axis + 1], "upsample: the result has too many elements");
+    shape[axis + 1] *= factors[axis];
+  }
+  check_shape("upsample", shape);
+  return x.graph->add(Op::SumPoolGrad, {x}, shape, x->dtype, window);
 }
 
 Tensor pooling_gradient(Tensor y, Tensor g) {

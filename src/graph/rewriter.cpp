@@ -33,6 +33,7 @@ Graph Rewriter::apply(const Graph& source, const Rule& rule, int max_ops) {
       copy = rewriter.copy(node);
       (node.op == Op::Input ? result.inputs_ : result.scalars_).push_back(copy.id);
     } else if (rewriter.uses(id) > 0) {
+      rewriter.current_ = id;
       copy = rule(rewriter, node);
       if (!copy) copy = rewriter.copy(node);
       check(copy->shape == node.shape && copy->dtype == node.dtype, "planner: a rewrite changed the result of {}",

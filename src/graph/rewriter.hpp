@@ -22,6 +22,7 @@ class Rewriter {
   /// The source's nodes, for matching.
   const Node& operator[](NodeId id) const { return source_[id]; }
   [[nodiscard]] int uses(NodeId id) const { return uses_[id]; }
+  [[nodiscard]] NodeId current() const { return current_; }
   /// What a node before the current one has become. Null if it is dead.
   Tensor operator()(NodeId id) const { return copies_[id]; }
   /// A node as it stands, over the new operands.
@@ -35,6 +36,7 @@ class Rewriter {
   std::vector<int> uses_;
   std::vector<Tensor> copies_;
   Graph result_;
+  NodeId current_ = 0;
 };
 
 }  // namespace spotweld

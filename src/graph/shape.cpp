@@ -101,12 +101,12 @@ Axes AxisRange::axes() const {
 }
 
 bool Coordinate::always_inside(const Shape& shape, int64_t extent) const {
-  int64_t lowest = offset;
   int64_t highest = offset;
   for (int axis = 0; axis < length(shape); ++axis) {
-    (steps[axis] < 0 ? lowest : highest) += steps[axis] * (shape[axis] - 1);
+    if (steps[axis] < 0) return false;
+    highest += steps[axis] * (shape[axis] - 1);
   }
-  return divisor == 1 && lowest >= 0 && highest < extent;
+  return divisor == 1 && offset >= 0 && highest < extent;
 }
 
 IndexMap identity_map(int rank) {

@@ -79,8 +79,9 @@ struct Coordinate {
   std::vector<int64_t> steps;
   int64_t offset = 0;
   int64_t divisor = 1;
+  bool floors = false;  ///< The remainder does not count, so elements repeat.
 
-  /// Whether every index of `shape` lands on one of `extent` elements.
+  /// Whether a mere stride can describe it: every index of `shape` lands on one of `extent` elements, in their order.
   [[nodiscard]] bool always_inside(const Shape& shape, int64_t extent) const;
   auto operator<=>(const Coordinate&) const = default;
 };

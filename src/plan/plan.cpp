@@ -49,4 +49,15 @@ bool is_dense(const Access& access, const Shape& shape) {
   return access.guards.empty() && access.strides == dense_strides(shape);
 }
 
+std::optional<int64_t> row_pitch(const Access& access, const Shape& shape) {
+  const auto strides = reshape_strides(shape, access.strides, {rows(shape), channels(shape)});
+  if (!access.guards.empty() || !strides || (channels(shape) > 1 && strides->back() != 1)) return {};
+  const int64_t pitch = rows(shape) > 1 ? strides->front() : channels(shape);
+  return pitch >= channels(shape) ? std::optional(pitch) : std::nullopt;
+}
+
+Access destination(const Kernel& kernel, const Store& store) {
+  return {store.buffer, store.offset, store.strides.empty() ? dense_strides(kernel.shape) : store.strides};
+}
+
 }  // namespace spotweld

@@ -56,7 +56,8 @@ struct Access {
   bool operator==(const Access&) const = default;
 };
 
-/// A core's operand: rank 4, no guards, contiguous channels. Under the default window it is 1,1,rows,channels.
+/// A core's operand: rank 4, no guards, contiguous channels. Under the default window it is 1,1,rows,channels. The rows
+/// of a weight gradient's `dy` are evenly spaced; filters and the operands of a pooling's gradient are dense.
 struct Operand {
   Shape shape;
   Access access;
@@ -140,12 +141,14 @@ struct AllGather {
 
 using Core = std::variant<std::monostate, Convolution, WeightGradient, Pooling, PoolingGradient, AllGather>;
 
-/// Writes every element of a buffer. The value has been rounded to the buffer's type.
+/// The value has been rounded to the buffer's type. A concatenation's buffer has a store for each piece, and is the
+/// only kind that several kernels write. A kernel depends on all writers of such a buffer that come before it.
 struct Store {
   Register value = 0;
   BufferId buffer = -1;
-  /// Empty if dense. Otherwise an element goes to `strides . index`, in an output that no kernel reads.
+  /// Empty if it fills the buffer densely. Otherwise an element goes to `offset + strides . index`.
   Strides strides;
+  int64_t offset = 0;
 };
 
 /// Fills a partial buffer: with sums, maxima or minima (NaN wins both), or for `Op::Moments` with all the means and
@@ -248,6 +251,9 @@ bool merges_parts(const KernelPlan& plan, const Kernel& kernel);
 
 /// Whether an access visits consecutive elements as the index walks through `shape`.
 bool is_dense(const Access& access, const Shape& shape);
+/// The distance between its rows, if an access is to a matrix: rows that are contiguous, evenly spaced and apart.
+std::optional<int64_t> row_pitch(const Access& access, const Shape& shape);
+Access destination(const Kernel& kernel, const Store& store);
 
 /// Of the two blocks, and of each buffer in them.
 constexpr int kBlockAlignment = 256;

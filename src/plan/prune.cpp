@@ -22,8 +22,10 @@ class Pruner {
   void follow(const Kernel& kernel) {
     const Flow core = flow_of_core(kernel);
     const std::vector<Flow> flows = flows_of(kernel.program, core);
-    for (const BufferId id : writes(kernel)) flows_[id] = core;
-    for (const Store& store : kernel.stores) flows_[store.buffer] = flows[store.value];
+    if (kernel.stores.empty() && kernel.reductions.empty()) {
+      for (const BufferId id : writes(kernel)) flows_[id] = core;
+    }
+    for (const Store& store : kernel.stores) flows_[store.buffer] = std::max(flows_[store.buffer], flows[store.value]);
     for (const Reduction& reduction : kernel.reductions) flows_[reduction.buffer] = flows[reduction.value];
   }
 

@@ -1,5 +1,6 @@
 #include "plan/summary.hpp"
 
+#include <cmath>
 #include <map>
 
 namespace spotweld {
@@ -23,20 +24,53 @@ double coverage(const Window& window) {
   return along(window[0]) * along(window[1]);
 }
 
-/// `shares` gets the part of a buffer that the kernel reads, where that is not all.
-void add_kernel(StepSummary& summary, std::map<BufferId, double>& shares, const Kernel& kernel) {
+/// The elements that a step moves of each buffer. An access that comes again finds them in the cache.
+class Traffic {
+ public:
+  void add(const Access& access, const Shape& shape, double share = 1) {
+    auto& [seen, count] = buffers_[access.buffer];
+    if (contains(seen, access)) return;
+    seen.push_back(access);
+    for (int axis = 0; axis < length(shape); ++axis)
+      share *= access.strides[axis] == 0 ? 1 : static_cast<double>(shape[axis]);
+    for (const Guard& guard : access.guards) {
+      const auto& steps = guard.coordinate.steps;
+      const auto driver = std::ranges::find_if(steps, std::identity{}) - steps.begin();
+      share *= static_cast<double>(driver == length(steps) ? 1 : std::min(guard.extent, shape[driver]));
+    }
+    count += share;
+  }
+  void add(const Operand& operand, double share = 1) { add(operand.access, operand.shape, share); }
+
+  [[nodiscard]] int64_t bytes(BufferId id, const Buffer& buffer) const {
+    const auto all = static_cast<double>(elements(buffer.shape));
+    const double share = buffers_.contains(id) && !buffer.partial ? std::min(1.0, buffers_.at(id).second / all) : 1;
+    // Partial results are the engine's overhead, not part of the floor.
+    return std::llround(share * std::min(static_cast<double>(buffer.bytes), all * size_of(buffer.dtype)));
+  }
+
+ private:
+  std::map<BufferId, std::pair<std::vector<Access>, double>> buffers_;
+};
+
+void add_kernel(StepSummary& summary, Traffic& traffic, const Kernel& kernel) {
+  for (const Access& load : kernel.program.loads) traffic.add(load, kernel.shape);
+  for (const Store& store : kernel.stores) traffic.add(destination(kernel, store), kernel.shape);
   if (const auto* convolution = std::get_if<Convolution>(&kernel.core)) {
     for (const Product& product : convolution->products) {
       summary.ops.emplace_back(product.transposed ? "dgrad" : "conv");
       const int64_t pixels = rows(product.transposed ? product.x.shape : kernel.shape);
       summary.flops += 2 * pixels * elements(product.w.shape) / product.batches;
-      if (!product.transposed) shares[product.x.access.buffer] = coverage(product.window);
+      traffic.add(product.x, product.transposed ? 1 : coverage(product.window));
+      traffic.add(product.w);
     }
   } else if (const auto* weights = std::get_if<WeightGradient>(&kernel.core)) {
     summary.ops.emplace_back(name(Op::Wgrad));
     summary.flops += 2 * rows(weights->dy.shape) * elements(kernel.shape);
-    shares[weights->x.access.buffer] = coverage(weights->window);
+    traffic.add(weights->x, coverage(weights->window));
+    traffic.add(weights->dy);
   } else if (const auto* pooling = std::get_if<Pooling>(&kernel.core)) {
+    for (const Access& load : pooling->prologue.loads) traffic.add(load, pooling->input);
     add_ops(summary.ops, pooling->prologue);
     summary.ops.emplace_back(name(pooling->maximum ? Op::MaxPool : Op::SumPool));
   } else if (const auto* gradient = std::get_if<PoolingGradient>(&kernel.core)) {
@@ -53,14 +87,9 @@ void add_kernel(StepSummary& summary, std::map<BufferId, double>& shares, const 
 
 StepSummary summarize(const KernelPlan& plan, const Step& step) {
   StepSummary summary;
-  std::map<BufferId, double> shares;
-  for (const Kernel& kernel : step.kernels) add_kernel(summary, shares, kernel);
-  for (const BufferId id : touches(step)) {
-    const Buffer& buffer = plan.buffers[id];
-    // Partial results are the engine's overhead, not part of the floor.
-    const int64_t bytes = std::min(buffer.bytes, elements(buffer.shape) * size_of(buffer.dtype));
-    summary.bytes += static_cast<int64_t>(static_cast<double>(bytes) * shares.try_emplace(id, 1).first->second);
-  }
+  Traffic traffic;
+  for (const Kernel& kernel : step.kernels) add_kernel(summary, traffic, kernel);
+  for (const BufferId id : touches(step)) summary.bytes += traffic.bytes(id, plan.buffers[id]);
   if (summary.ops.empty()) summary.ops.emplace_back(name(Op::Copy));
   return summary;
 }

@@ -98,8 +98,8 @@ Kernel emit(const Graph& graph, const Fusion& fusion, const Precision& precision
   for (const Write& store : fusion.stores) roots.insert(store.value);
   for (const auto& [id, buffer] : fusion.reductions) roots.insert(graph[id].args[0]);
   Emitter body(graph, fusion.body, roots, length(kernel.shape), core_results, precision);
-  for (const auto& [id, buffer, strides] : fusion.stores) {
-    kernel.stores.push_back({body.registers.at(id), buffer, strides});
+  for (const auto& [id, buffer, strides, offset] : fusion.stores) {
+    kernel.stores.push_back({body.registers.at(id), buffer, strides, offset});
     is_wide |= precision.outgrows_fp32(id);
   }
   for (const auto& [id, buffer] : fusion.reductions) {

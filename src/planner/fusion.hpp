@@ -27,6 +27,7 @@ struct Write {
   NodeId value = 0;
   BufferId buffer = -1;
   Strides strides;
+  int64_t offset = 0;
 };
 
 struct Fusion {

@@ -58,6 +58,7 @@ class Partitioner : Placer {
     const std::vector<NodeId> ids = needed();
     if (segment_ > 0) forget_fleeting_memory();
     forget_cheap_values(ids);
+    reserve_pieces(ids);
     for (const NodeId id : ids) {
       if (!std::exchange(states_[id].visited, true)) visit(id);
       for (const Destination& output : states_[id].outputs) {
@@ -102,6 +103,8 @@ class Partitioner : Placer {
     } else if (is_view(node.op)) {
       states_[id].is_leaf = true;
       view(id);
+    } else if (node.op == Op::Concat) {
+      complete(id);
     } else if (is_reduction(node.op)) {
       visit_reduction(id);
     } else if (node.op == Op::Second) {

@@ -40,6 +40,17 @@ class Placer {
     bool in_place = false;
   };
 
+  /// An operand of a concatenation.
+  struct Piece {
+    NodeId whole = 0;
+    int64_t begin = 0;  ///< Along the axis.
+
+    bool operator==(const Piece&) const = default;
+  };
+
+  /// What a core asks of the rows of an operand.
+  enum class Spacing : std::uint8_t { Dense, Even, Any };
+
   struct State {
     bool visited = false;
     bool is_leaf = false;  ///< Cones end here: it is free, or can only be read from memory.
@@ -52,6 +63,8 @@ class Placer {
     std::optional<Access> lost;  ///< Where it was in forward, if backward may not read it there.
     int forward_reader = -1;     ///< The last fusion of forward that has such a value.
     std::vector<Destination> outputs;
+    std::optional<Piece> piece;  ///< Where it goes when it is first stored.
+    bool is_in_piece = false;    ///< That has happened.
   };
 
   // placement.cpp
@@ -73,12 +86,22 @@ class Placer {
   Access view(NodeId id);
   /// Writes a node to a new dense buffer.
   Access store(NodeId id);
-  /// A core's operand, copied if an engine could not read it where it is. Only a windowed image may have gaps or
-  /// overlaps.
-  Operand operand(NodeId id, const Shape& shape, bool may_be_strided = false);
-  Operand image(NodeId id, const Window& window, bool may_be_strided = true);
+  /// A core's operand, copied if an engine could not read it where it is.
+  Operand operand(NodeId id, const Shape& shape, Spacing spacing = Spacing::Dense);
+  Operand image(NodeId id, const Window& window, Spacing spacing = Spacing::Any);
   Core make_core(NodeId id);
   BufferId add_buffer(const Shape& shape, DType dtype, int writer, bool partial = false);
+
+  // pieces.cpp
+  /// Lets the operands of these nodes' concatenations be computed into place.
+  void reserve_pieces(const std::vector<NodeId>& ids);
+  /// Writes a node into its concatenation.
+  Access store_piece(NodeId id, Piece piece);
+  /// Writes the operands that are not yet there.
+  void complete(NodeId concat);
+  /// A concatenation's memory: a piece of another's, an output, or a buffer of its own.
+  Access memory_of(NodeId concat);
+  Access memory_of(NodeId id, Piece piece);
 
   // saving.cpp
   void forget_fleeting_memory();
@@ -97,7 +120,7 @@ class Placer {
   std::vector<State> states_ = std::vector<State>(graph_.size());
   Precision precision_{graph_};
   std::deque<Fusion> fusions_;
-  std::vector<int> writers_;  ///< For each buffer, its fusion; -1 for an input.
+  std::vector<int> writers_;  ///< For each buffer, its last fusion; -1 for an input.
   KernelPlan plan_;
   int segment_ = 0;
 };

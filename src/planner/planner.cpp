@@ -4,6 +4,7 @@
 
 #include "base/check.hpp"
 #include "graph/gradient.hpp"
+#include "graph/slicing.hpp"
 #include "planner/passes.hpp"
 #include "planner/rewrites/rewrites.hpp"
 
@@ -17,6 +18,7 @@ struct Rewrite {
 };
 
 bool scales_rows(const Node& node) { return node.op == Op::Fma && node.shape.size() > 1; }
+bool is_concat(const Node& node) { return node.op == Op::Concat; }
 bool has_fp16(const Node& node) { return node.dtype == DType::Float16; }
 bool has_8_bits(const Node& node) { return is_quantized(node.dtype) && node.op != Op::Second; }
 
@@ -26,11 +28,18 @@ constexpr std::array kEarly{
     Rewrite{"narrow_norms", rewrites::narrow_norms, scales_rows},
     Rewrite{"fold_scale", rewrites::fold_scale, scales_rows},
     Rewrite{"gram", rewrites::gram},
+    Rewrite{"fold_upsampling", rewrites::fold_upsampling, repeats_pixels},
+    Rewrite{"share_concats", rewrites::share_concats, is_concat},
 };
 constexpr std::array kLate{
-    Rewrite{"compact_dgrad", rewrites::compact_dgrad},   Rewrite{"balance_scale", rewrites::balance_scale, has_fp16},
-    Rewrite{"space_to_depth", rewrites::space_to_depth}, Rewrite{"swap_filters", rewrites::swap_filters, has_8_bits},
-    Rewrite{"pad_channels", rewrites::pad_channels},     Rewrite{"join_products", rewrites::join_products},
+    Rewrite{"split_moments", rewrites::split_moments, is_concat},
+    Rewrite{"view_upsampling", rewrites::view_upsampling, repeats_pixels},
+    Rewrite{"compact_dgrad", rewrites::compact_dgrad},
+    Rewrite{"balance_scale", rewrites::balance_scale, has_fp16},
+    Rewrite{"space_to_depth", rewrites::space_to_depth},
+    Rewrite{"swap_filters", rewrites::swap_filters, has_8_bits},
+    Rewrite{"pad_channels", rewrites::pad_channels},
+    Rewrite{"join_products", rewrites::join_products},
 };
 
 Graph apply(Graph graph, std::span<const Rewrite> list, const PlannerOptions& options) {

@@ -88,7 +88,8 @@ bool Placer::recompute(NodeId root, int index, std::optional<AxisRange> reduced)
   for (const NodeId id : sources) {
     if (states_[id].is_free || fusion.body.has(id)) continue;
     if (!states_[id].view || writers_[states_[id].view->buffer] >= index) return false;
-    bits += elements(plan_.buffers[states_[id].view->buffer].shape) * stored_bits(graph_[id]);
+    const Shape& whole = plan_.buffers[states_[id].view->buffer].shape;
+    bits += std::min(elements(whole), elements(graph_[id].shape)) * stored_bits(graph_[id]);
   }
   if (bits >= 2 * elements(node.shape) * stored_bits(node) || length(behind.inner) > kMaxCone) return false;
 

@@ -23,18 +23,23 @@ int argument_words(const Kernel& kernel) {
 /// kernel needs a waiting one, so that as many as possible go together.
 class Batcher {
  public:
-  Batcher(int buffers, const TargetInfo& target) : max_words_(target.argument_bytes / 8), written_at_(buffers, -1) {}
+  Batcher(int buffers, const TargetInfo& target) : max_words_(target.argument_bytes / 8), writers_(buffers) {}
 
   void add(Kernel kernel) {
-    if (!is_small(kernel)) {
-      while (ready_at(kernel) == kWaiting) flush();
+    Task task{.number = length(step_of_)};
+    step_of_.push_back(kWaiting - 1);
+    for (const BufferId buffer : reads(kernel)) std::ranges::copy(writers_[buffer], std::back_inserter(task.after));
+    for (const BufferId buffer : writes(kernel)) writers_[buffer].push_back(task.number);
+    task.kernel = std::move(kernel);
+
+    if (!is_small(task.kernel)) {
+      while (ready_at(task) == kWaiting) flush();
       steps_.emplace_back();
-      append(std::move(kernel), length(steps_) - 1);
-    } else if (const auto step = open_.lower_bound(ready_at(kernel)); step != open_.end() && has_room(*step, kernel)) {
-      append(std::move(kernel), *step);
+      append(std::move(task), length(steps_) - 1);
+    } else if (const auto step = open_.lower_bound(ready_at(task)); step != open_.end() && has_room(*step, task)) {
+      append(std::move(task), *step);
     } else {
-      for (const BufferId buffer : writes(kernel)) written_at_[buffer] = kWaiting - 1;
-      waiting_.push_back(std::move(kernel));
+      waiting_.push_back(std::move(task));
       if (length(waiting_) == kMaxWaiting) flush_all();
     }
   }
@@ -49,37 +54,40 @@ class Batcher {
   /// Keeps the time linear: each flush looks at all that wait.
   static constexpr int kMaxWaiting = 512;
 
-  [[nodiscard]] int ready_at(const Kernel& kernel) const {
+  struct Task {
+    int number = 0;
+    std::vector<int> after;  ///< The tasks that write what it reads.
+    Kernel kernel;
+  };
+
+  [[nodiscard]] int ready_at(const Task& task) const {
     int step = 0;
-    const std::vector<BufferId> own = writes(kernel);
-    for (const BufferId buffer : reads(kernel)) {
-      if (!contains(own, buffer)) step = std::max(step, written_at_[buffer] + 1);
-    }
+    for (const int number : task.after) step = std::max(step, step_of_[number] + 1);
     return step;
   }
 
   /// Closes the step if it has not.
-  bool has_room(int step, const Kernel& kernel) {
-    if (words_[step] > 0 && words_[step] + argument_words(kernel) > max_words_) open_.erase(step);
+  bool has_room(int step, const Task& task) {
+    if (words_[step] > 0 && words_[step] + argument_words(task.kernel) > max_words_) open_.erase(step);
     return open_.contains(step);
   }
 
-  void append(Kernel kernel, int step) {
-    for (const BufferId buffer : writes(kernel)) written_at_[buffer] = step;
-    words_[step] += argument_words(kernel);
-    steps_[step].kernels.push_back(std::move(kernel));
+  void append(Task task, int step) {
+    step_of_[task.number] = step;
+    words_[step] += argument_words(task.kernel);
+    steps_[step].kernels.push_back(std::move(task.kernel));
   }
 
   void flush() {
     const int step = length(steps_);
     steps_.emplace_back();
     open_.insert(step);
-    std::vector<Kernel> later;
-    for (Kernel& kernel : waiting_) {
-      if (ready_at(kernel) <= step && has_room(step, kernel)) {
-        append(std::move(kernel), step);
+    std::vector<Task> later;
+    for (Task& task : waiting_) {
+      if (ready_at(task) <= step && has_room(step, task)) {
+        append(std::move(task), step);
       } else {
-        later.push_back(std::move(kernel));
+        later.push_back(std::move(task));
       }
     }
     waiting_ = std::move(later);
@@ -91,10 +99,11 @@ class Batcher {
 
   int max_words_;
   std::vector<Step> steps_;
-  std::vector<int> written_at_;  ///< For each buffer, its step.
-  std::set<int> open_;           ///< The shared steps that have room.
+  std::vector<std::vector<int>> writers_;  ///< For each buffer, its tasks so far.
+  std::vector<int> step_of_;               ///< For each task.
+  std::set<int> open_;                     ///< The shared steps that have room.
   std::map<int, int> words_;
-  std::vector<Kernel> waiting_;
+  std::vector<Task> waiting_;
 };
 
 /// An input may be overwritten where only its writer reads it, element for element. Any other is copied first.

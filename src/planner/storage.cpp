@@ -70,6 +70,10 @@ Origin see_through(const Graph& graph, const Output& output) {
 Access Placer::view(NodeId id) {
   if (states_[id].view) return *states_[id].view;
   const Node& node = graph_[id];
+  if (State& state = states_[id]; state.piece && !state.is_in_piece && !state.lost) {
+    state.is_in_piece = true;
+    return *(state.view = store_piece(id, *state.piece));
+  }
   if (!is_view(node.op)) return store(id);
   const NodeId source = node.args[0];
   Access access = view(source);
@@ -96,25 +100,27 @@ Access Placer::store(NodeId id) {
   return access;
 }
 
-Operand Placer::operand(NodeId id, const Shape& shape, bool may_be_strided) {
+Operand Placer::operand(NodeId id, const Shape& shape, Spacing spacing) {
   const Node& node = graph_[id];
   Access access = view(id);
   const auto is_aligned = [&](int64_t count) { return count * size_of(node.dtype) % target_.operand_alignment == 0; };
-  bool in_rows = may_be_strided && access.guards.empty() && access.strides.back() == 1;
-  for (int axis = 0; in_rows && axis < 3; ++axis) {
-    in_rows = is_aligned(access.strides[axis]) && (access.strides[axis] > 0 || shape[axis] == 1);
+  bool in_rows = spacing != Spacing::Dense && access.guards.empty() && access.strides.back() == 1 &&
+                 (spacing == Spacing::Any || row_pitch(access, node.shape));
+  for (int axis = 0; in_rows && axis < length(node.shape) - 1; ++axis) {
+    in_rows = is_aligned(access.strides[axis]) && (access.strides[axis] > 0 || node.shape[axis] == 1);
   }
   if (!plan_.buffers[access.buffer].aligned || !is_aligned(access.offset) ||
       !(in_rows || is_dense(access, node.shape))) {
     access = store(id);
   }
-  if (!may_be_strided) access.strides = dense_strides(shape);
+  access.strides = reshape_strides(node.shape, access.strides, shape).value_or(Strides{});
   return {shape, access};
 }
 
-Operand Placer::image(NodeId id, const Window& window, bool may_be_strided) {
+Operand Placer::image(NodeId id, const Window& window, Spacing spacing) {
   const Shape& shape = graph_[id].shape;
-  return window == Window{} ? operand(id, {1, 1, rows(shape), channels(shape)}) : operand(id, shape, may_be_strided);
+  return window == Window{} ? operand(id, {1, 1, rows(shape), channels(shape)}, Spacing::Even)
+                            : operand(id, shape, spacing);
 }
 
 Core Placer::make_core(NodeId id) {
@@ -132,7 +138,8 @@ Core Placer::make_core(NodeId id) {
   const NodeId x = node.args[0];
   if (node.op == Op::Wgrad) {
     const auto& term = node.as<Term>();
-    return WeightGradient{image(x, term.window), image(node.args[1], term.window, false), term.window, term.groups};
+    return WeightGradient{image(x, term.window), image(node.args[1], term.window, Spacing::Even), term.window,
+                          term.groups};
   }
   const auto& window = node.as<Window>();
   if (is_pooling(node.op)) return Pooling{node.op == Op::MaxPool, window, graph_[x].shape};

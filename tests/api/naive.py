@@ -75,7 +75,7 @@ class RandomGraph:
         self.values = [self.input(shape, self.dtype)]
 
         steps = [self.unary, self.binary, self.binary, self.select, self.cast, self.reduce, self.view, self.matmul]
-        steps += [self.conv, self.conv, self.conv, self.pool]
+        steps += [self.conv, self.conv, self.conv, self.pool, self.concat, self.slice, self.enlarge]
         count = self.random.randint(2, 7)
         while len(self.values) <= count:
             x = self.values[-1] if self.random.random() < 0.75 else self.random.choice(self.values)
@@ -225,6 +225,41 @@ class RandomGraph:
         elif len(shape) < 6:
             shape.insert(self.random.randint(0, len(shape)), 1)
         return Value(self.g.reshape(x.tensor, shape), x.want.reshape(shape), x.error.reshape(shape))
+
+    def concat(self, x):
+        if not x.shape:
+            return None
+        axis = self.random.choice([1 % len(x.shape), self.random.randrange(len(x.shape))])
+        shape = [self.random.choice([1, 3, 8]) if i == axis else size for i, size in enumerate(x.shape)]
+        known = [value for value in self.values if value.shape == x.shape]
+        pieces = [x, self.random.choice([*known, self.input(shape, x.tensor.dtype)]), self.random.choice(known)]
+        pieces = self.random.sample(pieces, self.random.randint(2, 3))
+        want, error = (
+            torch.cat(ts, axis) for ts in zip(*((p.want, p.error.expand(p.shape)) for p in pieces), strict=True)
+        )
+        return self.result(self.g.concat([piece.tensor for piece in pieces], axis), want, error)
+
+    def slice(self, x):
+        if not x.shape:
+            return None
+        axis = self.random.choice([1 % len(x.shape), self.random.randrange(len(x.shape))])
+        start = self.random.choice([0, x.shape[axis] // 2, self.random.randrange(x.shape[axis])])
+        cut = slice(start, self.random.choice([start + 1, start + 8, x.shape[axis]]), self.random.choice([1, 1, 1, 2]))
+        want, error = (t.expand(x.shape)[(slice(None),) * axis + (cut,)] for t in (x.want, x.error))
+        return Value(self.g.slice(x.tensor, axis, cut.start, cut.stop, cut.step), want, error)
+
+    def enlarge(self, x):
+        if len(x.shape) != 4 or x.want.numel() > 20_000:
+            return None
+        mode = self.random.choice(["zeros", "reflect", "replicate", "circular", "nearest", "nearest"])
+        if mode == "nearest":
+            factor = [self.random.randint(1, 3), self.random.randint(1, 2)]
+            want, error = (F.interpolate(t.expand(x.shape), scale_factor=factor) for t in (x.want, x.error))
+            return Value(self.g.upsample(x.tensor, factor), want, error)
+        top, bottom, left, right = (self.random.randrange(min(3, x.shape[axis])) for axis in (2, 2, 3, 3))
+        theirs = {"pad": (left, right, top, bottom), "mode": mode.replace("zeros", "constant")}
+        want, error = (F.pad(t.expand(x.shape), **theirs) for t in (x.want, x.error))
+        return Value(self.g.pad(x.tensor, (0, 0, top, left), (0, 0, bottom, right), mode), want, error)
 
     def linear(self, tensor, function, x, terms, w=None):
         """A result that is linear in x, and in the exact w."""

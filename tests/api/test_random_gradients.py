@@ -19,8 +19,10 @@ class Pair:
         self.inputs, self.values = {}, []
         x = self.input([self.random.choice([1, 2, 3, 4]) for _ in range(self.random.choice([1, 2, 3, 4, 4, 4, 5]))])
         steps = [self.unary, self.binary, self.binary, self.reduce, self.transpose, self.reshape, self.matmul]
-        for _ in range(self.random.randint(2, 7)):
-            x = self.random.choice(steps + [self.conv, self.dgrad, self.pool] * (x[1].dim() == 4))(*x)
+        steps += [self.concat, self.slice, self.split]
+        for _ in range(self.random.randint(2, 8)):
+            on_images = [self.conv, self.dgrad, self.pool, self.pad, self.upsample]
+            x = self.random.choice(steps + on_images * (x[1].dim() == 4))(*x)
             self.values.append(x)
 
     def input(self, shape):
@@ -55,6 +57,35 @@ class Pair:
         shape = self.random.sample(t.shape, t.dim())
         shape = self.random.choice([shape, [-1, *shape[2:]], [*shape[:2], 1, *shape[2:]][:8]])
         return self.g.reshape(x, shape), t.reshape(shape)
+
+    def concat(self, x, t):
+        axis = self.random.randrange(t.dim())
+        fits = [v for v in self.values if v[1].dim() == t.dim() and v[1].sum(axis).shape == t.sum(axis).shape]
+        xs, ts = zip(*self.random.choices(fits, k=self.random.randint(0, 2)), (x, t), strict=True)
+        return self.g.concat(xs, axis), torch.cat(ts, axis)
+
+    def slice(self, x, t):
+        axis = self.random.randrange(t.dim())
+        start, step = self.random.randrange(-t.shape[axis], t.shape[axis]), self.random.randint(1, 2)
+        return self.g.slice(x, axis, start, 2**62, step), t[(slice(None),) * axis + (slice(start, None, step),)]
+
+    def split(self, x, t):
+        """Some of the slices change before they come together again."""
+        axis = self.random.randrange(t.dim())
+        pieces = [
+            (self.g.slice(x, axis, i, i + 2), u) for i, u in zip(range(0, 999, 2), t.split(2, axis), strict=False)
+        ]
+        xs, ts = zip(*(self.unary(*piece) if self.random.random() < 0.5 else piece for piece in pieces), strict=True)
+        return self.g.concat(xs, axis), torch.cat(ts, axis)
+
+    def pad(self, x, t):
+        mode = self.random.choice(["reflect", "replicate", "circular"])
+        top, bottom, left, right = (self.random.randrange(t.shape[axis]) for axis in (2, 2, 3, 3))
+        return self.g.pad(x, (0, 0, top, left), (0, 0, bottom, right), mode), F.pad(t, (left, right, top, bottom), mode)
+
+    def upsample(self, x, t):
+        factor = [self.random.randint(1, 3), self.random.randint(1, 2)]
+        return self.g.upsample(x, factor), F.interpolate(t, scale_factor=factor)
 
     def matmul(self, x, t):
         if t.dim() < 2:

@@ -28,7 +28,7 @@ void Context::set_parts(const Kernel& kernel, int64_t parts) {
 
 int store_of(const Kernel& kernel, BufferId buffer) {
   const auto store = std::ranges::find(kernel.stores, buffer, &Store::buffer);
-  return store == kernel.stores.end() ? -1 : static_cast<int>(store - kernel.stores.begin());
+  return store == kernel.stores.end() || !store->strides.empty() ? -1 : static_cast<int>(store - kernel.stores.begin());
 }
 
 void check_fits_index(int64_t count) {

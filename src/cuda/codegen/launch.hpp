@@ -46,7 +46,7 @@ struct Context {
   void set_parts(const Kernel& kernel, int64_t parts);
 };
 
-/// The store that writes a buffer, or -1.
+/// The store that fills a buffer densely, or -1.
 int store_of(const Kernel& kernel, BufferId buffer);
 
 /// Kernels count rows, columns and blocks in an int, which needs room for a last ragged tile.

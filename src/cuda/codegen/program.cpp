@@ -48,12 +48,18 @@ bool is_vector(const Buffer& buffer, const Access& access, const Matrix& matrix,
   if (width == 1 || column_runs.empty() || !buffer.aligned || access.offset % width != 0) return false;
   const auto [begin, end] = column_runs.back();
   const auto keeps_alignment = [&](int64_t stride) { return stride % width == 0; };
-  const auto spares = [&](const Guard& guard) {
-    return guard.coordinate.steps[end - 1] == 0 && keeps_alignment(guard.stride);
-  };
-  return access.strides[end - 1] == 1 && product(matrix.shape, begin, end) % width == 0 &&
-         std::all_of(access.strides.begin(), access.strides.begin() + begin, keeps_alignment) &&
-         std::ranges::all_of(access.guards, spares);
+  int64_t stride = access.strides[end - 1];
+  for (const auto& [coordinate, extent, own] : access.guards) {
+    // A vector must hit or miss as a whole.
+    const auto& steps = coordinate.steps;
+    const bool cuts_between = coordinate.divisor == 1 && keeps_alignment(coordinate.offset) &&
+                              keeps_alignment(extent) &&
+                              std::all_of(steps.begin(), steps.begin() + begin, keeps_alignment);
+    if (steps[end - 1] == 0 ? !keeps_alignment(own) : steps[end - 1] != 1 || !cuts_between) return false;
+    stride += steps[end - 1] * own;
+  }
+  return stride == 1 && product(matrix.shape, begin, end) % width == 0 &&
+         std::all_of(access.strides.begin(), access.strides.begin() + begin, keeps_alignment);
 }
 
 /// `otherwise` is the type of a port without a buffer.
@@ -90,10 +96,6 @@ std::vector<Access> sources(const Kernel& kernel) {
     all.back().strides[axis] = kernel.shape[axis] > 1 ? 1 : 0;
   }
   return all;
-}
-
-Access destination(const Kernel& kernel, const Store& store) {
-  return {.buffer = store.buffer, .strides = store.strides.empty() ? dense_strides(kernel.shape) : store.strides};
 }
 
 Routes routes_of(const Context& context, const Kernel& kernel, const Matrix& matrix, int width) {
@@ -168,7 +170,8 @@ void ProgramCode::add_fields() {
     const Buffer& buffer = plan_.buffers[load.buffer];
     fields.add_pointer("const void", "loads[]", load.buffer, buffer.partial ? 0 : load.offset * size_of(buffer.dtype));
   }
-  for (const Store& store : kernel_.stores) fields.add_pointer("void", "stores[]", store.buffer);
+  for (const auto& [value, buffer, strides, offset] : kernel_.stores)
+    fields.add_pointer("void", "stores[]", buffer, offset == 0 ? 0 : offset * size_of(plan_.buffers[buffer].dtype));
   for (const Reduction& reduction : kernel_.reductions) fields.add_pointer("void", "partials[]", reduction.buffer);
   for (const int64_t number : numbers_) fields.add("i64", "numbers[]", number);
   for (const int scalar : kernel_.program.scalars) fields.add_scalar("Real", "constants[]", scalar, kernel_.real);
@@ -215,7 +218,10 @@ std::string ProgramCode::locate(const Access& access) {
   std::string hit = "true";
   for (int g = 0; g < length(access.guards); ++g) {
     const auto& [coordinate, extent, stride] = access.guards[g];
-    text += fmt::format("      const u32 g{} = {}", g, to_index(coordinate.offset));
+    constexpr int kUsualPadding = 8;  // Larger offsets tend to follow the image's size.
+    const int first = to_index(std::abs(coordinate.offset)) * (coordinate.offset < 0 ? -1 : 1);
+    text += std::abs(first) <= kUsualPadding ? fmt::format("      const u32 g{} = {}", g, first)
+                                             : fmt::format("      const u32 g{} = u32({})", g, number(first));
     for (const int axis : axes) {
       if (coordinate.steps[axis] != 0) text += fmt::format(" + {} * i{}", coordinate.steps[axis], axis);
     }
@@ -223,7 +229,7 @@ std::string ProgramCode::locate(const Access& access) {
     // A negative coordinate wraps around, to above any extent.
     hit += fmt::format(" & (g{} < u32({}))", g, number(to_index(extent * coordinate.divisor)));
     if (coordinate.divisor == 1) continue;
-    hit += fmt::format(" & (g{} % {} == 0)", g, coordinate.divisor);
+    if (!coordinate.floors) hit += fmt::format(" & (g{} % {} == 0)", g, coordinate.divisor);
     offset += times(stride, fmt::format("(g{} / {})", g, coordinate.divisor));
   }
   return text + fmt::format("      return {{{}, bool({})}};\n", offset, hit);
@@ -256,7 +262,7 @@ std::string ProgramCode::run() const {
   }
 
   int output = 0;
-  for (auto [source, buffer, strides] : kernel_.stores) {
+  for (auto [source, buffer, strides, offset] : kernel_.stores) {
     // A store rounds by itself, two values at a time.
     const Instruction* last =
         source >= program.first_instruction() ? &program.code[source - program.first_instruction()] : nullptr;

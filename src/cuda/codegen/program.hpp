@@ -25,7 +25,6 @@ struct Routes {
 
 /// A program's loads, then its indices as accesses without a buffer.
 std::vector<Access> sources(const Kernel& kernel);
-Access destination(const Kernel& kernel, const Store& store);
 
 /// The fastest routes for a thread that has `width` neighbouring columns.
 Routes routes_of(const Context& context, const Kernel& kernel, const Matrix& matrix, int width);

@@ -203,9 +203,7 @@ struct PortableWgrad : Arguments {
     template <class Real, int kCount>
     void compute(const Cursor<kPortableRows>& cursor, Real (&in)[kPortableRows][1][kCount]) const {
       const auto filter = [&](int i) { return min(cursor.first_row + i, core.filters - 1); };
-      const auto gradient = [&](int i, int pixel) {
-        return widen<Real>(core.dy[i64(pixel) * core.filters + filter(i)]);
-      };
+      const auto gradient = [&](int i, int pixel) { return widen<Real>(core.dy[pixel * core.dy_pitch + filter(i)]); };
       const auto input = [&](int j, int pixel, int group = 0) {
         const int columns = kWindow.h.size * kWindow.w.size * core.channels.value;
         const auto [tap, channel] = core.channels.divide(min(cursor.first_column + j, columns - 1));

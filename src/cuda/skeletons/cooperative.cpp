@@ -37,7 +37,7 @@ class Passes {
       if (const int store = store_of(finish_, load.buffer); store >= 0)
         return load == Access{.buffer = load.buffer, .strides = by_channel} &&
                !follows_update(finish_.stores[store].value);
-      return store_of(reduce_, load.buffer) < 0 || is_whole(load);
+      return !contains(writes(reduce_), load.buffer) || (store_of(reduce_, load.buffer) >= 0 && is_whole(load));
     };
     const auto is_handed = [&](const Access& load) { return store_of(finish_, load.buffer) >= 0; };
     return is_finisher() && std::ranges::all_of(apply_.program.loads, is_handed_whole) &&

@@ -56,16 +56,16 @@ std::optional<int64_t> halo_width(const Operand& x, const StaticWindow& window, 
   return fits_im2col(x, window, height, padded) ? std::optional(padded) : std::nullopt;
 }
 
-MappedTensor matrix_map(const KernelPlan& plan, const Access& dense, const Shape& shape, int box_rows) {
+MappedTensor matrix_map(const KernelPlan& plan, const Access& matrix, const Shape& shape, int box_rows) {
   const auto columns = static_cast<uint64_t>(to_index(channels(shape)));
-  const DType dtype = plan.dtype(dense);
+  const DType dtype = plan.dtype(matrix);
   return {{.dtype = dtype,
            .rank = 2,
            .sizes = {columns, static_cast<uint64_t>(to_index(rows(shape)))},
-           .byte_strides = {size_of(dtype) * columns},
+           .byte_strides = {static_cast<uint64_t>(size_of(dtype) * row_pitch(matrix, shape).value_or(0))},
            .box = {box_columns(dtype), static_cast<uint32_t>(box_rows)}},
-          dense.buffer,
-          dense.offset * size_of(dtype)};
+          matrix.buffer,
+          matrix.offset * size_of(dtype)};
 }
 
 MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWindow& window, int64_t height,
@@ -113,7 +113,7 @@ Arguments epilogue_arguments(const KernelPlan& plan, const Kernel& kernel, const
     if (!contains(side, Route::kTile)) fields.add(name, TensorMap{});
   };
   add_maps("loads[]", routes.loads, [&](int i) { return kernel.program.loads[i]; });
-  add_maps("stores[]", routes.stores, [&](int i) { return Access{.buffer = kernel.stores[i].buffer}; });
+  add_maps("stores[]", routes.stores, [&](int i) { return destination(kernel, kernel.stores[i]); });
   fields.add(type, "program", program.fields);
   return fields;
 }

@@ -24,7 +24,7 @@ bool fits_im2col(const Operand& x, const StaticWindow& window, int64_t height, i
 /// Nothing if the window does not allow that.
 std::optional<int64_t> halo_width(const Operand& x, const StaticWindow& window, int64_t height, int64_t width);
 
-MappedTensor matrix_map(const KernelPlan& plan, const Access& dense, const Shape& shape, int box_rows);
+MappedTensor matrix_map(const KernelPlan& plan, const Access& matrix, const Shape& shape, int box_rows);
 MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWindow& window, int64_t height,
                         int64_t width, int pixels);
 

@@ -11,15 +11,15 @@ constexpr int kMaxChainChunks = 4;
 const Product& only_product(const Kernel& kernel) { return std::get<Convolution>(kernel.core).products[0]; }
 int boxes_of(const Shape& shape) { return to_index(ceil_div(channels(shape), kBox)); }
 
-/// Dense 16-bit stores leave by TMA, masks in words, and any others element by element.
+/// Matrices of 16 bits leave by TMA, masks in words, and any others element by element.
 Routes layer_routes(const Context& context, const Kernel& kernel) {
   Routes routes = routes_of(context, kernel, matrix_of(kernel), kVectorWidth);
   int tiles = 0;
   for (int i = 0; i < length(kernel.stores); ++i) {
-    const auto& [value, buffer, strides] = kernel.stores[i];
-    if (context.plan.buffers[buffer].is_bits) continue;
-    const bool is_tile = routes.stores[i] == Route::kVector && is_half(context.plan.buffers[buffer].dtype) &&
-                         strides.empty() && tiles++ < kMaxChainStores;
+    const Access to = destination(kernel, kernel.stores[i]);
+    if (context.plan.buffers[to.buffer].is_bits) continue;
+    const bool is_tile = routes.stores[i] == Route::kVector && is_half(context.plan.dtype(to)) &&
+                         row_pitch(to, kernel.shape) && tiles++ < kMaxChainStores;
     routes.stores[i] = is_tile ? Route::kTile : Route::kElement;
   }
   return routes;

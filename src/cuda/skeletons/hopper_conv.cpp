@@ -30,7 +30,7 @@ void take_slot(Route& route, const Buffer& buffer, bool is_store, Slotted& slott
 void use_tma(ConvProblem& conv) {
   const Kernel& kernel = conv.kernel;
   const auto upgrade = [&](Route& route, const Access& access) {
-    const bool is_tile = is_half(conv.context.plan.dtype(access)) && is_dense(access, kernel.shape);
+    const bool is_tile = is_half(conv.context.plan.dtype(access)) && row_pitch(access, kernel.shape);
     if (route == Route::kVector && is_tile) route = Route::kTile;
   };
   for (int i = 0; i < length(kernel.program.loads); ++i) upgrade(conv.routes.loads[i], kernel.program.loads[i]);
@@ -149,8 +149,14 @@ ConvProblem::ConvProblem(const Context& context, std::span<const Kernel> kernels
     }
   }
   const std::vector<Buffer>& buffers = context.plan.buffers;
-  for (int i = 0; i < length(kernel.program.loads); ++i)
-    take_slot(routes.loads[i], buffers[kernel.program.loads[i].buffer], false, in);
+  for (int i = 0; i < length(kernel.program.loads); ++i) {
+    // The mover looks for a row once, for all its 64 channels.
+    const auto cuts_rows = [](const Guard& guard) { return guard.coordinate.steps.back() != 0; };
+    const Access& load = kernel.program.loads[i];
+    if (routes.loads[i] == Route::kVector && std::ranges::any_of(load.guards, cuts_rows))
+      routes.loads[i] = Route::kElement;
+    take_slot(routes.loads[i], buffers[load.buffer], false, in);
+  }
   for (int i = 0; i < length(kernel.stores); ++i)
     take_slot(routes.stores[i], buffers[kernel.stores[i].buffer], true, out);
 }

@@ -100,6 +100,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient
   fields.add("pixels", to_index(rows(gradient.dy.shape)));
   fields.add("pixels_per_slice", to_index(pixels_per_slice(context, kernel)));
   fields.add("filters", to_index(kernel.shape[0]));
+  fields.add("i64", "dy_pitch", row_pitch(gradient.dy.access, gradient.dy.shape).value_or(0));
   return {.name = "portable_wgrad",
           .header = "portable.cuh",
           .type = fmt::format("PortableWgrad<{}, CoreArguments, {}, {}>", type_name(plan.dtype(gradient.x)),

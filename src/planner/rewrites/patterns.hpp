@@ -43,12 +43,16 @@ inline bool is_one_by_one(const Window& window) {
   return taps(window) == 1 && window[0].before + window[0].after + window[1].before + window[1].after == 0;
 }
 
-/// A filter times a scale for each of its outputs. It takes the master weights, so that they are rounded only once.
+/// A filter before its cast to a narrower type. What is computed from that is rounded only once.
+inline Tensor master_weights(Tensor w) {
+  return w->op == Op::Cast && size_of(w.arg(0)->dtype) > size_of(w->dtype) ? w.arg(0) : w;
+}
+
+/// A filter times a scale for each of its outputs.
 inline Tensor scale_filter(Tensor w, Tensor scale) {
   Shape per_filter(w.rank(), 1);
   per_filter[0] = w->shape[0];
-  const bool narrows = w->op == Op::Cast && size_of(w.arg(0)->dtype) > size_of(w->dtype);
-  return pointwise(Op::Mul, {narrows ? w.arg(0) : w, reshape(scale, per_filter)}, accumulator(w->dtype));
+  return pointwise(Op::Mul, {master_weights(w), reshape(scale, per_filter)}, accumulator(w->dtype));
 }
 
 /// Views the operand of a cast instead of its result, so that one kernel does both.

@@ -26,6 +26,10 @@ Graph fold_scale(const Graph& graph, Scope scope);
 Graph gram(const Graph& graph, Scope scope);
 /// Takes a window's maximum before the ReLU, which then runs, and saves its mask, on far fewer pixels.
 Graph pool_first(const Graph& graph, Scope scope);
+/// Lets a concatenation reuse what it repeats: another that it extends, or a tensor whose slices it puts together.
+Graph share_concats(const Graph& graph, Scope scope);
+/// Convolves before a nearest upsampling, which is then never stored.
+Graph fold_upsampling(const Graph& graph, Scope scope);
 
 // After it.
 
@@ -33,6 +37,10 @@ Graph pool_first(const Graph& graph, Scope scope);
 Graph decompose(const Graph& graph);
 /// Makes each reduction a chain of reductions over neighbouring axes. It cannot be switched off.
 Graph split_reductions(const Graph& graph);
+/// Takes a concatenation's statistics piece by piece, in the kernels that compute those.
+Graph split_moments(const Graph& graph, Scope scope);
+/// Makes a view of a nearest upsampling, and of the gradient of an average over windows that tile the image.
+Graph view_upsampling(const Graph& graph, Scope scope);
 /// Computes a strided 1x1 dgrad only at the pixels that receive something; its readers see the zeros between them.
 Graph compact_dgrad(const Graph& graph, Scope scope);
 /// In fp16, folds a frozen norm's scale where that spares a tensor, with the weights brought into range: see `Balance`.
