@@ -46,6 +46,7 @@ has_storage = _find("_C._has_storage")
 FakeTensor = _find("_subclasses.FakeTensor")
 batch_norm_backend = _find("_C._select_batch_norm_backend")
 schemas = _find("_C._jit_get_schemas_for_operator", lambda _: [])
+pad = _find("_C._nn.pad")  # What the compiler records for `functional.pad`.
 tree_leaves = _find("utils._pytree.tree_leaves")
 check, LOG_USAGE = _find("_assert"), "_log_api_usage_once"
 

@@ -128,6 +128,18 @@ def test_a_gradient_counts_only_the_uses_of_its_own_tensor():
     assert_same(evaluate(ours, x), [2 * x, 3 * x, 5 * x.T, x * (5 * x.exp() + 5)])
 
 
+def test_concatenations_may_nest_deeply_and_have_many_pieces(device):
+    def ours(g, x):
+        nested = x
+        for i in range(200):
+            nested = g.concat([nested, x + i], 1)
+        return [nested, g.concat([-x] * 200, 0), g.gradient(nested, x, nested)]
+
+    x = random(2, 3)
+    nested = torch.cat([x, *(x + i for i in range(200))], 1)
+    assert_same(evaluate(ours, x, device=device), [nested, -x.repeat(200, 1), nested.view(2, -1, 3).sum(1)])
+
+
 def test_types_and_default_layouts():
     g = spotweld.Graph()
     half, byte = g.input("half", (2, 8, 3, 5), torch.float16), g.input("byte", (8, 8, 1, 1), np.int8)
@@ -156,6 +168,19 @@ REFUSALS = [
     (lambda g, x: g.sum(x, (1, -3)), "sum: axis 1 is given twice"),
     (lambda g, x: g.reshape(x, (7, -1)), "reshape: shape [2, 8, 5, 6] does not fit [7, -1]"),
     (lambda g, x: g.transpose(x, (1, 0)), "transpose: expected 4 axes"),
+    (lambda g, x: g.slice(x, 1, 5, -3), "slice: 5:-3 leaves nothing of axis 1 of shape [2, 8, 5, 6]"),
+    (lambda g, x: g.slice(x, 1, 0, 8, -1), "slice: the step must be positive, got -1"),
+    (lambda g, x: g.concat([], 0), "concat: expected 1 operands, got 0"),
+    (lambda g, x: g.concat(x, 0), "concat: expected a list of tensors"),
+    (lambda g, x: g.concat([x, g.sum(x, 0)], 1), "concat: shapes [2, 8, 5, 6] and [1, 8, 5, 6] may differ only along"),
+    (
+        lambda g, x: g.pad(x, (0, 0, 5, 0), (0,) * 4, "reflect"),
+        "pad: on an axis of size 5, amounts must be from 0 to 4",
+    ),
+    (lambda g, x: g.pad(x, (0,) * 4, (0,) * 4, "edge"), "pad: the mode must be one of reflect, replicate, circular"),
+    (lambda g, x: g.pad(x, (2**62,) * 4, (2**62,) * 4, "replicate"), "pad: on an axis of size 8, amounts must be"),
+    (lambda g, x: g.upsample(x, 0), "upsample: the factor must be positive, got [0]"),
+    (lambda g, x: g.upsample(g.upsample(x, 2**20), 2**20), "too many elements"),
     (lambda g, x: g.gradient(x > 0, x, x), "gradient: y must have a floating type"),
     (lambda g, x: g.gradient(g.sum(x), x, x), "gradient: dy must have shape [1, 1, 1, 1]"),
     (lambda g, x: g.input("x", (1,), "float32"), 'the name "x" is already taken'),

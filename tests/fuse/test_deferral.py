@@ -130,9 +130,10 @@ def test_an_op_that_pytorch_runs_stores_nothing_that_the_forward_only_holds():
     def forward(m, x):
         features = [m.first(x).to(x.dtype)]
         features.append(m.last(features[0]))
-        return torch.cat(features, 1)
+        return torch.matmul(features[0], features[1].transpose(2, 3))
 
-    assert check_mixed(Net(forward, first=block(), last=block()), randn(*X)) == ([f"{BLOCK} {BLOCK}"], ["cat"])
+    plans, unfused = check_mixed(Net(forward, first=block(), last=block()), randn(*X))
+    assert (plans, unfused) == ([f"{BLOCK} {BLOCK}"], ["transpose", "matmul"])
 
 
 class Reversed(torch.autograd.Function):

@@ -53,6 +53,10 @@ TEST(Graph, EachMethodAndOperatorRecordsItsOp) {
   expect(g.frozen_norm(rows, a, b, b, a, 0.5), "frozen_norm(" + own + ", %0, %1, %1, %0, eps=0.5)");
   expect(g.batch_mean(rows), "batch_mean(");
   expect(g.batch_variance(rows), "batch_variance(");
+  expect(g.slice(a, 0, 1, 2), "slice(%0, axis=0, start=1, step=1, stop=2)");
+  expect(g.concat({a, b, a}, -1), "concat(%0, %1, %0, axis=-1)");
+  expect(g.pad(a, {1}, {0}, "reflect"), "pad(%0, after=[0], before=[1], mode=reflect)");
+  expect(g.upsample(g.reshape(a, {1, 2, 1, 1}), {2, 3}), "upsample(");
   expect_error([&] { a + Graph().scalar("s"); }, "add: an operand belongs to another graph");
 }
 

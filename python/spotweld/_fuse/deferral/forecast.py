@@ -26,9 +26,9 @@ _PROPERTIES = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 # These wait too, though PyTorch may run them: a batch that ran now would store all that the forward still holds.
 # Their sizes and errors do not depend on values, and they draw no random numbers.
 _BETWEEN_PLANS = """
-    baddbmm bfloat16 bmm cat channel_shuffle chunk clamp clone concat conv1d conv3d conv_transpose1d conv_transpose2d
+    baddbmm bfloat16 bmm channel_shuffle clamp clone conv1d conv3d conv_transpose1d conv_transpose2d
     conv_transpose3d double elu exp expand expand_as float group_norm half instance_norm interpolate layer_norm matmul
-    pixel_shuffle pixel_unshuffle prelu scaled_dot_product_attention softmax split stack to transpose
+    prelu scaled_dot_product_attention softmax to transpose
 """
 _NAMED = [getattr(owner, name, None) for owner in (torch, functional, Tensor) for name in _BETWEEN_PLANS.split()]
 DEFERRABLE = set(filter(calls.is_pytorchs, (*ops.LOWERINGS, *calls.DROPOUTS, *_NAMED)))
@@ -123,7 +123,7 @@ def _forecast(program: Program, given: list[Form]) -> Forecast:
     adds_history = False
     for op in program.ops:
         first = sources[op.reads[0]]
-        form, objection = _lowered(op, forms)
+        form, objection = (None, "") if op.function is operator.getitem else _lowered(op, forms)
         if op.writes == op.reads[0]:
             is_counter = form and forms[first].dtype == torch.int64
             if not (form and (forms[first].is_own or is_counter)):

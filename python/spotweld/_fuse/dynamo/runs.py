@@ -100,13 +100,17 @@ def _call(node: fx.Node, may_fix_sizes: bool) -> _Call | None:
         return None
     if node.meta.get("custom"):  # An annotation, such as the op's stream, which a plan would lose.
         return None
+    function: Any = getattr(Tensor, node.target, None) if isinstance(node.target, str) else node.target
     examples: list[Any] = [each.meta.get(EXAMPLE) for each in (node, *node.all_input_nodes)]
+    if function is operator.getitem and type(examples[1]) is tuple:
+        return _call(node.all_input_nodes[0], may_fix_sizes) and _Call(function, node.args, {})
+    if type(examples[0]) is tuple and function in calls.SPLITS:
+        examples[:1] = examples[0]
     if not all(type(example) is _torch.FakeTensor and is_strided(example) for example in examples):
         return None
     if (free_unbacked_symbols if may_fix_sizes else free_symbols)(examples):
         return None
 
-    function: Any = getattr(Tensor, node.target, None) if isinstance(node.target, str) else node.target
     args, kwargs = _plain(node.args), _plain(node.kwargs)
     if function in _OPERATORS:
         left, right = _OPERATORS[function]

@@ -35,6 +35,7 @@ class Value:
     tensor: Tensor | None = None  # An input has none until an op reads it.
     base: Value | None = None  # The one whose memory it shows, if it is a view.
     factors: Sequence[Tensor] = ()  # If it is a tensor times a vector of channels, those two.
+    parts: Sequence[Value] = ()  # If it stands for the tuple that a split returns.
 
     @property
     def is_input(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,8 @@ def find_stretch(
     worth_fusing: Callable[[list[Op], Builder], int] = _worth_fusing,
 ) -> Stretch:
     """Raises a `Refusal` if the op at `start` stays in PyTorch. `worth_fusing` says how many of some ops to take."""
+    if program.ops[start].function is operator.getitem:
+        raise Refusal(ALONE)  # PyTorch has made the parts.
     device = _device(tensors[program.ops[start].reads[0]])
     end = min(_end(program, start), overlap.next_cut(program, start, tensors))
     while True:  # Each round shortens the stretch.

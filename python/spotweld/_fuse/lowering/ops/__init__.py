@@ -4,7 +4,18 @@ Importing a module registers its lowerings. `operands` and `rows` lower the func
 in `primitives`.
 """
 
-from spotweld._fuse.lowering.ops import activations, arithmetic, contractions, norms, operands, pooling, rows, views  # noqa: F401
+from spotweld._fuse.lowering.ops import (  # noqa: F401
+    activations,
+    arithmetic,
+    contractions,
+    norms,
+    operands,
+    pieces,
+    pooling,
+    rows,
+    shuffles,
+    views,
+)
 from spotweld._fuse.lowering.ops.aliases import end_without_aliases
 from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, work
 from spotweld._fuse.lowering.ops.contractions import is_contraction, tensor_core_types

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
+from spotweld._fuse import calls
 from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, VIEWS
-from spotweld._fuse.program import Program, Refusal
+from spotweld._fuse.program import Op, Program, Refusal
 
 
 def end_without_aliases(program: Program, start: int, end: int) -> int:
@@ -20,6 +23,7 @@ def _first_noticed(program: Program, start: int, end: int) -> int | None:
     last_use = program.last_use
     made: dict[int, int] = {}  # For each register that the stretch makes, the position of its op.
     bases: dict[int, int] = {}  # For each view, the register that owns its memory.
+    slices: dict[int, int] = {}  # For each view that has gaps, which a plan's output would not, the slice's position.
     noticed: list[int] = []
 
     def notice(register: int, position: int) -> None:
@@ -39,6 +43,8 @@ def _first_noticed(program: Program, start: int, end: int) -> int | None:
         made[op.writes] = position
         if lowering in VIEWS:
             bases[op.writes] = bases.get(op.reads[0], op.reads[0])
+            if op.reads[0] in slices or _is_slice(op):
+                slices[op.writes] = slices.get(op.reads[0], position)
         elif lowering in HEAVY and bases:  # A norm overwrites its running statistics.
             for register in op.reads[1:]:
                 if register not in made:
@@ -46,4 +52,13 @@ def _first_noticed(program: Program, start: int, end: int) -> int | None:
     for view in bases:
         if last_use[view] >= end:
             notice(view, end)
+    noticed += (position for view, position in slices.items() if last_use[view] >= end)
     return min(noticed, default=None)
+
+
+def _is_slice(op: Op) -> bool:
+    if op.function is not Tensor.__getitem__:
+        return op.function in calls.SPLITS or op.name == "narrow"
+    return any(
+        item not in (None, ..., slice(None)) for item in (op.args[1] if type(op.args[1]) is tuple else op.args[1:])
+    )

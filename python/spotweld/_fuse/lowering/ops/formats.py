@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,20 @@ def image_format(*images: Value) -> Order:
     """The memory order of a result that follows its operands' format."""
     last = any(layout.is_channels_last(image.shape, image.strides) for image in images)
     return IMAGE if last else layout.row_major(images[0].rank)
+
+
+def probe(b: Builder, image: Value, function: Callable[..., Any], *options: Any) -> tuple[torch.dtype, Order]:
+    """The type and the memory order of a result, where those differ among PyTorch's devices and versions."""
+    return _probe(b.device, b.autocast, image.dtype, image_format(image), function, options)
+
+
+@layout.remembered
+def _probe(
+    device: torch.device, _autocast: object, dtype: torch.dtype, order: Order, function: Any, options: tuple[Any, ...]
+) -> tuple[torch.dtype, Order]:
+    with _torch.without_torch_function(), _torch.without_torch_dispatch():
+        y = function(torch.empty_permuted((2, 8, 4, 4), order, dtype=dtype, device=device), *options)
+        return y.dtype, layout.order_of(tuple(y.shape), y.stride())
 
 
 def norm_strides(device: torch.device, x: Value, vectors: Sequence[Value | None], options: norm.Options) -> Sizes:
