@@ -179,7 +179,7 @@ REFUSALS = [
     ),
     (lambda g, x: g.pad(x, (0,) * 4, (0,) * 4, "edge"), "pad: the mode must be one of reflect, replicate, circular"),
     (lambda g, x: g.pad(x, (2**62,) * 4, (2**62,) * 4, "replicate"), "pad: on an axis of size 8, amounts must be"),
-    (lambda g, x: g.upsample(x, 0), "upsample: the factor must be positive, got [0]"),
+    (lambda g, x: g.upsample(x, 0), "upsample: the factor must be from 1 to 2^20, got [0]"),
     (lambda g, x: g.upsample(g.upsample(x, 2**20), 2**20), "too many elements"),
     (lambda g, x: g.gradient(x > 0, x, x), "gradient: y must have a floating type"),
     (lambda g, x: g.gradient(g.sum(x), x, x), "gradient: dy must have shape [1, 1, 1, 1]"),

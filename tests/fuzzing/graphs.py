@@ -19,7 +19,8 @@ class _Drawing:
         self.choices, self.pick, self.chance = choices, choices.pick, choices.chance
         self.case = Case(device, self.pick(*[bfloat16] * 5, *[float16] * 6, float32, float64), choices.seed)
         self.pixels = choices.pixels(may_be_large=device != "cpu")
-        self.switches = choices.switches() | {"gram": False}  # Its rounding needs an allowance: see `gram`.
+        # These round in other places, so each has a kind of graph that allows for that.
+        self.switches = choices.switches() | {"gram": False, "fold_upsampling": False}
         self.is_exact = True  # Nothing has rounded yet, so the oracle knows which element a maximum takes.
 
     def name(self) -> str:
@@ -142,6 +143,47 @@ class _Drawing:
             x = x.relu() if self.chance(0.7) else x
         self.finish(x)
 
+    def pieces(self) -> None:
+        """Results of any kernels side by side, and any kernels on slices of that."""
+        x, axis = self.image(), self.choices.note("concat", self.pick(3, 3, 3, 3, 0, 1, 2))
+        pieces, width = [], self.choices.width()
+        for _ in range(self.pick(2, 2, 3)):
+            source = self.pick(x, *pieces)
+            filters = self.choices.width() if axis == 3 else width
+            piece = layers.conv(self.name(), source, filters, Window.square(self.pick(1, 1, 3)))
+            pieces.append(self.pick(self.epilogue, self.epilogue, lambda y: self.image(y.shape[3]))(piece))
+        self.is_exact = False
+        y = Value.concat(*pieces, axis=axis)
+        start = self.pick(0, pieces[0].shape[3] if axis == 3 else 0, y.shape[3] // 2)
+        y = self.pick(y, y, y.slice(3, start, y.shape[3]), y.slice(3, 0, pieces[0].shape[3]))
+        self.finish(self.epilogue(self.pick(self.conv, self.conv, self.pool, self.norm, lambda y: y)(y)))
+
+    def stage(self) -> None:
+        x, width = self.image(), self.pick(8, 12, 16, 32, 64, 72)
+        if self.chance(0.3) and math.prod(self.pixels) >= 16:
+            return self.finish(layers.dense_block("b", x, width, 2))
+        layer = self.pick(lambda _, y: self.norm(y), lambda _, y: y.relu(), lambda _, y: y)
+        self.finish(layers.split_stage("s", x, width, layer))
+
+    def border(self) -> None:
+        mode = self.choices.note("padding", self.pick("reflect", "replicate", "circular"))
+        x = self.pick(lambda y: layers.conv("w", y, self.choices.width()), self.epilogue)(self.image())
+        self.finish(self.conv(x.extend(mode, *(self.pick(0, 1, 1, 2) for _ in range(4)))))
+
+    def upsampled(self) -> None:
+        """All sums are exact, in whatever order."""
+        self.switches["fold_upsampling"] = self.chance(0.7)
+        self.pixels[1:] = [(side + 1) // 2 for side in self.pixels[1:]]
+        y = self.pick(Value.relu, lambda y: y)(self.image()).upsample(*self.pick((2, 2), (2, 2), (1, 2), (3, 2)))
+        self.pixels = y.shape[:3]
+        skip, width = self.image(), y.shape[3]
+        if self.chance(0.3):
+            y = layers.conv("w", skip, width, Window.square(self.pick(1, 3))) + y
+        else:
+            y = self.pick(y, y.concat(skip), skip.concat(y))
+            y = layers.conv("w", y, self.choices.width(), Window.square(self.pick(1, 3, 3)))
+        self.finish(y.relu() if self.chance(0.5) else y)
+
     def gram(self) -> None:
         self.switches["gram"] = True
         shape = (*self.pixels, self.pick(24, 35, 64, 128))
@@ -163,6 +205,7 @@ class _Drawing:
 def run_graph(choices: Choices, device: str) -> list[_core.Executable]:
     drawing = _Drawing(choices, device)
     kinds = {"sequence": 8, "raw_sums": 5, "lone_norm": 2, "branches": 3, "layers": 2, "gram": 1, "quantized": 2}
+    kinds |= {"pieces": 4, "stage": 2, "border": 1, "upsampled": 2}
     getattr(drawing, choices.pick(*[kind for kind, weight in kinds.items() for _ in range(weight)]))()
     choices.note_rewrites(
         drawing.case.graph.recording, drawing.switches, device != "cpu" and drawing.case.dtype.itemsize == 2

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import bfloat16, float16, float32, nn
 from torchvision.ops import FrozenBatchNorm2d
 
@@ -49,11 +50,17 @@ class _Drawing:
             parts["stem"].append((nn.AvgPool2d if self.is_smooth else nn.MaxPool2d)(3, 1, 1))
         parts["body"] = self.unit(width, width)
         parts["side"] = self.unit(width, width) if self.chance(0.6) else nn.Identity()
-        kind = self.pick("stem", "residual", "heads", "heads")
+        kind = self.pick("stem", "residual", "heads", "heads", "halves", "dense", "shuffle")
+        parts["tail"] = self.unit(2 * width, width) if kind in ("halves", "dense") else nn.Identity()
         forwards = {
             "stem": lambda m, x: [m.stem(x)],
             "residual": lambda m, x: [m.last(m.body(h := m.stem(x)) + m.side(h))],
             "heads": lambda m, x: [m.last(m.body(h := m.stem(x))), m.side(h).mean((2, 3))],
+            "halves": lambda m, x: [m.tail(torch.cat([*(h := m.stem(x)).chunk(2, 1)[::-1], m.last(m.body(h))], 1))],
+            "dense": lambda m, x: [torch.cat([h := m.stem(x), g := m.body(h), m.tail(torch.cat([h, g], 1))], 1)],
+            "shuffle": lambda m, x: [
+                F.pixel_shuffle(torch.cat([m.body(F.pad(m.stem(x), [1] * 4, "replicate"))] * 4, 1), 2)
+            ],
         }
         return disturb(Net(forwards[kind], last=self.activation(), **parts))
 

@@ -7,7 +7,7 @@ import torch
 
 from spotweld import _core
 from support import Case, Value, Window
-from support.layers import bottleneck, conv, frozen_norm, norm
+from support.layers import bottleneck, conv, dense_block, frozen_norm, norm, split_stage
 
 square = Window.square
 Build = Callable[[Case], Value]
@@ -30,7 +30,27 @@ def with_its_input(f: Callable[[Value], Value], x: Value) -> Value:
     return f(x) * x
 
 
+def doubled(case: Case) -> Value:
+    return case.normal("small", (2, 3, 5, 6)).relu().upsample(3, 2)
+
+
 APPLIES: dict[str, dict[str, Build]] = {
+    "fold_upsampling": {
+        "one_by_one": lambda c: conv("w", doubled(c), 5),
+        "three_by_three": lambda c: conv("w", doubled(c), 5, square(3)),
+        "uneven": lambda c: conv("w", doubled(c), 5, Window((2, 5), before=(1, 0), after=(0, 3))),
+        "first_piece": lambda c: conv("w", doubled(c).concat(image(c), image(c, 3, "z")), 5, square(3)),
+        "last_piece": lambda c: conv("w", x := image(c).concat(doubled(c)), 5) * conv("v", x, 5),
+    },
+    "share_concats": {
+        "extended": lambda c: dense_block("b", image(c), 4, 3),
+        "halves": lambda c: split_stage("s", image(c), 4, norm),
+    },
+    "split_moments": {"plain": lambda c: norm("n", conv("w", image(c), 5).concat(conv("v", image(c, 3, "z"), 3)))},
+    "view_upsampling": {
+        "added": lambda c: conv("w", image(c), 6) + doubled(c),
+        "average": lambda c: conv("w", image(c), 5).avg_pool(square(2, 2, padding=0)),
+    },
     "fold_scale": {
         "plain": lambda c: frozen(conv("w", image(c), 5, square(3, 2))),
         "biased": lambda c: frozen(biased(conv("w", image(c), 5))).relu(),
@@ -72,6 +92,14 @@ APPLIES: dict[str, dict[str, Build]] = {
 }
 
 DOES_NOT_APPLY: dict[str, dict[str, Build]] = {
+    "fold_upsampling": {
+        "shared": lambda c: with_its_input(lambda x: conv("w", x, 6), doubled(c)),
+        "strided": lambda c: conv("w", doubled(c), 5, square(3, 2)),
+        "middle_piece": lambda c: conv("w", image(c).concat(doubled(c), image(c, 3, "z")), 5),
+    },
+    "share_concats": {"swapped_halves": lambda c: (x := image(c).relu()).slice(3, 4, 8).concat(x.slice(3, 0, 4))},
+    "split_moments": {"rows": lambda c: norm("n", image(c).concat(image(c, 8, "z"), axis=1))},
+    "view_upsampling": {"overlapping": lambda c: image(c).avg_pool(square(3, 2))},
     "fold_scale": {"shared_product": lambda c: with_its_input(frozen, conv("w", image(c), 5))},
     "gram": {
         "shared_product": lambda c: with_its_input(lambda y: norm("n", y), conv("w", image(c), 24)),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spotweld import _core
 from support import oracle, records
-from support.ball import Ball, accumulator
+from support.ball import Ball, accumulator, ulp
 from support.compare import mismatches
 from support.direct import type_name
 from support.machine_code import check_machine_code
@@ -66,6 +66,33 @@ class Value:
         return Value(
             self.case, records.pad(self.core, before, after), oracle.view(self.node, lambda t: F.pad(t, amounts))
         )
+
+    def extend(self, mode: str, top: int, bottom: int, left: int, right: int) -> Value:
+        """Pads an image with its own pixels."""
+
+        def padded(t: Tensor) -> Tensor:
+            return F.pad(oracle.planes(t), (left, right, top, bottom), mode).permute(0, 2, 3, 1)
+
+        core = records.pad(self.core, (0, top, left, 0), (0, bottom, right, 0), mode)
+        node = oracle.repeat(self.node, padded, (1 + top + bottom) * (1 + left + right))
+        # Its gradient adds up the corners' in two steps.
+        share = node.operands[0][1]
+        node.operands = [(self.node, lambda g: share(g.widen(ulp(node.dtype) / 2 * g.value.abs())))]
+        return Value(self.case, core, node)
+
+    def slice(self, axis: int, start: int, stop: int, step: int = 1) -> Value:
+        node = oracle.view(self.node, lambda t: t[(slice(None),) * axis + (slice(start, stop, step),)])
+        return Value(self.case, self.core.add("slice", axis=axis, start=start, stop=stop, step=step), node)
+
+    def concat(self, *others: Value, axis: int = -1) -> Value:
+        core = records.settled(self.core.add("concat", *(x.core for x in others), axis=axis))
+        return Value(self.case, core, oracle.concat([x.node for x in (self, *others)], axis))
+
+    def upsample(self, height: int, width: int) -> Value:
+        node = oracle.repeat(
+            self.node, lambda t: t.repeat_interleave(height, 1).repeat_interleave(width, 2), height * width
+        )
+        return Value(self.case, self.core.planes.add("upsample", factor=[height, width]).pixels, node)
 
     def sum(self, begin: int, end: int) -> Value:
         terms, wide = math.prod(self.shape[begin:end]), accumulator(self.node.dtype)

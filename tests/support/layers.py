@@ -1,6 +1,7 @@
 """Layers that declare their own parameters, named after the layer."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -49,6 +50,21 @@ def frozen_norm(name: str, x: Value) -> Value:
     gain, bias, mean = (case.buffer(f"{name}.{key}", case.randint(shape, 1) * 2) for key in ("gain", "bias", "mean"))
     variance = case.buffer(f"{name}.variance", case.randint(shape, 1).abs() * 12 + 3)
     return x.frozen_norm(gain, bias, mean, variance, eps=1)
+
+
+def split_stage(name: str, x: Value, width: int, layer: Callable[[str, Value], Value]) -> Value:
+    """As in YOLO: two halves of a 1x1, and residual 3x3s on the second, all go into another 1x1."""
+    both = layer(f"{name}.norm", conv(f"{name}.w", x, 2 * width))
+    pieces = [both.slice(3, 0, width), both.slice(3, width, 2 * width)]
+    pieces.append(pieces[-1] + layer(f"{name}.norm1", conv(f"{name}.w1", pieces[-1], width, Window.square(3))))
+    return conv(f"{name}.w2", Value.concat(*pieces), 2 * width)
+
+
+def dense_block(name: str, x: Value, width: int, layers: int) -> Value:
+    pieces = [conv(f"{name}.w", x, width)]
+    for i in range(layers):
+        pieces.append(conv(f"{name}.w{i}", norm(f"{name}.norm{i}", Value.concat(*pieces)), width, Window.square(3)))
+    return Value.concat(*pieces)
 
 
 def bottleneck(name: str, x: Value, width: int, filters: int, stride: int = 1, frozen: bool = False) -> Value:

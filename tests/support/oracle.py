@@ -99,6 +99,18 @@ def view(x: Node, f: Map) -> Node:
     return Node(x.seen.view(f), x.dtype, [(x, lambda g: g.view(transposed(f, x.shape)))])
 
 
+def repeat(x: Node, f: Map, most: int) -> Node:
+    """`f` takes each element at most so often."""
+    return Node(x.seen.view(f), x.dtype, [(x, lambda g: g.sum(transposed(f, x.shape), most))])
+
+
+def concat(pieces: Sequence[Node], axis: int) -> Node:
+    balls, sizes = [x.seen for x in pieces], [x.shape[axis] for x in pieces]
+    whole = Ball(torch.cat([x.value for x in balls], axis), torch.cat([x.radius for x in balls], axis), balls[0].real)
+    shares = [(x, lambda g, i=i: g.view(lambda t: t.split(sizes, axis)[i])) for i, x in enumerate(pieces)]
+    return Node(whole, pieces[0].dtype, shares)
+
+
 def total(x: Node, f: Map, terms: int, dtype: torch.dtype) -> Node:
     return Node(x.seen.sum(f, terms), dtype, [(x, lambda g: g.sum(transposed(f, x.shape), terms))])
 

@@ -24,6 +24,9 @@ class RandomGraph:
             self.pool: 2,
             self.pad: 1,
             self.shuffle: 1,
+            self.concat: 3,
+            self.split: 2,
+            self.enlarge: 2,
             self.gate: 1,
             self.overwrite: 1,
         }
@@ -126,6 +129,39 @@ class RandomGraph:
             return [self.random.randint(-(size > 2), 2) if self.chance(0.4) else 0 for size in x.shape]
 
         return x.pad(amounts(), amounts())
+
+    def concat(self, x: Value) -> Value:
+        axis = self.random.choice([3, 3, 3, 0, 1, 2])
+        fits = [
+            y
+            for y in self.values
+            if all(a == b or i == axis for i, (a, b) in enumerate(zip(x.shape, y.shape, strict=True)))
+        ]
+        pieces = [x, *self.random.choices([*fits, x.relu()], k=self.random.randint(1, 2))]
+        if sum(math.prod(piece.shape) for piece in pieces) > 20_000:
+            return x
+        # The same order each time, so that one extends another.
+        return Value.concat(*(pieces if self.chance(0.5) else pieces[::-1]), axis=axis)
+
+    def split(self, x: Value) -> Value:
+        axis = self.random.choice([3, 3, 0, 1, 2])
+        if (size := x.shape[axis]) < 2:
+            return x
+        cut = self.random.randrange(1, size)
+        first, second = x.slice(axis, 0, cut), x.slice(axis, cut, size, self.random.choice([1, 1, 2]))
+        self.values.append(first)
+        return self.random.choice([second, first.concat(second, second.relu(), axis=axis)])
+
+    def enlarge(self, x: Value) -> Value:
+        if math.prod(x.shape) > 4000:
+            return x
+        if self.chance(0.4):
+            amounts = (self.random.randrange(min(3, x.shape[axis])) for axis in (1, 1, 2, 2))
+            return x.extend(self.random.choice(["reflect", "replicate", "circular"]), *amounts)
+        y = x.upsample(*self.random.choices([1, 2, 2, 3], k=2))
+        skip = self.data([*y.shape[:3], self.width()])
+        y = self.random.choice([y, y.concat(skip), skip.concat(y)])
+        return self.conv(y, Window.square(self.random.choice([1, 2, 3]))) if self.chance(0.7) else y
 
     def shuffle(self, x: Value) -> Value:
         y = x.transpose(*self.random.sample(range(4), 4))

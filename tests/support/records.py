@@ -115,11 +115,11 @@ class Graph:
         return executable
 
 
-def pad(x: Tensor, before: Shape, after: Shape) -> Tensor:
+def pad(x: Tensor, before: Shape, after: Shape, mode: str = "zeros") -> Tensor:
     if x.rank != 4:
-        return x.add("pad", before=list(before), after=list(after))
+        return x.add("pad", before=list(before), after=list(after), mode=mode)
     before, after = ([amounts[axis] for axis in channels_first(4)] for amounts in (before, after))
-    return x.planes.add("pad", before=before, after=after).pixels
+    return x.planes.add("pad", before=before, after=after, mode=mode).pixels
 
 
 def settled(x: Tensor) -> Tensor:
