@@ -139,6 +139,7 @@ class Graph {
 
   Tensor relu(const Tensor& x);
   Tensor leaky_relu(const Tensor& x, const Operand& slope = 0.01);
+  Tensor elu(const Tensor& x, const Operand& alpha = 1.0);
   Tensor gelu(const Tensor& x);
   Tensor gelu_tanh(const Tensor& x);
   Tensor silu(const Tensor& x);
@@ -151,6 +152,7 @@ class Graph {
 
   Tensor relu_backward(const Tensor& dy, const Tensor& x);
   Tensor leaky_relu_backward(const Tensor& dy, const Tensor& x, const Operand& slope = 0.01);
+  Tensor elu_backward(const Tensor& dy, const Tensor& x, const Operand& alpha = 1.0);
   Tensor gelu_backward(const Tensor& dy, const Tensor& x);
   Tensor gelu_tanh_backward(const Tensor& dy, const Tensor& x);
   Tensor silu_backward(const Tensor& dy, const Tensor& x);

@@ -279,6 +279,9 @@ class Graph:
     def leaky_relu(self, x: Tensor, slope: Operand = 0.01) -> Tensor:
         return self._add("leaky_relu", [x, slope])
 
+    def elu(self, x: Tensor, alpha: Operand = 1.0) -> Tensor:
+        return self._add("elu", [x, alpha])
+
     def gelu(self, x: Tensor) -> Tensor:
         return self._add("gelu", [x])
 
@@ -311,6 +314,9 @@ class Graph:
 
     def leaky_relu_backward(self, dy: Tensor, x: Tensor, slope: Operand = 0.01) -> Tensor:
         return self._add("leaky_relu_backward", [dy, x, slope])
+
+    def elu_backward(self, dy: Tensor, x: Tensor, alpha: Operand = 1.0) -> Tensor:
+        return self._add("elu_backward", [dy, x, alpha])
 
     def gelu_backward(self, dy: Tensor, x: Tensor) -> Tensor:
         return self._add("gelu_backward", [dy, x])

@@ -152,6 +152,7 @@ Tensor Graph::cast(const Tensor& x, std::string_view dtype) {
 
 Tensor Graph::relu(const Tensor& x) { return record(recording_, "relu", {x}); }
 Tensor Graph::leaky_relu(const Tensor& x, const Operand& slope) { return record(recording_, "leaky_relu", {x, slope}); }
+Tensor Graph::elu(const Tensor& x, const Operand& alpha) { return record(recording_, "elu", {x, alpha}); }
 Tensor Graph::gelu(const Tensor& x) { return record(recording_, "gelu", {x}); }
 Tensor Graph::gelu_tanh(const Tensor& x) { return record(recording_, "gelu_tanh", {x}); }
 Tensor Graph::silu(const Tensor& x) { return record(recording_, "silu", {x}); }
@@ -167,6 +168,9 @@ Tensor Graph::clamp(const Tensor& x, const Operand& low, const Operand& high) {
 Tensor Graph::relu_backward(const Tensor& dy, const Tensor& x) { return record(recording_, "relu_backward", {dy, x}); }
 Tensor Graph::leaky_relu_backward(const Tensor& dy, const Tensor& x, const Operand& slope) {
   return record(recording_, "leaky_relu_backward", {dy, x, slope});
+}
+Tensor Graph::elu_backward(const Tensor& dy, const Tensor& x, const Operand& alpha) {
+  return record(recording_, "elu_backward", {dy, x, alpha});
 }
 Tensor Graph::gelu_backward(const Tensor& dy, const Tensor& x) { return record(recording_, "gelu_backward", {dy, x}); }
 Tensor Graph::gelu_tanh_backward(const Tensor& dy, const Tensor& x) {

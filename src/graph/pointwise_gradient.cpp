@@ -24,6 +24,9 @@ Tensor call(Op op, Tensor first, Rest... rest) {
 
 Tensor if_positive(Tensor x, Tensor a, Tensor b) { return select(call(Greater, x, 0), a, b); }
 
+/// `a` where x is not above zero, and zero elsewhere.
+Tensor if_left(Tensor x, Tensor a) { return call(Select, call(LessEqual, x, 0), a, 0); }
+
 /// What `a` gets of the gradient of `maximum(a, b)`.
 Tensor share(Tensor g, Tensor a, Tensor b) {
   return call(Select, call(Less, a, b), 0, select(call(Equal, a, b), g * 0.5, g));

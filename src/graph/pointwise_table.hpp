@@ -58,6 +58,8 @@
   X(Relu,         "relu",          1, Common, 16, a <= 0 ? 0 : a,             (select(less_equal(a, zero), zero, g)))  \
   X(LeakyRelu,    "leaky_relu",    2, Float,  17, a > 0 ? a : a * b,                                                   \
                                                   (if_positive(a, g, g * b), if_positive(a, zero, g * a)))             \
+  X(Elu,          "elu",           2, Float,  80, a <= 0 ? b * expm1(a) : a,                                           \
+                                                  (call(EluBackward, g, a, b), if_left(a, g * call(Elu, a, 1))))       \
   X(Clamp,        "clamp",         3, Common, 68, SPOTWELD_CLAMP(a, b, c),    (clamp_gradients(g, a, b, c)))           \
   X(Sigmoid,      "sigmoid",       1, Float,  19, SPOTWELD_SIGMOID(a),        (g * y * (-y + 1)))                      \
   X(Tanh,         "tanh",          1, Float,  16, tanh(a),                    (g * (-y * y + 1)))                      \
@@ -75,6 +77,9 @@
   X(LeakyReluBackward, "leaky_relu_backward", 3, Float, 17,                                                            \
     b > 0 ? a : a * c,                                                                                                 \
     (if_positive(b, g, g * c), none, if_positive(b, zero, g * a)))                                                     \
+  X(EluBackward, "elu_backward", 3, Float, 34,                                                                         \
+    b <= 0 ? a * c * exp(b) : a,                                                                                       \
+    (call(EluBackward, g, b, c), if_left(b, g * y), if_left(b, g * call(EluBackward, a, b, 1))))                       \
   X(SigmoidBackward, "sigmoid_backward", 2, Float, 51,                                                                 \
     a * SPOTWELD_SIGMOID(b) * (1 - SPOTWELD_SIGMOID(b)),                                                               \
     (call(SigmoidBackward, g, b), -g * y * call(Tanh, b * 0.5)))                                                       \

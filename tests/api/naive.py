@@ -30,6 +30,7 @@ SMOOTH = {
     "hardswish": (F.hardswish, 1.5),
     "softplus": (lambda x: F.softplus(x, threshold=40), 1),
     "mish": (F.mish, 1.1),
+    "elu": (F.elu, 1),
     "erf": (torch.erf, 1.13),
 }
 PIECEWISE = {"neg": torch.neg, "abs": torch.abs, "relu": torch.relu}

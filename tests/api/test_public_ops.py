@@ -14,6 +14,7 @@ ACTIVATIONS = {
     **{op: (getattr(F, op), ()) for op in ("relu", "gelu", "silu", "sigmoid", "tanh", "hardswish", "mish")},
     "softplus": (F.softplus, ()),
     "leaky_relu": (F.leaky_relu, (0.2,)),
+    "elu": (F.elu, (0.7,)),
     "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), ()),
     "clamp": (torch.clamp, (-0.5, 1.25)),
 }

@@ -32,7 +32,7 @@ class Pair:
         return self.values[-1]
 
     def unary(self, x, t):
-        op = self.random.choice(["gelu", "silu", "sigmoid", "tanh", "hardswish", "softplus", "mish"])
+        op = self.random.choice(["gelu", "silu", "sigmoid", "tanh", "hardswish", "softplus", "mish", "elu"])
         return getattr(self.g, op)(x), getattr(F, op)(t)
 
     def binary(self, x, t):

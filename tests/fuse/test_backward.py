@@ -22,12 +22,16 @@ UNARY = [
     *(torch.relu, torch.sigmoid, torch.tanh, torch.neg, functional.silu, functional.gelu, functional.relu6),
     *(functional.hardswish, functional.hardsigmoid, functional.leaky_relu, lambda x: functional.silu(x * 1, True)),
     *(lambda x: (x * x + 1).sqrt(), lambda x: (x * x + 1).rsqrt(), lambda x: 1 / (x * x + 1), lambda x: x * 3),
-    *(functional.softplus, functional.mish),
+    *(functional.softplus, functional.mish, functional.elu, lambda x: functional.selu(x * 1, True), torch.clone),
+    *(torch.abs, torch.sin, torch.square, lambda x: x.tanh().exp(), lambda x: (x * x + 1).log_(), lambda x: 2**x),
+    *(lambda x: x.clamp(-1, 1), lambda x: (x * 1).clamp_(min=0), lambda x: x.double().sin().type_as(x)),
     *(lambda x: functional.max_pool2d(x, 3, 1, 1), lambda x: functional.avg_pool2d(x, 3, 1, 1)),
     *(lambda x: x.permute(0, 1, 3, 2), lambda x: x.flatten(2).reshape(x.shape), lambda x: x.contiguous()),
 ]
 BINARY = [torch.add, torch.sub, torch.mul, lambda x, y: x / (y.sigmoid() + 1), lambda x, y: (x + 1).mul_(y)]
+BINARY += [torch.maximum, torch.clamp_max, lambda x, y: torch.where(x > y, x, y), lambda x, y: x.sigmoid() ** y]
 LAYERS = [conv, lambda: nn.Linear(4, 4), lambda: nn.BatchNorm2d(8), lambda: nn.BatchNorm2d(8).eval()]
+LAYERS += [lambda: nn.ConvTranspose2d(8, 8, 3, padding=1), lambda: nn.PReLU(8)]
 
 
 def random_model(seed):
@@ -37,7 +41,7 @@ def random_model(seed):
             values += (function(*(values[first], values[second])[: 1 + (kind == "binary")]),)
         return values[-1] + 0 * m.layers[0](values[0]), values[-2] * 1
 
-    draw, sizes = random.Random(seed), {"layer": 4, "unary": len(UNARY), "binary": len(BINARY)}
+    draw, sizes = random.Random(seed), {"layer": len(LAYERS), "unary": len(UNARY), "binary": len(BINARY)}
     kinds = draw.choices(list(sizes), k=draw.randint(2, 5))
     steps = [
         (kind, draw.randrange(sizes[kind]), draw.randrange(i + 2), draw.randrange(i + 2))

@@ -45,7 +45,7 @@ def mixed():
 
     def forward(m, x):
         y = m.first(x)
-        return 2 - m.second(m.depthwise(y).sin() + y) / 3
+        return 2 - m.second(m.depthwise(y).atan() + y) / 3
 
     return Net(forward, first=block(8), depthwise=nn.Conv2d(8, 8, 3, padding=1, groups=8), second=block(8))
 
@@ -114,7 +114,7 @@ def test_a_misaligned_input(plans):
 
 def test_two_calls_and_a_retained_graph(plans):
     x, results = randn(3, 4, 5, 5), []
-    for model in compiled_twins(Net(lambda m, x: m.block(x).sin() * m.block(x), block=block().eval())):
+    for model in compiled_twins(Net(lambda m, x: m.block(x).atan() * m.block(x), block=block().eval())):
         y = model(x).sin().sum()
         results.append([torch.autograd.grad(y, [x, *model.parameters()], retain_graph=True) for _ in range(2)])
     torch.testing.assert_close(*results, **EXACT)
@@ -214,7 +214,7 @@ def test_graph_breaks_use_up_no_shared_limit(plans):
 @torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True)
 def test_compiled_parts_of_a_forward_that_is_not(backend, plans):
     def broken(y):
-        y = y.sin()
+        y = y.atan()
         torch._dynamo.graph_break()
         return y * y.relu()
 
@@ -246,7 +246,7 @@ def test_explain_and_verify_look_through_the_compiler():
 
 
 def with_feature():
-    return Net(lambda m, x: (y := m.first(x), m.last(y) + y.sin()), first=block(), last=block())
+    return Net(lambda m, x: (y := m.first(x), m.last(y) + y.atan()), first=block(), last=block())
 
 
 def gradients_at_a_feature(model, x):
@@ -324,11 +324,11 @@ def test_under_autocast_the_compiler_keeps_the_fp32_ends(plans):
     assert [spec.dtype for spec in (plan.backward.gradients[0], *plan.outputs)] == [torch.bfloat16] * 2
 
 
-@pytest.mark.parametrize(("p", "training", "count"), [(0, True, 1), (0.5, False, 1), (0.5, True, 2)])
-def test_only_an_active_dropout_ends_a_plan(p, training, count, plans):
+@pytest.mark.parametrize(("p", "training"), [(0, True), (0.5, False), (0.5, True)])
+def test_no_dropout_ends_a_plan(p, training, plans):
     model = nn.Sequential(nn.Dropout(0), block(), nn.Dropout(p), block(), nn.Dropout2d(0)).train(training)
     assert_same(*compiled_twins(model), randn(3, 4, 5, 5))
-    assert len(plans) == count
+    assert len(plans) == 1
 
 
 def test_a_strict_export_has_no_plan():

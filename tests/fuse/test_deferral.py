@@ -272,7 +272,7 @@ def test_a_write_that_no_mode_sees_is_an_error():
 
 
 def test_a_call_keeps_no_tensor_alive():
-    model, x = spotweld.fuse(around(torch.sin)), torch.randn(X)
+    model, x = spotweld.fuse(around(torch.atan)), torch.randn(X)
     gc.disable()
     try:
         for _ in range(2):
@@ -285,7 +285,7 @@ def test_a_call_keeps_no_tensor_alive():
 
 
 def test_later_calls_make_no_plan(plans):
-    model = spotweld.fuse(around(torch.sin))
+    model = spotweld.fuse(around(torch.atan))
     for _ in range(3):
         model(torch.randn(X))
     assert plans == plans[:2] * 3
@@ -300,7 +300,7 @@ def test_exclusions_hold():
 
 
 def test_threads_share_a_model():
-    fused, plain = twins(around(torch.sin).eval())
+    fused, plain = twins(around(torch.atan).eval())
     inputs = [randn(1 + index % 3, 4, 5, 5) for index in range(24)]
     with ThreadPoolExecutor(4) as pool:
         torch.testing.assert_close(list(pool.map(fused, inputs)), list(map(plain, inputs)), **EXACT)
@@ -330,7 +330,7 @@ def test_ddp_cuts_a_batch(one_rank, plans):
 
 @pytest.mark.gpu
 def test_a_cuda_graph(plans):
-    eager = spotweld.fuse(around(torch.sin).cuda().half())
+    eager = spotweld.fuse(around(torch.atan).cuda().half())
     captured, x = copy.deepcopy(eager), torch.randn(X).cuda().half()
     graph, got = capture(lambda model: model(x).detach(), eager, captured)
     x.normal_()
@@ -352,7 +352,7 @@ def test_a_stream_that_waits_for_ops_that_are_not_yet_launched(is_first_on_side,
             y = m.first(x)
         second.wait_stream(first)
         with torch.cuda.stream(second):
-            z = m.last(y.sin())
+            z = m.last(y.atan())
         main.wait_stream(side)
         return y, z
 

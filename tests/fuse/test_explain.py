@@ -12,7 +12,7 @@ from support.marks import NEEDS_TORCHSCRIPT
 
 
 def model():
-    return nn.Sequential(nn.ReLU(inplace=True), block(), nn.Dropout(), nn.Conv2d(4, 4, 1, groups=2))
+    return nn.Sequential(nn.ReLU(inplace=True), block(), nn.AlphaDropout(), nn.Conv2d(4, 4, 1, groups=2))
 
 
 def test_nothing_changes():
@@ -30,7 +30,11 @@ def test_the_report_names_kernels_and_reasons():
     (plan,) = report.plans
     assert {kernel.backward for kernel in plan.kernels} == {False, True}
     assert {"1.0", "1.1", "1.3"} <= {module for kernel in plan.kernels for module in kernel.modules}
-    assert [(item.module, item.op) for item in report.unfused] == [("0", "relu"), ("2", "dropout"), ("3", "conv2d")]
+    assert [(item.module, item.op) for item in report.unfused] == [
+        ("0", "relu"),
+        ("2", "alpha_dropout"),
+        ("3", "conv2d"),
+    ]
     text = str(report)
     assert all(kernel.name in text and kernel.bytes > 0 for kernel in plan.kernels)
     assert "it is grouped" in text

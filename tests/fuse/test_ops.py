@@ -124,8 +124,8 @@ def test_pooling(pool):
     ("layer", "op"),
     [
         (nn.Conv2d(4, 4, 3, groups=2), "conv2d"),
-        (nn.SELU(inplace=True), "selu"),
-        (nn.Dropout(0.5), "dropout"),
+        (nn.Threshold(0.1, 2, inplace=True), "_threshold"),
+        (nn.AlphaDropout(0.5), "alpha_dropout"),
         (nn.Upsample(scale_factor=2), "interpolate"),
         (nn.ConstantPad2d(1, 2.0), "pad"),
         (nn.AdaptiveAvgPool2d(4), "adaptive_avg_pool2d"),

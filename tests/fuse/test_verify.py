@@ -17,7 +17,7 @@ TYPES = [None, torch.bfloat16, torch.float16]
 
 
 def model():
-    return disturb(nn.Sequential(block(), nn.Dropout(), nn.Sequential(block(), nn.ReLU())))
+    return disturb(nn.Sequential(block(), nn.AlphaDropout(), nn.Sequential(block(), nn.ReLU())))
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -21,6 +21,15 @@ from support.modules import disturb
 
 SLACK = 6  # How many times PyTorch's worst error any element's may be.
 
+_FORMULAS = [
+    lambda: Net(lambda _, x: x + x.sin() ** 2),
+    lambda: Net(lambda _, x: (x.square() + 1).log() - x.tanh().exp()),
+]
+_KINKED_FORMULAS = [
+    lambda: Net(lambda _, x: x.clamp(-1, 2).abs()),
+    lambda: Net(lambda _, x: torch.where(x > 0, x, x.tanh()).maximum(x / 4)),
+]
+
 
 class _Drawing:
     def __init__(self, choices: Choices) -> None:
@@ -33,14 +42,19 @@ class _Drawing:
 
     def activation(self) -> nn.Module:
         if self.is_smooth:
-            return self.pick(nn.SiLU, nn.GELU, nn.Tanh, nn.Sigmoid, nn.Softplus, nn.Mish, nn.Identity)()
+            return self.pick(
+                nn.SiLU, nn.GELU, nn.Tanh, nn.Sigmoid, nn.Softplus, nn.Mish, nn.ELU, nn.Identity, *_FORMULAS
+            )()
+        if self.chance(0.2):
+            return self.pick(nn.PReLU, nn.SELU, *_KINKED_FORMULAS)()
         return self.pick(nn.ReLU, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.Hardswish, nn.Hardsigmoid)(
             inplace=self.chance(0.5)
         )
 
     def unit(self, inputs: int, outputs: int, stride: int = 1) -> nn.Module:
         size, has_norm = self.pick(1, 1, 3), self.chance(0.7)
-        conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=not has_norm)
+        kind = nn.ConvTranspose2d if self.chance(0.2) else nn.Conv2d
+        conv = kind(inputs, outputs, size, stride, size // 2, bias=not has_norm)
         return nn.Sequential(conv, self.pick(*self.norms)(outputs) if has_norm else nn.Identity())
 
     def network(self, inputs: int, may_shrink: bool) -> nn.Module:
@@ -161,7 +175,7 @@ def run_network(choices: Choices, device: str) -> list[_core.Executable]:
 
     with torch.autocast(device, autocast, autocast is not None):
         report = spotweld.explain(spotweld.fuse(model, rewrites=switches), x)
-    if not any(item.op == "conv2d" for item in report.unfused):  # cuDNN's gradients need not repeat.
+    if not any(item.op.startswith("conv") for item in report.unfused):  # cuDNN's gradients need not repeat.
         for name, first in runs[0].items():
             assert torch.equal(first, runs[1][name]), f"{name} changed in a second run"
     for plan in report.plans:

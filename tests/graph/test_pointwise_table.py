@@ -43,6 +43,8 @@ OPS = {
     "select": (3, lambda a, b, c: torch.where(a != 0, b, c)),
     "leaky_relu": (2, lambda x, slope: torch.where(x > 0, x, x * slope)),
     "leaky_relu_backward": (3, lambda dy, x, slope: torch.where(x > 0, dy, dy * slope)),
+    "elu": (2, lambda x, alpha: torch.where(x <= 0, alpha * x.expm1(), x)),
+    "elu_backward": (3, lambda dy, x, alpha: torch.where(x <= 0, dy * alpha * x.exp(), dy)),
     **{name: (1, f) for name, f in ACTIVATIONS.items()},
     **{f"{name}_backward": (2, backward(f)) for name, f in ACTIVATIONS.items()},
 }

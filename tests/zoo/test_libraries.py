@@ -47,8 +47,8 @@ def lora():
 # What else may run in PyTorch: the ops that Spotweld lacks, and the views and lone ops between those.
 DIFFUSERS = {"group_norm", "interpolate", "scaled_dot_product_attention", "transpose", "view", "cat", "__getitem__"}
 LACKING = {
-    autoencoder: DIFFUSERS | {"chunk", "clamp", "exp"},
-    diffusion_unet: DIFFUSERS | {"cos", "exp", "float", "mul", "ones_like", "sin", "to"},
+    autoencoder: DIFFUSERS | {"chunk"},
+    diffusion_unet: DIFFUSERS | {"float", "mul", "ones_like", "to"},
     segmentation_unet: {"cat", "interpolate"},
     retinanet_head: {"cat"},
     lora: set(),

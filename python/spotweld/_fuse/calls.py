@@ -17,6 +17,7 @@ from torch.overrides import handle_torch_function
 
 from spotweld import _torch
 from spotweld._fuse.primitives import norm, operands, rows
+from spotweld._fuse.program import is_constant
 
 PLAIN = (Tensor, nn.Parameter)
 _LIBRARIES = tuple(f"{os.path.dirname(module.__file__ or '')}{os.sep}" for module in (torch, _torch))
@@ -38,9 +39,13 @@ OPERATORS |= {
     "__rtruediv__": Tensor.__rdiv__,
 }
 OPERATORS |= {"__iadd__": Tensor.add_, "__isub__": Tensor.sub_, "__imul__": Tensor.mul_, "__itruediv__": Tensor.div_}
+OPERATORS |= {f"__{name}__": getattr(Tensor, f"bitwise_{name}") for name in ("and", "or")}
+OPERATORS |= {f"__i{name}__": getattr(Tensor, f"bitwise_{name}_") for name in ("and", "or")}
+OPERATORS |= {"__invert__": Tensor.bitwise_not, "__ipow__": Tensor.pow_}
 _UPDATING = ("batch_norm", "embedding", "fake_quant", "instance_norm", "noise")  # Without an underscore to say so.
 # Methods that give a tensor, and that no operator of the same name describes.
 _TENSOR_METHODS = {"__getitem__", "__pow__", "__rdiv__", "__rpow__", "__rsub__", "bfloat16", "double", "float", "half"}
+_TENSOR_METHODS |= {"__invert__"}
 
 
 # Norm layers are single ops. In a program, `module` has only the layer's settings, and its tensors are operands.
@@ -182,6 +187,17 @@ def only_reads(function: Any, kwargs: Mapping[str, Any]) -> bool:
         return True
     updates = is_in_place(own, kwargs) or own.startswith("__i") or any(word in own for word in _UPDATING)
     return not updates and kwargs.get("out") is None and returns_tensor(function)
+
+
+def gives_one_tensor(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """With other arguments, an operator may decline, `where` gives indices, and `type` a name."""
+    if is_pytorchs(function) and function.__name__.strip("_") in ("eq", "ne", "pow", "rdiv", "rpow", "rsub"):
+        return all(type(arg) in (int, float) or not is_constant(arg) for arg in args)
+    if function in (torch.where, Tensor.where):
+        return len(args) + len(kwargs) == 3
+    if function is Tensor.type:
+        return any(type(arg) is torch.dtype for arg in (*args, *kwargs.values()))
+    return returns_tensor(function)
 
 
 def gives_tensors(method: str) -> bool:

@@ -72,9 +72,12 @@ class Interpreter:
             else:
                 if listener:
                     listener.fused(action, ops[position : action.stop], values)
+                if action.draws:
+                    inputs = list(map(action.draw(values).__getitem__, action.inputs))
+                    pointers = list(map(Tensor.data_ptr, inputs))
                 for register, output in zip(action.outputs, action.node(inputs, pointers), strict=True):
                     values[register] = output
-                position, reads = action.stop, action.inputs
+                position, reads = action.stop, action.given
             if position < len(ops):  # Free activations as early as the forward itself would.
                 for register in reads:
                     if last_use[register] < position:
@@ -97,7 +100,7 @@ class Interpreter:
         action: Stretch | str
         try:
             action = find_stretch(self.program, position, values, self._rewrites)
-            registers = action.inputs
+            registers = action.given
         except Refusal as refusal:
             action, registers = str(refusal), self.program.ops[position].reads
         tensors = [values[register] for register in registers]

@@ -9,7 +9,7 @@ Graph fold_scale(const Graph& source, Scope scope) {
     const auto match = match_conv(graph, node.args[0]);
     const auto term = match ? only_term(graph, graph[match->conv]) : std::nullopt;
     const Tensor scale = graph(node.args[1]);
-    if (!match || !term || term->transposed || scale->shape != Shape{channels(graph[match->conv].shape)}) return {};
+    if (!match || !term || scale->shape != Shape{channels(graph[match->conv].shape)}) return {};
 
     const Tensor x = graph(match->conv).arg(0);
     const Tensor w = graph(match->conv).arg(1);
@@ -17,10 +17,12 @@ Graph fold_scale(const Graph& source, Scope scope) {
     // Weights that need no cast would be copied for it, which only a larger result repays.
     const bool copies_more = w->op != Op::Cast && elements(w->shape) > elements(node.shape);
     if (copies_more && !scope.target.tensor_core_types.empty() && !scope.forced) return {};
-    const Tensor folded = cast(scale_filter(w, scale), w->dtype);
+    const Tensor folded = cast(scale_filter(w, scale, term->transposed ? w.rank() - 1 : 0), w->dtype);
+    const Tensor product =
+        term->transposed ? dgrad(x, folded, term->window, graph[match->conv].shape) : conv(x, folded, term->window);
     Tensor shift = graph(node.args[2]);
     if (match->bias >= 0) shift = graph(match->bias) * scale + shift;
-    return pointwise(Op::Add, {conv(x, folded, term->window), shift}, node.dtype);
+    return pointwise(Op::Add, {product, shift}, node.dtype);
   });
 }
 

@@ -16,8 +16,9 @@ bool is_residual_add(const Graph& graph, const Node& node) {
 
 /// With the selections and comparisons that some are made of.
 bool is_activation(const Node& node) {
-  constexpr std::array kOps{Op::Relu, Op::LeakyRelu, Op::Silu, Op::Gelu,   Op::GeluTanh,  Op::Hardswish,   Op::Softplus,
-                            Op::Mish, Op::Sigmoid,   Op::Tanh, Op::Select, Op::LessEqual, Op::GreaterEqual};
+  constexpr std::array kOps{Op::Relu,     Op::LeakyRelu, Op::Elu,       Op::Silu,        Op::Gelu,
+                            Op::GeluTanh, Op::Hardswish, Op::Softplus,  Op::Mish,        Op::Sigmoid,
+                            Op::Tanh,     Op::Select,    Op::LessEqual, Op::GreaterEqual};
   return contains(kOps, node.op);
 }
 

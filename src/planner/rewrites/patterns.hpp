@@ -48,10 +48,10 @@ inline Tensor master_weights(Tensor w) {
   return w->op == Op::Cast && size_of(w.arg(0)->dtype) > size_of(w->dtype) ? w.arg(0) : w;
 }
 
-/// A filter times a scale for each of its outputs.
-inline Tensor scale_filter(Tensor w, Tensor scale) {
-  Shape per_filter(w.rank(), 1);
-  per_filter[0] = w->shape[0];
+/// A filter times a scale for each index of an axis, by default that of its outputs.
+inline Tensor scale_filter(Tensor w, Tensor scale, int axis = 0) {
+  Shape per_filter(w.rank() - axis, 1);
+  per_filter[0] = w->shape[axis];
   return pointwise(Op::Mul, {master_weights(w), reshape(scale, per_filter)}, accumulator(w->dtype));
 }
 

@@ -39,7 +39,7 @@ TEST(Graph, EachMethodAndOperatorRecordsItsOp) {
   ONE(cos) ONE(erf) ONE(logical_not) ONE(sum) ONE(mean) ONE(max) ONE(min) ONE(absmax)
   TWO(fmod) TWO(pow) TWO(maximum) TWO(minimum)
   ACTIVATION(relu) ACTIVATION(leaky_relu) ACTIVATION(gelu) ACTIVATION(gelu_tanh) ACTIVATION(silu) ACTIVATION(sigmoid)
-  ACTIVATION(tanh) ACTIVATION(hardswish) ACTIVATION(softplus) ACTIVATION(mish)
+  ACTIVATION(tanh) ACTIVATION(hardswish) ACTIVATION(softplus) ACTIVATION(mish) ACTIVATION(elu)
   OPERATOR(+, add) OPERATOR(-, sub) OPERATOR(*, mul) OPERATOR(/, div) OPERATOR(==, equal) OPERATOR(!=, not_equal)
   OPERATOR(<, less) OPERATOR(<=, less_equal) OPERATOR(>, greater) OPERATOR(>=, greater_equal)
   TWO(logical_and) TWO(logical_or)

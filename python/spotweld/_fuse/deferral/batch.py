@@ -16,6 +16,7 @@ from spotweld._fuse.deferral import placeholder
 from spotweld._fuse.deferral.forecast import Forecast, Step, may_be_view
 from spotweld._fuse.deferral.placeholder import Placeholder, Ticket, tickets
 from spotweld._fuse.interpreter import Interpreter, Listener
+from spotweld._fuse.primitives.dropout import with_noise
 from spotweld._fuse.program import Op, Program, Register, fill, join, last_uses
 
 _MAX_INTERPRETERS = 2048
@@ -98,6 +99,9 @@ class Batch:
         self._steps.append((step, label, offset, start, *registers))
         forms += forecast.forms[count:]
         values += [None] * (len(forms) - len(values))
+        for draw in forecast.draws:
+            values.append(draw())
+            forms.append(None)
         if type(result) is Register:
             source = sources[result.index]
             return tensors[source] if source < count else placeholder.issue(self, offset + source)
@@ -178,7 +182,9 @@ class Batch:
         for step, label, offset, start, *numbers in self._steps:
             numbers += range(start, start + step.weights)
             numbers += range(offset + len(numbers), offset + len(step.program.last_use))
-            for op in step.program.ops:
+            own = with_noise(step.program.ops, len(numbers))
+            numbers += range(offset + len(numbers), offset + len(numbers) + len(own))  # Enough for the noise.
+            for op in own:
                 args, kwargs = fill((op.args, op.kwargs), list(map(Register, numbers)).__getitem__)
                 reads, path = [numbers[register] for register in op.reads], join(label, op.label)
                 ops.append(replace(op, args=args, kwargs=kwargs, reads=reads, writes=numbers[op.writes], label=path))

@@ -18,7 +18,8 @@ from spotweld._fuse.lowering import ops, overlap
 from spotweld._fuse.lowering.ops.common import VIEWS
 from spotweld._fuse.lowering.stretch import preview
 from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline
-from spotweld._fuse.program import UNKNOWN, Op, Program, Refusal, arguments, map_leaves
+from spotweld._fuse.primitives.dropout import Draw
+from spotweld._fuse.program import ALONE, UNKNOWN, Op, Program, Refusal, arguments, map_leaves
 
 _MAX_FORECASTS, _MAX_LIKENESSES = 1024, 8
 _PROPERTIES = operator.attrgetter("shape", "dtype", "device", "requires_grad")
@@ -26,12 +27,11 @@ _PROPERTIES = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 # These wait too, though PyTorch may run them: a batch that ran now would store all that the forward still holds.
 # Their sizes and errors do not depend on values, and they draw no random numbers.
 _BETWEEN_PLANS = """
-    baddbmm bfloat16 bmm channel_shuffle clamp clone conv1d conv3d conv_transpose1d conv_transpose2d
-    conv_transpose3d double elu exp expand expand_as float group_norm half instance_norm interpolate layer_norm matmul
-    prelu scaled_dot_product_attention softmax to transpose
+    baddbmm bmm channel_shuffle conv1d conv3d conv_transpose1d conv_transpose3d expand expand_as group_norm
+    instance_norm interpolate layer_norm matmul scaled_dot_product_attention softmax transpose
 """
 _NAMED = [getattr(owner, name, None) for owner in (torch, functional, Tensor) for name in _BETWEEN_PLANS.split()]
-DEFERRABLE = set(filter(calls.is_pytorchs, (*ops.LOWERINGS, *calls.DROPOUTS, *_NAMED)))
+DEFERRABLE = set(filter(calls.is_pytorchs, (*ops.LOWERINGS, *_NAMED)))
 HEAVY = {function for function, lowering in ops.LOWERINGS.items() if lowering in ops.HEAVY}
 
 
@@ -45,6 +45,7 @@ class Form:
     requires_grad: bool
     strides: tuple[int, ...]
     is_own: bool  # Whether it is a batch's result and no view, so that an op which overwrites it may wait.
+    is_planned: bool  # Whether a plan may make it, or it shows all of such a one.
 
 
 _form = functools.lru_cache(4096)(Form)
@@ -61,6 +62,7 @@ class Forecast:
     spans_ranks: bool
     reason: str  # Why an op stays in PyTorch, if one does.
     backends: tuple[Any, ...] | None  # If one does, the switches that choose its kernel.
+    draws: list[Draw]  # They cannot wait, since the forward may draw too, or set the seed.
 
 
 class Step:
@@ -102,7 +104,7 @@ def _is_stale(forecast: Forecast) -> bool:
 
 def form_of(tensor: Tensor) -> Form:
     try:
-        return _form(*_PROPERTIES(tensor), tensor.stride(), False)
+        return _form(*_PROPERTIES(tensor), tensor.stride(), False, False)
     except RuntimeError:
         raise Refusal("an operand is sparse or nested") from None
 
@@ -121,9 +123,14 @@ def _forecast(program: Program, given: list[Form]) -> Forecast:
     forms: list[Any] = [*given, *[None] * (len(program.last_use) - len(given))]
     sources, overwritten, is_heavy, reason = list(range(len(forms))), set(), False, ""
     adds_history = False
+    draws = []
     for op in program.ops:
         first = sources[op.reads[0]]
         form, objection = (None, "") if op.function is operator.getitem else _lowered(op, forms)
+        if op.function in calls.DROPOUTS:
+            if not (form and forms[first].is_planned):  # Between plans, PyTorch's own op is faster.
+                raise Refusal(objection or ALONE)
+            draws.append(Draw.of(op.function, forms[first], form.device, op.kwargs["p"], op.kwargs["inplace"]))
         if op.writes == op.reads[0]:
             is_counter = form and forms[first].dtype == torch.int64
             if not (form and (forms[first].is_own or is_counter)):
@@ -134,7 +141,7 @@ def _forecast(program: Program, given: list[Form]) -> Forecast:
                 if any(map(may_be_view, forms[len(given) :])):
                     raise Refusal("it gives a gradient to a tensor that may have views")
                 adds_history = True
-            form = _form(x.shape, x.dtype, x.device, form.requires_grad, x.strides, x.is_own)
+            form = _form(x.shape, x.dtype, x.device, form.requires_grad, x.strides, x.is_own, x.is_planned)
             forms[:] = [form if source == first else old for source, old in zip(sources, forms, strict=True)]
         elif op.function is operator.getitem:
             forms[op.writes] = forms[first][op.args[1]]
@@ -149,13 +156,13 @@ def _forecast(program: Program, given: list[Form]) -> Forecast:
     is_idle = all(sources[op.writes] != op.writes for op in program.ops)
     spans_ranks, backends = any(map(overlap.has_collectives, program.ops)), _torch.backends() if reason else None
     written = [register for register in overwritten if register < len(given)]
-    return Forecast(forms, sources, written, is_heavy, is_idle, adds_history, spans_ranks, reason, backends)
+    return Forecast(forms, sources, written, is_heavy, is_idle, adds_history, spans_ranks, reason, backends, draws)
 
 
 def _may_wait(op: Op) -> bool:
     if op.function is functional.scaled_dot_product_attention:
         return not (op.args[4] if len(op.args) > 4 else op.kwargs.get("dropout_p"))
-    return op.function is operator.getitem or (op.function in DEFERRABLE and op.function not in calls.DROPOUTS)
+    return op.function is operator.getitem or op.function in DEFERRABLE
 
 
 def _lowered(op: Op, forms: Sequence[Any]) -> tuple[Form | None, str]:
@@ -172,7 +179,7 @@ def _lowered(op: Op, forms: Sequence[Any]) -> tuple[Form | None, str]:
         y = preview(op, outlines)
     except Refusal as refusal:
         return None, str(refusal)
-    return _form(torch.Size(y.shape), y.dtype, y.device, y.requires_grad, y.strides, True), ""
+    return _form(torch.Size(y.shape), y.dtype, y.device, y.requires_grad, y.strides, True, True), ""
 
 
 def _rehearsed(op: Op, forms: Sequence[Any], sources: list[int]) -> tuple[Any, int]:
@@ -196,8 +203,10 @@ def _rehearsed(op: Op, forms: Sequence[Any], sources: list[int]) -> tuple[Any, i
     storages = [dummy.untyped_storage() for dummy in dummies.values()]
 
     def form(y: Tensor) -> Form:
-        if y.device != forms[op.reads[0]].device or y.dim() == 0:
+        if y is NotImplemented or y.device != forms[op.reads[0]].device or y.dim() == 0:
             raise Refusal(UNKNOWN)
-        return _form(y.shape, y.dtype, y.device, y.requires_grad, y.stride(), y.untyped_storage() not in storages)
+        is_own, x = y.untyped_storage() not in storages, forms[op.reads[0]]
+        is_planned = op.function in ops.LOWERINGS and x.is_planned and y.numel() == x.shape.numel()
+        return _form(y.shape, y.dtype, y.device, y.requires_grad, y.stride(), is_own, is_planned)
 
     return map_leaves(form, result), op.writes

@@ -168,6 +168,12 @@ def _size(placeholder: Any, dim: int | None = None) -> Any:
     return _form(placeholder).shape if dim is None else _form(placeholder).shape[dim]
 
 
+def _new_empty(placeholder: Any, *args: Any, **kwargs: Any) -> Any:
+    form = _form(placeholder)
+    like = torch.empty(0, dtype=form.dtype, device=form.device).as_subclass(class_of(placeholder))
+    return like.new_empty(*args, **kwargs)
+
+
 _ANSWERS = {
     "shape": property(_size),
     "ndim": property(lambda x: len(_size(x))),
@@ -183,6 +189,7 @@ _ANSWERS = {
     "size": _size,
     "__len__": lambda x: _size(x, 0),
     "is_floating_point": lambda x: _form(x).dtype.is_floating_point,
+    "new_empty": _new_empty,
 }
 METADATA = frozenset(_ANSWERS)
 _MACHINERY = {"__annotations__", "__delattr__", "__dir__", "__getattribute__", "__init__", "__init_subclass__"}

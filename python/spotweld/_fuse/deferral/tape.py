@@ -270,7 +270,7 @@ class Tape(TorchFunctionMode):
                 self.flush(name)
             self.wait_for(tensors, calls.only_reads(func, kwargs), name)
         result = func(*args, **kwargs)
-        is_op = self._is_watched(func) and (calls.returns_tensor(func) or func in calls.SPLITS)
+        is_op = self._is_watched(func) and (calls.gives_one_tensor(func, args, kwargs) or func in calls.SPLITS)
         if is_op and (result is not tensors[0] or calls.is_in_place(name, kwargs)):
             self._report(func, name, reason)
         return result

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, autograd, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
@@ -33,6 +34,19 @@ _OPERATORS: dict[Any, tuple[Any, Any]] = {
     operator.isub: (Tensor.sub_, None),
     operator.imul: (Tensor.mul_, None),
     operator.itruediv: (Tensor.div_, None),
+    operator.pow: (Tensor.pow, Tensor.__rpow__),
+    operator.ipow: (Tensor.pow_, None),
+    operator.eq: (Tensor.eq, Tensor.eq),
+    operator.ne: (Tensor.ne, Tensor.ne),
+    operator.lt: (Tensor.lt, Tensor.gt),
+    operator.le: (Tensor.le, Tensor.ge),
+    operator.gt: (Tensor.gt, Tensor.lt),
+    operator.ge: (Tensor.ge, Tensor.le),
+    operator.and_: (Tensor.bitwise_and, None),
+    operator.or_: (Tensor.bitwise_or, None),
+    operator.invert: (Tensor.bitwise_not, None),
+    operator.abs: (Tensor.abs, None),
+    abs: (Tensor.abs, None),
     operator.neg: (Tensor.neg, None),
     operator.getitem: (Tensor.__getitem__, None),
 }
@@ -58,6 +72,7 @@ def replace(module: fx.GraphModule, may_fix_sizes: bool) -> None:
     for node in filter(_is_identity, list(module.graph.nodes)):
         node.replace_all_uses_with(node.all_input_nodes[0])
         module.graph.erase_node(node)
+    _hoist_noise(list(module.graph.nodes), read(module.graph.nodes))
     known = read(module.graph.nodes)
     # FX's own iterator starts over when it is exhausted, so `groupby` needs a list.
     for rewrites, nodes in groupby(list(module.graph.nodes), lambda n: n.meta[REWRITES] if n in known else None):
@@ -83,6 +98,30 @@ def _is_identity(node: fx.Node) -> bool:
     call = inspect.signature(function).bind(*node.args, **node.kwargs)
     call.apply_defaults()
     return calls.is_identity(function, call.arguments)
+
+
+def _hoist_noise(nodes: list[fx.Node], known: _Run) -> None:
+    """Moves the nodes that make a drop-path's noise before the run that they would end. No draw passes another."""
+    first, noise = None, set[fx.Node]()
+    for node in nodes:
+        fills = node.target in ("bernoulli_", "div_") and noise.issuperset(node.all_input_nodes)
+        counts_use = getattr(node.target, "__name__", None) == _torch.LOG_USAGE  # As torchvision's does.
+        may_move = REWRITES in node.meta and not node.meta.get("custom")
+        if first and may_move and (fills or counts_use or _as_factory(node)):
+            first.prepend(node)
+            noise.add(node)
+        else:
+            first = (first or node) if node in known and node.target not in calls.DROPOUTS else None
+            noise.clear()
+
+
+def _as_factory(node: fx.Node) -> bool:
+    """Turns a `new_empty` of fixed sizes into an `empty`. Returns whether the node is such a one."""
+    if node.target == "new_empty" and len(node.all_input_nodes) == 1 and not node.kwargs:
+        like = node.meta[EXAMPLE]
+        node.op, node.target, node.args = "call_function", torch.empty, node.args[1:]
+        node.kwargs = {"dtype": like.dtype, "device": like.device}
+    return node.target is torch.empty and not node.all_input_nodes
 
 
 def _parts(run: _Run) -> Iterator[list[fx.Node]]:

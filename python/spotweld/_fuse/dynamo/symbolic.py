@@ -44,7 +44,7 @@ def symbolic(program: Program, rewrites: Mapping[str, bool]) -> Callable[..., An
             if may_plan:
                 _autocast_operand(program, position, values)
             if may_plan and (stretch := choose(position, values)):
-                inputs = [values[register] for register in stretch.inputs]
+                inputs = list(map(stretch.draw(values).__getitem__, stretch.inputs))
                 _fix_sizes(inputs)
                 for register, output in zip(stretch.outputs, operators.call(stretch.node, inputs), strict=True):
                     values[register] = output

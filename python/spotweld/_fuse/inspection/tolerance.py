@@ -45,7 +45,13 @@ def agree(got: object, want: object) -> bool:
 
 def wrong_value(values: Iterable[Trial], eps: float) -> str | None:
     """Describes the first of which any element is too far off."""
-    return next(filter(None, (_fault(value, _largest, _value_floor(value, eps)) for value in values)), None)
+    return next(filter(None, (_wrong_value(value, eps) for value in values)), None)
+
+
+def _wrong_value(trial: Trial, eps: float) -> str | None:
+    if trial.exact.dtype == torch.bool:  # Rounding flips a few comparisons.
+        return _fault(trial, _rms, eps**0.25)
+    return _fault(trial, _largest, _value_floor(trial, eps))
 
 
 def _value_floor(trial: Trial, eps: float) -> float:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,8 +24,10 @@ from spotweld._fuse.inspection.report import module_name
 from spotweld._fuse.inspection.tolerance import Trial
 from spotweld._fuse.install import require_module, unfuse
 from spotweld._fuse.interpreter import Interpreter
+from spotweld._fuse.lowering.ops.casts import CASTS
 from spotweld._fuse.lowering.stretch import Stretch
-from spotweld._fuse.program import Op, evaluate, fill
+from spotweld._fuse.primitives.dropout import with_noise
+from spotweld._fuse.program import Op, evaluate, fill, map_leaves
 
 _ATTEMPTS = 3  # A gradient must be wrong on the data and on each nudged copy of it.
 _LOSS_SCALES = (2**16, 2**12, 2**8)
@@ -74,6 +77,8 @@ class _Verifier(Observer):
     def fused(self, stretch: Stretch, ops: list[Op], values: list[Any]) -> None:
         self.plans += 1
         self._names = {id(x): name for name, x in (*self.model.named_parameters(), *self.model.named_buffers())}
+        with same_random_numbers(values):
+            ops, values = with_noise(ops, len(values)), stretch.draw(values)
         if fault := self._fault(stretch, ops, values):
             first, last = (module_name(self.path(op.label)) for op in (ops[0], ops[-1]))
             where = f"{module_name(self.path())} (plan {self.plans}, from {first} to {last})"
@@ -90,7 +95,7 @@ class _Verifier(Observer):
         scale = _loss_scale(ops, given, stretch.outputs) if eps == torch.finfo(torch.float16).eps else 1
 
         # In a small tensor, one ReLU that rounds the other way looks like a wrong gradient. But it does not recur.
-        first, passed = None, False
+        first, passed, wide_ops = None, False, list(map(_widen_op, ops))
         # The runs may make collectives, so every rank must make as many, whatever it finds.
         for attempt in range(_ATTEMPTS):
             given = _nudged(given, eps**0.5, attempt) if attempt else given
@@ -98,7 +103,7 @@ class _Verifier(Observer):
                 _run_both_ways(partial(_in_plan, stretch), copy_tensors(given), stretch.outputs, scale),
                 _run_both_ways(partial(_in_pytorch, ops), copy_tensors(given), stretch.outputs, scale),
                 _run_both_ways(
-                    partial(_in_pytorch, ops), list(map(_widen, copy_tensors(given))), stretch.outputs, scale
+                    partial(_in_pytorch, wide_ops), list(map(_widen, copy_tensors(given))), stretch.outputs, scale
                 ),
             )
             if passed:
@@ -169,6 +174,12 @@ def _nudged(registers: list[Any], amount: float, seed: int) -> list[Any]:
 def _widen(value: Any) -> Any:
     """Autocast leaves fp64 alone."""
     return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _widen_op(op: Op) -> Op:
+    """A cast would leave fp64."""
+    args, kwargs = map_leaves(lambda x: torch.float64 if type(x) is torch.dtype else x, (op.args, op.kwargs))
+    return replace(op, function=Tensor.double if op.function in CASTS else op.function, args=args, kwargs=kwargs)
 
 
 def _run_both_ways(

@@ -16,6 +16,7 @@ from spotweld._fuse.lowering import layout
 from spotweld._fuse.lowering.layout import Order, Sizes
 from spotweld._fuse.node import Backward, Collective, FusedNode, Spec
 from spotweld._fuse.outline import Outline, outline
+from spotweld._fuse.primitives.dropout import Draw
 from spotweld._fuse.program import Refusal
 from spotweld.graph import Graph, Tensor
 
@@ -74,6 +75,7 @@ class Builder:
         self.values: dict[int, Value] = {}
         self.inputs: list[int] = []  # The registers that the plan takes, in its order.
         self.collectives: list[Collective] = []  # Indexed by a norm's tag.
+        self.draws: list[Draw] = []  # Their noise takes the registers after the program's.
         self._tensors = tensors
         self._outlines: dict[int, Outline] = {}
         self._given: dict[int, Value] = {}  # All that come from outside, whether an op has read them yet or not.
@@ -84,6 +86,7 @@ class Builder:
         self._updated_addresses: set[int] = set()
         enabled = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
         self.autocast = torch.get_autocast_dtype(device.type) if enabled else None
+        self.widens = enabled and device.type == "cuda"  # Whether autocast runs `exp` and the like in fp32.
 
     def value(self, register: int) -> Value:
         if register not in self.values:
@@ -95,6 +98,17 @@ class Builder:
             self._given[register] = value
             self._addresses[tensor.address] += 1
         return self.values[register]
+
+    def noise(self, draw: Draw) -> Value:
+        """An input that is drawn before each call."""
+        register, like = len(self._tensors) + len(self.draws), draw.noise
+        self.draws.append(draw)
+        self._outlines[register] = like
+        self._given[register] = Value(like.shape, like.strides, like.dtype, 0, register)
+        return self._given[register]
+
+    def is_aligned(self, value: Value) -> bool:
+        return value.register is None or self._outlines[value.register].is_aligned
 
     def _check(self, tensor: Outline) -> None:
         if tensor.device != self.device:
@@ -113,7 +127,7 @@ class Builder:
             raise Refusal("it reads a running statistic that has just changed")  # A gradient would flow through it.
         if value.tensor is None:
             assert value.register is not None
-            options = {} if self._outlines[value.register].is_aligned else {"aligned": False}
+            options = {} if self.is_aligned(value) else {"aligned": False}
             value.tensor = self._input(f"input{len(self.inputs)}", value.shape, value.strides, value.dtype, **options)
             self.inputs.append(value.register)
         return value.tensor
@@ -137,6 +151,10 @@ class Builder:
         if (bits := (number := to_float("a number", x)).hex()) not in self._constants:
             self._constants[bits] = self.add("constant", value=number, dtype="float32")
         return self._constants[bits]
+
+    def narrowed(self, x: Value) -> torch.dtype:
+        """Its type in an op that autocast runs in 16 bits."""
+        return self.autocast if self.autocast and x.dtype != torch.float64 else x.dtype
 
     def cast(self, x: Value, dtype: torch.dtype) -> Tensor:
         return self.read(x) if x.dtype == dtype else self.add("cast", x, dtype=dtype)

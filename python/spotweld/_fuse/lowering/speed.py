@@ -10,11 +10,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+import torch
+
 from spotweld._fuse import calls
 from spotweld._fuse.lowering import ops
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.lowering.layout import is_channels_last
-from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, VIEWS
+from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS
 from spotweld._fuse.program import Op
 
 SLOWER = "PyTorch is about as fast or faster at this size"
@@ -66,10 +68,10 @@ def _in_pytorch(op: Op, builder: Builder) -> float:
     """In microseconds, with its backward pass."""
     lowering, result = LOWERINGS[op.function], builder.values[op.writes]
     operands = [builder.values[register] for register in op.reads]
-    if lowering in VIEWS:
+    if not ops.work([op]):
         return 0
     if ops.is_contraction(op.function):
-        return _contraction(result, *operands)
+        return _contraction(op.function is torch.conv_transpose2d, result, *operands)
     trains = bool(result.leaves)
     if lowering in HEAVY and op.function is not calls.frozen_norm_layer:
         return 11.7 + 12 * _pass(result) if trains else 2 * _LAUNCH_US + 2.5 * _pass(result)
@@ -78,17 +80,27 @@ def _in_pytorch(op: Op, builder: Builder) -> float:
     return (launches + trains) * _LAUNCH_US + passes * moved * (2.5 if trains else 1)
 
 
-def _contraction(y: Value, x: Value, w: Value, bias: Value | None = None) -> float:
+def _contraction(is_transposed: bool, y: Value, x: Value, w: Value, bias: Value | None = None) -> float:
+    """A transposed convolution runs the kernels of the one from y to x, beginning with the data gradient."""
+    source, result = (y, x) if is_transposed else (x, y)
     outputs, inputs, taps = w.shape[0], w.shape[1 % w.rank], math.prod(w.shape[2:])
-    rows = math.prod(y.shape) // outputs
+    rows = math.prod(result.shape) // outputs
     products = 1 + bool(x.leaves) + bool(w.leaves)
-    stride = math.prod(x.shape) / inputs / rows  # Of both axes together, roughly.
+    stride = math.prod(source.shape) / inputs / rows  # Of both axes together, roughly.
 
     def multiplying(input_multiple: int, output_multiple: int) -> float:
         padded = (inputs + -inputs % input_multiple) * (outputs + -outputs % output_multiple)
         return 2 * rows * taps * padded / _FLOPS_PER_US
 
-    moving = 2 * (math.prod(x.shape) * min(1, taps / stride) + rows * outputs + math.prod(w.shape)) / _BYTES_PER_US
+    moving = (
+        2
+        * (
+            math.prod(source.shape) * (1 if is_transposed else min(1, taps / stride))
+            + rows * outputs
+            + math.prod(w.shape)
+        )
+        / _BYTES_PER_US
+    )
     floor = max(multiplying(8, 16), moving)
     casts = [value for value in (x, w, bias) if value and value.dtype != y.dtype]
     time = sum((1 + bool(value.leaves)) * (_LAUNCH_US + 1.2 * _pass(value)) for value in casts)
@@ -102,7 +114,8 @@ def _contraction(y: Value, x: Value, w: Value, bias: Value | None = None) -> flo
         time += _LAUNCH_US + 2.7 * _pass(y)
     if taps * stride > 1 and inputs > 1 and not is_channels_last(y.shape, y.strides):  # It transposes each operand.
         time += products * (2.3 + 2.6 * moving)
-    return time + (10.3 + 2.2 * floor if x.leaves and stride > 2 else 0)
+    has_strided_dgrad = (is_transposed or x.leaves) and stride > 2
+    return time + (10.3 + 2.2 * floor if has_strided_dgrad else 0)
 
 
 def _pass(value: Value) -> float:

@@ -14,6 +14,7 @@ from spotweld._fuse.lowering import ops, overlap, speed
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.node import FusedNode
 from spotweld._fuse.outline import Outline
+from spotweld._fuse.primitives.dropout import Draw, with_noise
 from spotweld._fuse.program import ALONE, Op, Program, Refusal, arguments
 from spotweld._fuse.replay import Replay
 
@@ -26,6 +27,12 @@ class Stretch:
     inputs: list[int]
     outputs: list[int]
     node: FusedNode
+    draws: list[Draw]  # Their noise is among the inputs, in the registers after the program's.
+    given: list[int]  # The other inputs.
+
+    def draw(self, values: list[Any]) -> list[Any]:
+        """The registers of one call."""
+        return values + [draw() for draw in self.draws]
 
 
 def _worth_fusing(stretch: list[Op], _builder: Builder) -> int:
@@ -64,8 +71,10 @@ def find_stretch(
     if not _core.nvrtc_knows(str(device)):
         raise Refusal("this GPU is newer than NVRTC")
     node.executable.load()
-    node.replay = Replay(program.ops[start:stop], builder.inputs, outputs, tensors)
-    return Stretch(stop, builder.inputs, outputs, node)
+    noise = [draw.noise for draw in builder.draws]
+    node.replay = Replay(with_noise(program.ops[start:stop], len(tensors)), builder.inputs, outputs, [*tensors, *noise])
+    given = [register for register in builder.inputs if register < len(tensors)]
+    return Stretch(stop, builder.inputs, outputs, node, builder.draws, given)
 
 
 def _build(program: Program, start: int, end: int, tensors: Sequence[Any], device: torch.device) -> tuple[Builder, int]:

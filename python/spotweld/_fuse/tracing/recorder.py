@@ -95,7 +95,9 @@ class Recorder:
             parts = self.record(function, name, args, kwargs)
             count = len(self._meta(parts, "shape"))
             return tuple(self.record(operator.getitem, name, (parts, index), {}) for index in range(count))
-        if ("out" in kwargs and kwargs["out"] is not None) or not calls.returns_tensor(function) or _reshapes(name):
+        if function is Tensor.new_empty:  # As for drop-path's noise. A tape makes it without ending a plan.
+            raise Refusal("it makes a new tensor")
+        if kwargs.get("out") is not None or not calls.gives_one_tensor(function, args, kwargs) or _reshapes(name):
             raise Refusal(f"it uses `{name}`")
         return self.record(function, name, args, kwargs)
 

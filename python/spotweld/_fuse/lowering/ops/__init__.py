@@ -1,13 +1,17 @@
 """PyTorch's ops in terms of the core's. Each has PyTorch's signature, and refuses whatever PyTorch would reject.
 
-Importing a module registers its lowerings. `operands` and `rows` lower the functions in the files of the same names
-in `primitives`.
+Importing a module registers its lowerings. `dropout`, `operands` and `rows` lower the functions in the files of the
+same names in `primitives`.
 """
 
 from spotweld._fuse.lowering.ops import (  # noqa: F401
     activations,
     arithmetic,
+    casts,
+    conditions,
     contractions,
+    dropout,
+    functions,
     norms,
     operands,
     pieces,

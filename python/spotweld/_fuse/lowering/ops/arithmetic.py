@@ -11,6 +11,7 @@ from torch import Tensor
 from spotweld._fuse.lowering.builder import FLOATS, Builder, Operand, Value
 from spotweld._fuse.lowering.ops.common import MASKS, Lowering, lowers, require, require_float, require_number
 from spotweld._fuse.lowering.ops.formats import broadcast_shape, elementwise_result
+from spotweld._fuse.lowering.ops.functions import unary
 from spotweld._fuse.lowering.ops.norms import count_batch
 
 
@@ -73,24 +74,4 @@ def subtract_from(b: Builder, input: Value, other: Operand) -> Value:
 
 @lowers(Tensor.__rdiv__)
 def divide_into(b: Builder, input: Value, other: Operand) -> Value:
-    return _binary(b, "mul", _unary(b, "reciprocal", input), other)
-
-
-def _unary(b: Builder, op: str, x: Value, in_place: bool = False) -> Value:
-    require_float(x)
-    widened = b.autocast and b.device.type == "cuda" and op in ("reciprocal", "rsqrt") and not in_place
-    dtype = torch.promote_types(x.dtype, torch.float32) if widened else x.dtype
-    result = elementwise_result(b, b.add(op, x, dtype=dtype), [x], in_place)
-    return result if op == "neg" else b.save(result, result)
-
-
-def _function(op: str, *, in_place: bool = False) -> Lowering:
-    def lowering(b: Builder, input: Value) -> Value:
-        return _unary(b, op, input, in_place)
-
-    return lowering
-
-
-for _name in ("neg", "reciprocal", "rsqrt", "sqrt"):
-    lowers(getattr(torch, _name), getattr(Tensor, _name))(_function(_name))
-    lowers(getattr(torch, f"{_name}_"), getattr(Tensor, f"{_name}_"))(_function(_name, in_place=True))
+    return _binary(b, "mul", unary(b, "reciprocal", input), other)

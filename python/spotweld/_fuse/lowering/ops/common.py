@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ LOWERINGS: dict[Callable[..., Any], Lowering] = {}
 # A plan is worth its call if it has a heavy op, or several others that it can merge. Views count for nothing.
 HEAVY: set[Lowering] = set()
 VIEWS: set[Lowering] = set()
+DRAWING: set[Lowering] = set()  # Nor do these: drawing the noise takes as long as all of PyTorch's op.
 
 MASKS = (torch.bool, torch.int8)
 
@@ -31,8 +33,14 @@ def lowers(*functions: Callable[..., Any], kind: set[Lowering] | None = None) ->
     return register
 
 
+def spellings(*names: str) -> list[Callable[..., Any]]:
+    """PyTorch's functions and methods of these names."""
+    found = [getattr(torch.Tensor, name, None) for name in names] + [vars(torch).get(name) for name in names]
+    return list(filter(None, found))
+
+
 def work(ops: Sequence[Op]) -> list[Lowering]:
-    return [lowering for op in ops if (lowering := LOWERINGS[op.function]) not in VIEWS]
+    return [lowering for op in ops if (lowering := LOWERINGS[op.function]) not in VIEWS and lowering not in DRAWING]
 
 
 def require(condition: object, reason: str = "PyTorch rejects its operands") -> None:
@@ -49,6 +57,16 @@ def require_float(x: object, *ranks: int) -> None:
 
 def require_number(*options: object) -> None:
     require(all(type(option) in (int, float) for option in options), "an option or an operand is not a Python number")
+
+
+def common_type(*operands: object, in_place: bool = False) -> torch.dtype:
+    """That of a result. Requires floating-point tensors, at least one, and Python numbers."""
+    values = [x for x in operands if isinstance(x, Value)]
+    require_number(*(x for x in operands if not isinstance(x, Value)))
+    require(values, "no operand is a floating-point tensor")
+    for value in values:
+        require_float(value)
+    return values[0].dtype if in_place else functools.reduce(torch.promote_types, (x.dtype for x in values))
 
 
 def pair(value: Pair) -> tuple[int, int]:

@@ -31,7 +31,7 @@ def tensor_core_types(device: torch.device) -> list[str]:
 
 def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memory: Order, **window: Pair) -> Value:
     operands = [operand for operand in (x, w, bias) if operand is not None]
-    dtypes = {b.autocast if b.autocast and v.dtype != torch.float64 else v.dtype for v in operands}
+    dtypes = set(map(b.narrowed, operands))
     require(len(dtypes) == 1 and all(operand.dtype in FLOATS for operand in operands), "its operands' types differ")
     dtype = dtypes.pop()
     if b.device.type == "cuda":
@@ -41,7 +41,7 @@ def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memor
 
     y = b.add(op, b.cast(x, dtype), b.cast(w, dtype), **window)
     if bias is not None:
-        require(bias.shape == w.shape[:1], "its bias is not a vector of the output's width")
+        require(bias.shape == (w.shape[1 if op == "dgrad" else 0],), "its bias is not a vector of the output's width")
         y = b.add("add", y, b.add("reshape", bias, shape=(-1, *[1] * (w.rank - 2))), dtype=dtype)
     result = b.result(y, memory, *operands)
     # Under autocast it is the cast that PyTorch saves.
@@ -75,6 +75,35 @@ def conv2d(
     return _contract(b, "conv", input, weight, bias, memory, stride=stride, padding=sides, dilation=dilation, groups=1)
 
 
+@lowers(torch.conv_transpose2d, kind=HEAVY)
+def conv_transpose2d(
+    b: Builder,
+    input: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+) -> Value:
+    require(groups == 1, "it is grouped")
+    require_float(input, 4)
+    require_float(weight, 4)
+    stride, padding, extra, dilation = map(pair, (stride, padding, output_padding, dilation))
+    require(min(*padding, *extra) >= 0 and min(*stride, *dilation) > 0 and input.shape[1] == weight.shape[0])
+    require(all(extra[i] < max(stride[i], dilation[i]) for i in (0, 1)))
+    spans = [(input.shape[2 + i] - 1) * stride[i] + (weight.shape[2 + i] - 1) * dilation[i] + 1 for i in (0, 1)]
+    shape = (input.shape[0], weight.shape[1], *[spans[i] - 2 * padding[i] + extra[i] for i in (0, 1)])
+    require(min(shape) > 0)
+    memory = image_format(input, weight)
+    if any(more := [extra[i] // stride[i] for i in (0, 1)]):  # The convolution of the result has that many more pixels.
+        padded = b.add("pad", input, before=(0, 0, 0, 0), after=(0, 0, *more))
+        input = replace(input, register=None, tensor=padded, base=input)
+    window = {"stride": stride, "padding": padding, "dilation": dilation}
+    return _contract(b, "dgrad", input, weight, bias, memory, shape=shape, groups=1, **window)
+
+
 @lowers(functional.linear, kind=HEAVY)
 def linear(b: Builder, input: Value, weight: Value, bias: Value | None = None) -> Value:
     require_float(input)
@@ -83,4 +112,4 @@ def linear(b: Builder, input: Value, weight: Value, bias: Value | None = None) -
 
 
 def is_contraction(function: Callable[..., Any]) -> bool:
-    return LOWERINGS[function] in (conv2d, linear)
+    return LOWERINGS[function] in (conv2d, conv_transpose2d, linear)

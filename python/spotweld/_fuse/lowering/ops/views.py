@@ -86,13 +86,6 @@ def contiguous(b: Builder, input: Value, *, memory_format: torch.memory_format =
     return alias(b, input, strides=copy.stride())
 
 
-@lowers(Tensor.type_as, kind=VIEWS)
-def type_as(b: Builder, input: Value, other: Value) -> Value:
-    require_float(input)
-    require_float(other)
-    return alias(b, input, other.dtype)
-
-
 @lowers(Tensor.detach, kind=VIEWS)
 def detach(b: Builder, input: Value) -> Value:
     require_float(input)
