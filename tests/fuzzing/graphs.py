@@ -184,6 +184,12 @@ class _Drawing:
             y = layers.conv("w", y, self.choices.width(), Window.square(self.pick(1, 3, 3)))
         self.finish(y.relu() if self.chance(0.5) else y)
 
+    def transposed(self) -> None:
+        self.pixels[1:] = [(side + 1) // 2 for side in self.pixels[1:]]
+        size, stride, padding = self.pick((2, 2, 0), (4, 2, 1), (3, 2, 1), (3, 1, 1), (1, 2, 0), (2, 3, 0))
+        window = Window.square(size, stride, padding=padding)
+        self.finish(self.epilogue(layers.transposed_conv("w", self.image(), self.choices.width(), window)))
+
     def gram(self) -> None:
         self.switches["gram"] = True
         shape = (*self.pixels, self.pick(24, 35, 64, 128))
@@ -205,7 +211,7 @@ class _Drawing:
 def run_graph(choices: Choices, device: str) -> list[_core.Executable]:
     drawing = _Drawing(choices, device)
     kinds = {"sequence": 8, "raw_sums": 5, "lone_norm": 2, "branches": 3, "layers": 2, "gram": 1, "quantized": 2}
-    kinds |= {"pieces": 4, "stage": 2, "border": 1, "upsampled": 2}
+    kinds |= {"pieces": 4, "stage": 2, "border": 1, "upsampled": 2, "transposed": 3}
     getattr(drawing, choices.pick(*[kind for kind, weight in kinds.items() for _ in range(weight)]))()
     choices.note_rewrites(
         drawing.case.graph.recording, drawing.switches, device != "cpu" and drawing.case.dtype.itemsize == 2

@@ -5,7 +5,7 @@ import torch
 from torch import bfloat16, float16, float32
 
 from support import Case, Window
-from support.layers import add_relu, channel_vector, conv, frozen_norm, norm
+from support.layers import add_relu, channel_vector, conv, frozen_norm, norm, transposed_conv
 from support.marks import named, sanitized
 
 square = Window.square
@@ -76,6 +76,25 @@ def test_statistics(device: str, shape: Shape, filters: int, window: Window, dty
     y = conv("w", case.integers("x", shape), filters, window)
     case.output(y=norm("norm", y + channel_vector("bias", y)))
     case.check({"gram": False})
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    LAYER,
+    named(
+        ragged=sanitized((2, 5, 7, 24), 72, square(4, 2, padding=1), bfloat16),
+        odd=((2, 5, 7, 35), 3, square(3, 2), float16),
+        gaps=((2, 5, 4, 64), 16, square(2, 3, padding=0), bfloat16),
+        large=((37, 28, 28, 128), 64, square(2, 2, padding=0), bfloat16),
+    ),
+)
+def test_norm_behind_a_transposed_conv(
+    device: str, shape: Shape, filters: int, window: Window, dtype: torch.dtype, training: bool
+) -> None:
+    case, shape = start(device, dtype, shape)
+    y = transposed_conv("w", case.integers("x", shape), filters, window)
+    case.train((norm if training else frozen_norm)("norm", y + channel_vector("bias", y)).relu())
+    case.check()
 
 
 @pytest.mark.parametrize(

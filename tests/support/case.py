@@ -110,6 +110,10 @@ class Value:
         core = records.conv(self.core, w.core, window, groups)
         return Value(self.case, core, oracle.conv(self.node, oracle.ungrouped(w.node, groups), window))
 
+    def dgrad(self, w: Value, window: Window, shape: list[int]) -> Value:
+        core = records.dgrad(self.core, w.core, window, shape)
+        return Value(self.case, core, oracle.dgrad(self.node, w.node, window, shape))
+
     def max_pool(self, window: Window, ceil_mode: bool = False) -> Value:
         core = records.max_pool(self.core, window, ceil_mode)
         return Value(self.case, core, oracle.max_pool(self.node, window, ceil_mode))

@@ -10,11 +10,22 @@ from support.oracle import Window
 
 
 def conv(name: str, x: Value, filters: int, window: Window = MATRIX, dtype: torch.dtype | None = None) -> Value:
-    """The weights are -1, 0 and 1, and so sparse that a sum of small integers stays below 256: exact in 16 bits."""
-    case, shape = x.case, (filters, *window.size, x.shape[-1])
-    density = min(1, 256 / (max(filters, x.shape[-1]) * math.prod(window.size)))
-    kept = torch.special.ndtr(case.randn(shape)) < density
-    return x.conv(case.input(name, case.randint(shape, 1) * kept, dtype), window)
+    return x.conv(x.case.input(name, _weights(x, (filters, *window.size, x.shape[-1])), dtype), window)
+
+
+def transposed_conv(name: str, x: Value, filters: int, window: Window) -> Value:
+    """With the most output padding."""
+    axes = zip(x.shape[1:3], window.size, window.stride, window.dilation, window.before, window.after, strict=True)
+    sides = [n * stride + (size - 1) * dilation - before - after for n, size, stride, dilation, before, after in axes]
+    w = x.case.input(name, _weights(x, (x.shape[-1], *window.size, filters)))
+    return x.dgrad(w, window, [x.shape[0], *sides, filters])
+
+
+def _weights(x: Value, shape: tuple[int, ...]) -> torch.Tensor:
+    """They are -1, 0 and 1, and so sparse that a sum of small integers stays below 256: exact in 16 bits."""
+    density = min(1, 256 / (max(shape[0], shape[-1]) * math.prod(shape[1:-1])))
+    kept = torch.special.ndtr(x.case.randn(shape)) < density
+    return x.case.randint(shape, 1) * kept
 
 
 def channel_vector(name: str, x: Value) -> Value:

@@ -165,6 +165,25 @@ def conv(x: Node, w: Node, window: Window) -> Node:
     )
 
 
+def dgrad(x: Node, w: Node, window: Window, shape: Sequence[int]) -> Node:
+    """A transposed convolution, whose result has `shape`."""
+
+    def spread(image: Tensor, filters: Tensor) -> Tensor:
+        return transposed(lambda t: convolve(t, filters, window), torch.Size(shape))(image)
+
+    def wgrad(g: Tensor, image: Tensor) -> Tensor:
+        return transposed(lambda t: convolve(g, t, window), w.shape)(image)
+
+    return Node(
+        x.seen.contract(w.seen, spread, w.shape[:-1].numel()),
+        x.dtype,
+        [
+            (x, lambda g: g.contract(w.seen, lambda a, b: convolve(a, b, window), w.shape[1:].numel())),
+            (w, lambda g: g.contract(x.seen, wgrad, x.shape[:-1].numel())),
+        ],
+    )
+
+
 def planes(x: Tensor) -> Tensor:
     return x.permute(0, 3, 1, 2).contiguous()
 
