@@ -60,6 +60,12 @@ def plans(monkeypatch):
     return log
 
 
+@pytest.fixture
+def any_speed(monkeypatch):
+    """Keeps a plan on a GPU even if PyTorch is faster."""
+    monkeypatch.setattr("spotweld._fuse.lowering.speed.first_slow_op", lambda *_: None)
+
+
 @pytest.fixture(autouse=True)
 def seed_pytorch() -> None:
     torch.manual_seed(0)

@@ -15,6 +15,8 @@ from spotweld._fuse.primitives.dropout import Draw
 from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, block, randn, step, twins
 from support.modules import capture
 
+pytestmark = pytest.mark.usefixtures("any_speed")
+
 DROPOUTS = [nn.Dropout(0.3), nn.Dropout(0.3, inplace=True), nn.Dropout2d(0.4), nn.Dropout2d(0.4, inplace=True)]
 PATHS = [DropPath(0.4), StochasticDepth(0.4, "row")]
 
@@ -83,6 +85,19 @@ def test_cudas_way_of_drawing(traces, monkeypatch):
     assert_one_plan(fused, x)
     assert_same_step(fused, plain, x)
     spotweld.verify(fused, x)
+
+
+@pytest.mark.parametrize("keeps_base", [False, True])
+def test_in_place_on_a_view(device, keeps_base):
+    def forward(m, x):
+        y = m.norm(x.to(x.dtype))
+        flat, y = y.flatten(1), y if keeps_base else None
+        return m.drop(flat).tanh(), y
+
+    fused, plain = twins(Net(forward, norm=nn.BatchNorm2d(4), drop=DROPOUTS[1]).to(device))
+    assert_same_step(fused, plain, images(device))
+    if not keeps_base:
+        assert_one_plan(fused, images(device))
 
 
 def test_a_dropout_whose_result_is_not_used_still_draws(device):

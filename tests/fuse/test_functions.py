@@ -16,6 +16,8 @@ from spotweld._fuse.lowering.ops import LOWERINGS
 from spotweld._fuse.outline import Outline
 from support.comparison import Net, assert_one_plan, assert_same_step, check, check_mixed, randn, step, twins
 
+pytestmark = pytest.mark.usefixtures("any_speed")
+
 GRID = torch.tensor([-math.inf, -3, -1, -0.5, 0, 0.5, 1, 2, math.inf, math.nan], dtype=torch.float64)
 
 

@@ -35,10 +35,9 @@ def test_output_size():
 @precisions
 @pytest.mark.parametrize("window", [(2, 2), (4, 2, 1), (3, 2, 1, 1), (3, 1, 1)], ids=str)
 @pytest.mark.parametrize("training", [True, False])
-def test_before_a_norm(precision, window, training, monkeypatch):
+def test_before_a_norm(precision, window, training, any_speed):
     if precision == ("cuda", torch.float32):
         pytest.skip("it has no fast kernel")
-    monkeypatch.setattr("spotweld._fuse.lowering.speed.first_slow_op", lambda *_: None)
     layers = nn.ConvTranspose2d(32, 16, *window, bias=not training), nn.BatchNorm2d(16), nn.SiLU()
     plain = disturb(nn.Sequential(*layers)).train(training)
     assert_matches(

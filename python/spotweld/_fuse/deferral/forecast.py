@@ -133,7 +133,7 @@ def _forecast(program: Program, given: list[Form]) -> Forecast:
             draws.append(Draw.of(op.function, forms[first], form.device, op.kwargs["p"], op.kwargs["inplace"]))
         if op.writes == op.reads[0]:
             is_counter = form and forms[first].dtype == torch.int64
-            if not (form and (forms[first].is_own or is_counter)):
+            if not (form and (forms[first].is_own or is_counter or op.function in calls.DROPOUTS)):
                 raise Refusal(objection or "it overwrites a tensor from outside the plan")
             overwritten.add(first)
             x = forms[first]
@@ -206,7 +206,8 @@ def _rehearsed(op: Op, forms: Sequence[Any], sources: list[int]) -> tuple[Any, i
         if y is NotImplemented or y.device != forms[op.reads[0]].device or y.dim() == 0:
             raise Refusal(UNKNOWN)
         is_own, x = y.untyped_storage() not in storages, forms[op.reads[0]]
-        is_planned = op.function in ops.LOWERINGS and x.is_planned and y.numel() == x.shape.numel()
+        is_whole = y is result and y.numel() == x.shape.numel()
+        is_planned = op.function in ops.LOWERINGS and x.is_planned and is_whole
         return _form(y.shape, y.dtype, y.device, y.requires_grad, y.stride(), is_own, is_planned)
 
     return map_leaves(form, result), op.writes
