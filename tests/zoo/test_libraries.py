@@ -90,7 +90,7 @@ def test_monais_metadata(monai, plans):
     assert got[1].meta["case"] == 1
     torch.testing.assert_close(step(fused, x), step(plain, x), **EXACT)
     report = spotweld.explain(fused, x)
-    assert {item.op for item in report.unfused if item.reason != ALONE} <= {"cat", "conv_transpose2d", "pad"}, report
+    assert {item.op for item in report.unfused if item.reason != ALONE} <= {"cat", "pad"}, report
     assert len(report.plans) <= 5
 
 

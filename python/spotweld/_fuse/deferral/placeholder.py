@@ -157,6 +157,11 @@ class Placeholder(_torch.TensorBase, metaclass=_torch.TensorLayout):  # type: ig
         else:
             object.__setattr__(self, name, value)
 
+    def new_empty(self, *args: Any, **kwargs: Any) -> Any:
+        if class_of(self) is not Tensor:
+            return computed(self, "new_empty").new_empty(*args, **kwargs)
+        return torch.empty(0, dtype=self.dtype, device=self.device).new_empty(*args, **kwargs)
+
     def as_subclass(self, cls: Any) -> Any:
         ticket = tickets.get(id(self))
         if ticket and isinstance(cls, type) and issubclass(cls, Tensor) and may_stand_for(cls):
@@ -166,12 +171,6 @@ class Placeholder(_torch.TensorBase, metaclass=_torch.TensorLayout):  # type: ig
 
 def _size(placeholder: Any, dim: int | None = None) -> Any:
     return _form(placeholder).shape if dim is None else _form(placeholder).shape[dim]
-
-
-def _new_empty(placeholder: Any, *args: Any, **kwargs: Any) -> Any:
-    form = _form(placeholder)
-    like = torch.empty(0, dtype=form.dtype, device=form.device).as_subclass(class_of(placeholder))
-    return like.new_empty(*args, **kwargs)
 
 
 _ANSWERS = {
@@ -189,7 +188,6 @@ _ANSWERS = {
     "size": _size,
     "__len__": lambda x: _size(x, 0),
     "is_floating_point": lambda x: _form(x).dtype.is_floating_point,
-    "new_empty": _new_empty,
 }
 METADATA = frozenset(_ANSWERS)
 _MACHINERY = {"__annotations__", "__delattr__", "__dir__", "__getattribute__", "__init__", "__init_subclass__"}
