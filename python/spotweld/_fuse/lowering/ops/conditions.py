@@ -117,7 +117,7 @@ def _between_numbers(b: Builder, x: Value, low: Operand | None, high: Operand | 
 
 
 def _between_tensors(b: Builder, x: Value, low: Operand | None, high: Operand | None) -> Operand:
-    """A value shares its gradient with a bound that it equals, unless it equals both."""
+    """A value shares its gradient with a bound that it equals, unless it equals both. A NaN keeps its own."""
     raised = x if low is None else b.add("maximum", x, low)
     if high is None:
         return raised
@@ -125,7 +125,7 @@ def _between_tensors(b: Builder, x: Value, low: Operand | None, high: Operand | 
     if low is None:
         return y
     whole = b.add("select", b.add("less", x, low), low, b.add("select", b.add("greater", x, high), high, x))
-    return b.add("select", b.add("equal", low, high), whole, y)
+    return b.add("select", b.add("logical_or", b.add("equal", low, high), b.add("not_equal", x, x)), whole, y)
 
 
 def _clamp(b: Builder, x: Value, bounds: tuple[Operand | None, Operand | None], in_place: bool) -> Value:
