@@ -20,7 +20,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(cmake/dependencies.cmake)
 
 # NVRTC reads the kernel skeletons from memory, so the library carries their text.
-file(GLOB kernel_headers CONFIGURE_DEPENDS src/cuda/kernels/*.cuh)
+file(GLOB kernel_headers CONFIGURE_DEPENDS src/cuda/kernels/*.cuh src/graph/*.cuh)
 set(embed_script "${PROJECT_SOURCE_DIR}/cmake/embed_headers.cmake")
 add_custom_command(
   OUTPUT kernel_headers.cpp

@@ -19,8 +19,11 @@ T __shfl_sync(unsigned lanes, T value, int lane, int width = 32);
 template <class T>
 T __shfl_xor_sync(unsigned lanes, T value, int mask, int width = 32);
 
+float ceilf(float);
+double fma(double, double, double);
 double fmax(double, double);
 float fabsf(float);
+float fmaf(float, float, float);
 float fmaxf(float, float);
 float fminf(float, float);
 unsigned __ballot_sync(unsigned lanes, int predicate);

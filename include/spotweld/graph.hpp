@@ -212,6 +212,9 @@ class Graph {
   Tensor pad(const Tensor& x, const Shape& before, const Shape& after, std::string_view mode = "zeros");
   /// Repeats each pixel.
   Tensor upsample(const Tensor& x, const Extents& factor);
+  /// Resizes an image as PyTorch does. The mode is "nearest", "nearest-exact", "bilinear" or "area".
+  Tensor interpolate(const Tensor& x, const Extents& size, std::string_view mode = "nearest",
+                     bool align_corners = false);
 
   /// The gradient for `x`, given the gradient `dy` of `y`.
   Tensor gradient(const Tensor& y, const Tensor& x, const Tensor& dy);

@@ -68,6 +68,7 @@ without_top_function_mode = _find("overrides._pop_mode_temporarily")
 without_torch_function = _find("_C.DisableTorchFunction")
 without_torch_dispatch = _find("_C._DisableTorchDispatch")
 _is_functorch_active = _find("_C._are_functorch_transforms_active")
+_has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 _dispatch_mode, _PROXY = _find("_C._get_dispatch_mode"), _find("_C._TorchDispatchModeKey.PROXY")
 
 # The switches of `torch.backends` that choose the kernel of an op in PyTorch, as getters and setters.
@@ -147,6 +148,11 @@ def has_node_hook(module: nn.Module) -> bool:
         (module._backward_hooks and not module._is_full_backward_hook)
         or (shared._global_backward_hooks and not shared._global_is_full_backward_hook)
     )
+
+
+def autocasts(operator: str, device_type: str) -> bool:
+    """Whether autocast changes the types of an operator's operands. Its lists differ by device and by version."""
+    return bool(_has_kernel(operator, f"Autocast{device_type.upper()}"))
 
 
 def is_checkpointing() -> bool:

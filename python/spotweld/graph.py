@@ -43,7 +43,7 @@ _PARAMETERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     **dict.fromkeys(("shape", "strides", "axes", "size", "stride", "padding", "dilation"), (_list, "64-bit integers")),
     **dict.fromkeys(("before", "after", "factor"), (_list, "64-bit integers")),
     **dict.fromkeys(("axis", "start", "stop", "step", "groups", "workspace_limit"), (_integer, "a 64-bit integer")),
-    **dict.fromkeys(("propagate_nan", "count_padding"), (bool, "true or false")),
+    **dict.fromkeys(("propagate_nan", "count_padding", "align_corners"), (bool, "true or false")),
     "eps": (float, "a number"),
     **dict.fromkeys(("name", "mode"), (_text, "a string")),
     "dtype": (_type_name, "a type"),
@@ -504,6 +504,10 @@ class Graph:
     def upsample(self, x: Tensor, factor: Integers) -> Tensor:
         """Repeats each pixel."""
         return self._add("upsample", [x], factor=factor)
+
+    def interpolate(self, x: Tensor, size: Integers, mode: str = "nearest", *, align_corners: bool = False) -> Tensor:
+        """Resizes an image as PyTorch does. The mode is "nearest", "nearest-exact", "bilinear" or "area"."""
+        return self._add("interpolate", [x], size=size, mode=mode, align_corners=align_corners)
 
     def gradient(self, y: Tensor, x: Tensor, dy: Tensor) -> Tensor:
         """The gradient for `x`, given the gradient `dy` of `y`."""

@@ -263,6 +263,11 @@ Tensor Graph::upsample(const Tensor& x, const Extents& factor) {
   return record(recording_, "upsample", {x}, {{"factor", factor.values}});
 }
 
+Tensor Graph::interpolate(const Tensor& x, const Extents& size, std::string_view mode, bool align_corners) {
+  return record(recording_, "interpolate", {x},
+                {{"size", size.values}, {"mode", std::string(mode)}, {"align_corners", align_corners}});
+}
+
 Tensor Graph::gradient(const Tensor& y, const Tensor& x, const Tensor& dy) {
   return record(recording_, "gradient", {y, x, dy});
 }

@@ -202,6 +202,7 @@ std::map<std::string_view, OpEntry> make_table() {
       {"slice", 1, lower_slice, {}, {"axis", "start", "stop", "step"}, {}, 2},
       {"concat", -1, lower_concat, {}, {"axis"}, {}, 2},
       {"upsample", 1, lower_upsample, image, {"factor"}, {}, 2},
+      {"interpolate", 1, lower_interpolate, image, {"size", "mode", "align_corners"}, {"height_factor", "width_factor"}, 2},
       {"linear", 2, lower_linear, row_major, {}, {}, 2},
       {"batch_norm", 3, lower_batch_norm, image, {"eps"}, {}, 2},
       {"batch_mean", 1, lower_batch_mean, image, {}, {}, 2},

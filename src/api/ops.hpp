@@ -90,5 +90,6 @@ Value lower_max_pool_index(const Call& call);
 Value lower_max_pool_backward(const Call& call);
 Value lower_avg_pool(const Call& call);
 Value lower_avg_pool_backward(const Call& call);
+Value lower_interpolate(const Call& call);
 
 }  // namespace spotweld::api

@@ -5,12 +5,6 @@
 namespace spotweld::api {
 namespace {
 
-/// What a value was before it was widened. Moving that gives the same result with fewer bytes.
-core::Tensor unwidened(core::Tensor x) {
-  const bool widens = (x->op == Op::Cast || x->op == Op::Copy) && is_half(x.arg(0)->dtype) && size_of(x->dtype) > 2;
-  return widens && is_float(x->dtype) ? x.arg(0) : x;
-}
-
 int position(const Order& order, int axis) { return static_cast<int>(std::ranges::find(order, axis) - order.begin()); }
 
 }  // namespace

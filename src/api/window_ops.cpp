@@ -1,4 +1,6 @@
-// The contractions and pooling. Their checks speak of N,C,H,W.
+// The contractions, pooling and interpolation. Their checks speak of N,C,H,W.
+#include <cmath>
+
 #include "api/ops.hpp"
 #include "base/check.hpp"
 
@@ -167,6 +169,40 @@ Value lower_avg_pool_backward(const Call& call) {
   const core::Tensor dy = like_result(call.record, "dy", call.x[0], shape, shape[1], window);
   return from_core(avg_pool_backward(dy, window, permute(shape, image_order()), call.record.flag("count_padding")),
                    image_order());
+}
+
+Value lower_interpolate(const Call& call) {
+  const Record& record = call.record;
+  const Value& x = call.x[0];
+  const std::string& mode = record.text("mode");
+  constexpr std::array<std::string_view, 4> kModes{"nearest", "nearest-exact", "bilinear", "area"};
+  if (!contains(kModes, mode)) fail("interpolate: the mode must be one of {}, got {}", fmt::join(kModes, ", "), mode);
+  const Sampling kind = mode == "area" ? Sampling::Area : mode == "bilinear" ? Sampling::Linear : Sampling::Nearest;
+  const bool aligns = record.flag("align_corners");
+  check(!aligns || kind == Sampling::Linear, "interpolate: only bilinear can align corners, got the mode {}", mode);
+
+  check_image(record, "x", x.shape);
+  check(is_float(x.dtype()) && !is_fp8(x.dtype()), "interpolate: expected a floating type of 16 bits or more, got {}",
+        name(x.dtype()));
+  std::array<Resizing, 2> to;
+  for (int axis = 0; axis < 2; ++axis) {
+    const int64_t old = x.shape[axis + 2];
+    const int64_t size = to[axis].size = read_pair(record, "size")[axis];
+    check(size > 0 && std::max(old, size) <= kMaxResized, "interpolate: a side must be from 1 to {}, got {} and {}",
+          kMaxResized, old, size);
+    check(kind != Sampling::Area || (old + 1) * (size + 1) < int64_t{1} << 32,
+          "interpolate: sides of {} and {} are too long for areas", old, size);
+    const std::string_view key = axis == 0 ? "height_factor" : "width_factor";
+    if (!record.has(key)) continue;
+    to[axis].factor = record.number(key);
+    check(std::floor(static_cast<double>(old) * record.number(key)) == static_cast<double>(size),
+          "interpolate: a factor of {} does not make {} of {}", record.number(key), size, old);
+  }
+  // Widened behind any transpose, so that the core can read the narrow values.
+  const core::Tensor operand = retype(arrange(x.with(unwidened(x.tensor)), default_order(4)), x.dtype());
+  const core::Tensor y = interpolate(operand, to, kind, mode != "nearest" && !aligns);
+  check_shape("interpolate", y->shape, kMaxElements);
+  return from_core(y, image_order());
 }
 
 }  // namespace spotweld::api

@@ -40,6 +40,8 @@ void compute(const Pooling& core, const Shape& shape, const Buffers& buffers, co
 template <class T>
 void compute(const PoolingGradient& core, const Shape& shape, const Buffers& buffers, const Tile& tile,
              Scratch<T>& scratch);
+template <class T>
+void compute(const Resampling& core, const Shape& shape, const Buffers& buffers, const Tile& tile, Scratch<T>& scratch);
 
 /// A weight gradient has no program, so it is the whole kernel.
 template <class T>

@@ -97,7 +97,7 @@ class CpuExecutable final : public Executable {
   }
 
   [[nodiscard]] std::string step_name(int step) const override {
-    constexpr std::array kNames{"stream", "fprop", "wgrad", "pool", "pool_grad", "all_gather"};
+    constexpr std::array kNames{"stream", "fprop", "wgrad", "pool", "pool_grad", "resample", "all_gather"};
     static_assert(kNames.size() == std::variant_size_v<Core>);
     const Core& core = steps().at(step)->kernels[0].core;
     const auto* convolution = std::get_if<Convolution>(&core);

@@ -71,6 +71,8 @@ Gradients operand_gradients(Tensor y, Tensor g) {
     case Op::MaxPoolGrad:
     case Op::SumPoolGrad:
       return {pooling_gradient(y, g)};
+    case Op::Resample:
+      return {resampling_gradient(y, g)};
     case Op::BatchNorm:
       return batch_norm_gradients(y, g);
     case Op::SyncNorm:

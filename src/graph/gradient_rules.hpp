@@ -16,5 +16,6 @@ Gradients contraction_gradients(Tensor y, Tensor g);
 Gradients concat_gradients(Tensor y, Tensor g);
 Tensor reduction_gradient(Tensor y, Tensor g);
 Tensor pooling_gradient(Tensor y, Tensor g);
+Tensor resampling_gradient(Tensor y, Tensor g);
 
 }  // namespace spotweld

@@ -32,6 +32,9 @@ std::size_t hash_node(Op op, const std::vector<NodeId>& args, const Shape& shape
   if (const auto* window = std::get_if<Window>(&attribute)) mix_window(*window);
   if (const auto* term = std::get_if<Term>(&attribute)) mix_window(term->window);
   if (const auto* terms = std::get_if<std::vector<Term>>(&attribute)) mix_window(terms->front().window);
+  if (const auto* resample = std::get_if<Resample>(&attribute)) {
+    for (const AxisMap& axis : resample->axes) mix(to_number(axis.scale).bits);
+  }
   return hash;
 }
 

@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "graph/axis_map.cuh"
 #include "graph/dtype.hpp"
 #include "graph/op.hpp"
 #include "graph/shape.hpp"
@@ -43,6 +44,16 @@ struct Term {
   auto operator<=>(const Term&) const = default;
 };
 
+/// A linear map of an image that is one of its height times one of its width. The transpose is its gradient.
+struct Resample {
+  std::array<AxisMap, 2> axes;
+  bool transposed = false;
+
+  bool operator==(const Resample&) const = default;
+  /// About how many taps a pixel of the result has along an axis.
+  [[nodiscard]] double taps(int axis) const;
+};
+
 /// A number kept as its bits, so that NaN and -0 order like any other.
 struct Number {
   std::uint64_t bits = 0;
@@ -65,7 +76,7 @@ struct Peers {
 /// A scalar has its name; an index, a concatenation and a reduction their axes, in order; `Op::Wgrad` the term whose
 /// filter it is for.
 using Attribute = std::variant<std::monostate, InputInfo, std::string, Number, IndexMap, Axes, Window, Term,
-                               std::vector<Term>, Peers>;
+                               std::vector<Term>, Resample, Peers>;
 
 struct Node {
   Op op = Op::Constant;

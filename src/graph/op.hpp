@@ -27,6 +27,7 @@
   X(SumPool,     "sum_pool")         \
   X(MaxPoolGrad, "max_pool_grad")    \
   X(SumPoolGrad, "sum_pool_grad")    \
+  X(Resample,    "resample")         \
   X(AllGather,   "all_gather")       \
   X(BatchNorm,   "batch_norm")       \
   X(SyncNorm,    "sync_norm")        \

@@ -34,6 +34,11 @@ Tensor cast(Tensor x, DType dtype) { return x->dtype == dtype ? x : pointwise(Op
 
 Tensor retype(Tensor x, DType dtype) { return x->dtype == dtype ? x : pointwise(Op::Copy, {x}, dtype); }
 
+Tensor unwidened(Tensor x) {
+  const bool widens = (x->op == Op::Cast || x->op == Op::Copy) && is_half(x.arg(0)->dtype) && size_of(x->dtype) > 2;
+  return widens && is_float(x->dtype) ? x.arg(0) : x;
+}
+
 Tensor clamp_backward(Tensor dy, Tensor x, Tensor low, Tensor high) {
   const Tensor inside = pointwise(Op::And, {less_equal(low, x), less_equal(x, high)});
   return select(inside, dy, dy.graph->constant(0, DType::Bool));

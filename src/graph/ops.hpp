@@ -21,6 +21,8 @@ Tensor pointwise(Op op, const std::vector<Tensor>& args, std::optional<DType> dt
 Tensor cast(Tensor x, DType dtype);
 /// The same value, to be stored as `dtype` if it is stored at all.
 Tensor retype(Tensor x, DType dtype);
+/// What a value was before it was widened. Reading that gives the same result with fewer bytes.
+Tensor unwidened(Tensor x);
 
 inline Tensor operator-(Tensor a) { return pointwise(Op::Neg, {a}); }
 inline Tensor operator+(Tensor a, Tensor b) { return pointwise(Op::Add, {a, b}); }
@@ -107,6 +109,17 @@ Tensor max_pool_backward(Tensor dy, Tensor position, const Window& window, const
 Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bool count_padding = true);
 /// Repeats each pixel so often down and across. It is the gradient of a sum over such windows.
 Tensor upsample(Tensor x, std::array<int64_t, 2> factors);
+
+/// Up to this size, a position and its inverse in fp32 are less than a pixel off.
+constexpr int64_t kMaxResized = int64_t{1} << 20;
+/// The new size of an axis. With the factor that gave it, positions follow that and not the ratio of the sizes.
+struct Resizing {
+  int64_t size = 1;
+  std::optional<double> factor;
+};
+/// As PyTorch's, of H and W. Nearest sampling that is `centered` is "nearest-exact"; linear sampling that is not aligns
+/// the corners. An axis that keeps its size is copied, and one of size 1 repeated.
+Tensor interpolate(Tensor x, const std::array<Resizing, 2>& to, Sampling kind, bool centered);
 
 // Norms work per channel: the other operands are vectors.
 

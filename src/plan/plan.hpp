@@ -131,6 +131,11 @@ struct PoolingGradient {
   std::optional<Operand> argmax;
 };
 
+/// One result: the weighted sum of `x` over the element's span on each axis.
+struct Resampling : Resample {
+  Operand x;
+};
+
 /// Work for the caller, not the engine: `result` takes every rank's `message`, in the order of the ranks. Both are
 /// dense internal buffers. Its kernel has no program and is a step of its own, and such steps must keep their order.
 struct AllGather {
@@ -139,7 +144,7 @@ struct AllGather {
   int tag = 0;
 };
 
-using Core = std::variant<std::monostate, Convolution, WeightGradient, Pooling, PoolingGradient, AllGather>;
+using Core = std::variant<std::monostate, Convolution, WeightGradient, Pooling, PoolingGradient, Resampling, AllGather>;
 
 /// The value has been rounded to the buffer's type. A concatenation's buffer has a store for each piece, and is the
 /// only kind that several kernels write. A kernel depends on all writers of such a buffer that come before it.
@@ -235,6 +240,8 @@ void for_each_access(MaybeConstKernel& kernel, Visit visit) {
   } else if (auto* gradient = std::get_if<PoolingGradient>(&kernel.core)) {
     visit(gradient->dy.access);
     if (gradient->argmax) visit(gradient->argmax->access);
+  } else if (auto* resampling = std::get_if<Resampling>(&kernel.core)) {
+    visit(resampling->x.access);
   } else if (auto* collective = std::get_if<AllGather>(&kernel.core)) {
     visit(collective->message);
   }

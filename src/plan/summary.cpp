@@ -75,6 +75,9 @@ void add_kernel(StepSummary& summary, Traffic& traffic, const Kernel& kernel) {
     summary.ops.emplace_back(name(pooling->maximum ? Op::MaxPool : Op::SumPool));
   } else if (const auto* gradient = std::get_if<PoolingGradient>(&kernel.core)) {
     summary.ops.emplace_back(name(gradient->argmax ? Op::MaxPoolGrad : Op::SumPoolGrad));
+  } else if (const auto* resampling = std::get_if<Resampling>(&kernel.core)) {
+    summary.ops.emplace_back(resampling->transposed ? "resample_grad" : "resample");
+    traffic.add(resampling->x);
   } else if (std::holds_alternative<AllGather>(kernel.core)) {
     summary.ops.emplace_back(name(Op::AllGather));
   }

@@ -24,6 +24,7 @@ bool has_8_bits(const Node& node) { return is_quantized(node.dtype) && node.op !
 
 // These change the backward pass too, so they run before differentiation.
 constexpr std::array kEarly{
+    Rewrite{"narrow_concats", rewrites::narrow_concats, is_concat},
     Rewrite{"pool_first", rewrites::pool_first},
     Rewrite{"narrow_norms", rewrites::narrow_norms, scales_rows},
     Rewrite{"fold_scale", rewrites::fold_scale, scales_rows},

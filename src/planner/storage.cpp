@@ -141,6 +141,7 @@ Core Placer::make_core(NodeId id) {
     return WeightGradient{image(x, term.window), image(node.args[1], term.window, Spacing::Even), term.window,
                           term.groups};
   }
+  if (node.op == Op::Resample) return Resampling{node.as<Resample>(), operand(x, graph_[x].shape, Spacing::Any)};
   const auto& window = node.as<Window>();
   if (is_pooling(node.op)) return Pooling{node.op == Op::MaxPool, window, graph_[x].shape};
   PoolingGradient gradient{window, operand(x, graph_[x].shape)};

@@ -77,6 +77,7 @@ class RandomGraph:
 
         steps = [self.unary, self.binary, self.binary, self.select, self.cast, self.reduce, self.view, self.matmul]
         steps += [self.conv, self.conv, self.conv, self.pool, self.concat, self.slice, self.enlarge]
+        steps += [self.interpolate]
         count = self.random.randint(2, 7)
         while len(self.values) <= count:
             x = self.values[-1] if self.random.random() < 0.75 else self.random.choice(self.values)
@@ -261,6 +262,16 @@ class RandomGraph:
         theirs = {"pad": (left, right, top, bottom), "mode": mode.replace("zeros", "constant")}
         want, error = (F.pad(t.expand(x.shape), **theirs) for t in (x.want, x.error))
         return Value(self.g.pad(x.tensor, (0, 0, top, left), (0, 0, bottom, right), mode), want, error)
+
+    def interpolate(self, x):
+        if len(x.shape) != 4 or x.want.numel() > 20_000 or x.tensor.dtype not in ("float16", "bfloat16", "float32"):
+            return None
+        # Scales that are exact in fp32 give the positions that fp64 gives.
+        size = [self.random.choice([1, 4, 8, 2 * side]) for side in x.shape[2:]]
+        mode = self.random.choice(["nearest", "nearest-exact", "bilinear", "bilinear", "area"])
+        tensor, terms = self.g.interpolate(x.tensor, size, mode), 4 + x.shape[2] * x.shape[3] * (mode == "area")
+        x = Value(x.tensor, x.want, x.error + x.size * 2.0**-22 * (mode == "area"))  # Its weights are rounded.
+        return self.linear(tensor, lambda t: F.interpolate(t.expand(x.shape), size, mode=mode), x, terms)
 
     def linear(self, tensor, function, x, terms, w=None):
         """A result that is linear in x, and in the exact w."""

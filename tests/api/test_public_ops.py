@@ -204,6 +204,11 @@ REFUSALS = [
     (lambda g, x: g.compile("cpu", workspace_limit=1e9), "compile: workspace_limit must be a 64-bit integer"),
     (lambda g, x: 0 < x < 1, "bool: a tensor has no value"),
     (lambda g, x: g.compile("tpu"), 'device: expected "cpu", "cuda"'),
+    (lambda g, x: g.interpolate(x, 4, "cubic"), "interpolate: the mode must be one of nearest, nearest-exact,"),
+    (lambda g, x: g.interpolate(x, 4, align_corners=True), "interpolate: only bilinear can align corners"),
+    (lambda g, x: g.interpolate(x, (4, 0)), "interpolate: a side must be from 1 to 1048576, got 6 and 0"),
+    (lambda g, x: g.interpolate(x > 0, 4), "interpolate: expected a floating type of 16 bits or more, got bool"),
+    (lambda g, x: g.interpolate(g.reshape(x, (2, -1)), 4), "interpolate: x must have rank 4"),
     (lambda g, x: g.compile("cpu"), "compile: the graph has no output"),
 ]
 

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 import spotweld
 
+MODES = ["nearest", "nearest-exact", "bilinear", "bilinear", "area"]
+
 
 class Pair:
     """The same graph in Spotweld and in PyTorch. A value is a tensor of each."""
@@ -21,7 +23,7 @@ class Pair:
         steps = [self.unary, self.binary, self.binary, self.reduce, self.transpose, self.reshape, self.matmul]
         steps += [self.concat, self.slice, self.split]
         for _ in range(self.random.randint(2, 8)):
-            on_images = [self.conv, self.dgrad, self.pool, self.pad, self.upsample]
+            on_images = [self.conv, self.dgrad, self.pool, self.pad, self.upsample, self.interpolate]
             x = self.random.choice(steps + on_images * (x[1].dim() == 4))(*x)
             self.values.append(x)
 
@@ -86,6 +88,11 @@ class Pair:
     def upsample(self, x, t):
         factor = [self.random.randint(1, 3), self.random.randint(1, 2)]
         return self.g.upsample(x, factor), F.interpolate(t, scale_factor=factor)
+
+    def interpolate(self, x, t):
+        size, mode = [self.random.randint(1, 7) for _ in range(2)], self.random.choice(MODES)
+        corners = {"align_corners": self.random.random() < 0.5} if mode == "bilinear" else {}
+        return self.g.interpolate(x, size, mode, **corners), F.interpolate(t, size, mode=mode, **corners)
 
     def matmul(self, x, t):
         if t.dim() < 2:

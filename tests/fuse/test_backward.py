@@ -82,7 +82,7 @@ def test_all_that_pytorch_does_not_save_may_be_overwritten(seed, autocast):
 
 def test_a_residual_that_is_added_in_place(device):
     def forward(m, x):
-        h = functional.interpolate(x, scale_factor=2)
+        h = functional.interpolate(x, scale_factor=2, mode="bicubic")
         h += m.conv(functional.relu(h))
         return h
 

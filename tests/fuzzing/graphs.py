@@ -10,6 +10,7 @@ from spotweld import _core
 from support import Case, Window, layers
 from support.case import Value
 from support.gram import Branch
+from support.oracle import SAMPLING_MODES
 
 QUANTIZED = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -114,6 +115,14 @@ class _Drawing:
             self.is_exact = False
         self.finish(x)
 
+    def resizing(self) -> None:
+        """With programs on both sides, which forward and backward take as epilogues."""
+        x = self.epilogue(self.image())
+        factors = [1, 2, 0.5, 0.3, 0.04] if math.prod(x.shape) > 1 << 21 else [1, 2, 2, 4, 1.5, 2.3, 0.5, 0.3, 0.04]
+        size = [max(1, int(side * self.pick(*factors))) for side in x.shape[1:3]]
+        self.is_exact = False
+        self.finish(self.epilogue(x.interpolate(size, self.choices.note("sampling", self.pick(*SAMPLING_MODES)))))
+
     def raw_sums(self) -> None:
         """Two uses of the accumulator itself, with the least possible between them and the tensor cores."""
         x, filters = self.image(), self.choices.width()
@@ -211,7 +220,7 @@ class _Drawing:
 def run_graph(choices: Choices, device: str) -> list[_core.Executable]:
     drawing = _Drawing(choices, device)
     kinds = {"sequence": 8, "raw_sums": 5, "lone_norm": 2, "branches": 3, "layers": 2, "gram": 1, "quantized": 2}
-    kinds |= {"pieces": 4, "stage": 2, "border": 1, "upsampled": 2, "transposed": 3}
+    kinds |= {"pieces": 4, "stage": 2, "border": 1, "upsampled": 2, "transposed": 3, "resizing": 3}
     getattr(drawing, choices.pick(*[kind for kind, weight in kinds.items() for _ in range(weight)]))()
     choices.note_rewrites(
         drawing.case.graph.recording, drawing.switches, device != "cpu" and drawing.case.dtype.itemsize == 2

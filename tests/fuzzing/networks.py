@@ -57,11 +57,18 @@ class _Drawing:
         conv = kind(inputs, outputs, size, stride, size // 2, bias=not has_norm)
         return nn.Sequential(conv, self.pick(*self.norms)(outputs) if has_norm else nn.Identity())
 
+    def resizing(self, may_shrink: bool) -> nn.Module:
+        factor = self.pick(2, 2, (1.5, 2), (2, 0.75) if may_shrink else 2.5)
+        modes = {"mode": "nearest"}, {"mode": "bilinear"}, {"mode": "bilinear", "align_corners": True}, {"mode": "area"}
+        return nn.Upsample(scale_factor=factor, **self.pick(*modes))
+
     def network(self, inputs: int, may_shrink: bool) -> nn.Module:
         width, stride = self.choices.width(), self.pick(1, 1, 2) if may_shrink else 1
         parts = {"stem": nn.Sequential(self.unit(inputs, width, stride), self.activation())}
         if self.chance(0.25):
             parts["stem"].append((nn.AvgPool2d if self.is_smooth else nn.MaxPool2d)(3, 1, 1))
+        if self.chance(0.2):
+            parts["stem"].append(self.resizing(may_shrink))
         parts["body"] = self.unit(width, width)
         parts["side"] = self.unit(width, width) if self.chance(0.6) else nn.Identity()
         kind = self.pick("stem", "residual", "heads", "heads", "halves", "dense", "shuffle")

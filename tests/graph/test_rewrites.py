@@ -126,7 +126,8 @@ def rows(table: dict[str, dict[str, Build]], applies: bool) -> list:
 
 
 def test_every_rewrite_has_a_test() -> None:
-    assert set(_core.rewrite_names()) == {*APPLIES, *IN_FP16, "swap_filters"}  # For that one, see test_products.py.
+    elsewhere = {"swap_filters", "narrow_concats"}  # In test_products.py and fuse/test_interpolation.py.
+    assert set(_core.rewrite_names()) == {*APPLIES, *IN_FP16, *elsewhere}
 
 
 def promoted(x: Value, name: str) -> Value:

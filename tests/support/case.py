@@ -122,6 +122,9 @@ class Value:
         core = records.avg_pool(self.core, window, ceil_mode, count_padding)
         return Value(self.case, core, oracle.avg_pool(self.node, window, ceil_mode, count_padding))
 
+    def interpolate(self, size: oracle.Pair, mode: str) -> Value:
+        return Value(self.case, records.interpolate(self.core, size, mode), oracle.interpolate(self.node, size, mode))
+
     def batch_norm(self, gain: Value | None, bias: Value | None, eps: float = 1e-5) -> list[Value]:
         """The result, the mean and the variance."""
         y = records.norm("batch_norm", self.core, gain and gain.core, bias and bias.core, eps=eps)

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 
 import torch
@@ -16,6 +17,7 @@ from support.ball import Ball, accumulator, sum_error, ulp
 
 Map = Callable[[Tensor], Tensor]
 Pair = tuple[int, int]
+SAMPLING_MODES = ("nearest", "nearest-exact", "bilinear", "corners", "area")
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,39 @@ def avg_pool(x: Node, window: Window, ceil_mode: bool, count_padding: bool) -> N
     assert window.before == window.after and window.dilation == (1, 1)
     arguments = window.size, window.stride, window.before, ceil_mode, count_padding
     return average(x, lambda t: F.avg_pool2d(planes(t), *arguments).permute(0, 2, 3, 1), math.prod(window.size))
+
+
+def sampling_matrix(old: int, new: int, mode: str, dtype: torch.dtype) -> Tensor:
+    """From one side of an image to its new size. The mode "corners" is bilinear with aligned corners."""
+    matrix, is_linear = torch.zeros(new, old, dtype=torch.float64), mode in ("bilinear", "corners")
+    real = accumulator(dtype) if is_linear else torch.float32
+    scale = torch.tensor((old - 1) / max(new - 1, 1) if mode == "corners" else old / new, dtype=real).item()
+    center, shift = Fraction(mode in ("bilinear", "nearest-exact"), 2), Fraction(mode == "bilinear", 2)
+    for i, row in enumerate(matrix):
+        at = torch.tensor(float(max(Fraction(scale) * (i + center) - shift, 0)), dtype=real).item()
+        if mode == "area":
+            begin, end = i * old // new, math.ceil((i + 1) * old / new)
+            row[begin:end] = 1 / (end - begin)
+        elif is_linear and int(at) < old - 1:
+            row[int(at)], row[int(at) + 1] = 1 - at % 1, at % 1
+        else:
+            row[min(int(at), old - 1)] = 1
+    return matrix
+
+
+def interpolate(x: Node, size: Pair, mode: str) -> Node:
+    """For finite values only: it multiplies by whole matrices."""
+    down, across = (sampling_matrix(x.shape[1 + axis], size[axis], mode, x.dtype) for axis in range(2))
+
+    def apply(ball: Ball, down: Tensor, across: Tensor) -> Ball:
+        def f(t: Tensor) -> Tensor:
+            return across.to(t) @ torch.einsum("ph,nhwc->npwc", down.to(t), t)
+
+        terms = math.prod(int(matrix.count_nonzero(1).max()) for matrix in (down, across))
+        weighing = 0 if "nearest" in mode else sum_error(terms, ball.real) + 2 * ulp(ball.real)
+        return ball.sum(f, terms).widen(weighing * f(ball.value.abs()))
+
+    return Node(apply(x.seen, down, across), x.dtype, [(x, lambda g: apply(g, down.T, across.T))])
 
 
 def moments(x: Ball) -> tuple[Ball, Ball]:

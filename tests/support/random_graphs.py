@@ -4,7 +4,7 @@ import math
 import random
 
 from support.case import Case, Value
-from support.oracle import Window
+from support.oracle import SAMPLING_MODES, Window
 
 
 class RandomGraph:
@@ -22,6 +22,7 @@ class RandomGraph:
             self.join: 4,
             self.arithmetic: 2,
             self.pool: 2,
+            self.resize: 1,
             self.pad: 1,
             self.shuffle: 1,
             self.concat: 3,
@@ -123,6 +124,10 @@ class RandomGraph:
         if self.chance(0.5):
             return x.max_pool(window, self.chance(0.3))
         return x.avg_pool(window, self.chance(0.3), self.chance(0.5))
+
+    def resize(self, x: Value) -> Value:
+        size = self.random.randint(1, 9), self.random.randint(1, 9)
+        return x.interpolate(size, self.random.choice(SAMPLING_MODES))
 
     def pad(self, x: Value) -> Value:
         def amounts() -> list[int]:

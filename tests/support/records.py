@@ -186,6 +186,11 @@ def avg_pool(x: Tensor, window: Window, ceil_mode: bool = False, count_padding: 
     return x.planes.add("avg_pool", size=list(window.size), **_sliding(window), **options).pixels
 
 
+def interpolate(x: Tensor, size: Sequence[int], mode: str) -> Tensor:
+    options = {"mode": mode.replace("corners", "bilinear"), "align_corners": mode == "corners"}
+    return x.planes.add("interpolate", size=list(size), **options).pixels
+
+
 def norm(op: str, x: Tensor, gain: Tensor | None, bias: Tensor | None, *statistics: Tensor, **options) -> Tensor:
     return x.planes.add(op, gain or x.graph.constant(1), bias or x.graph.constant(0), *statistics, **options).pixels
 

@@ -45,11 +45,11 @@ def lora():
 
 
 # What else may run in PyTorch: the ops that Spotweld lacks, and the views and lone ops between those.
-DIFFUSERS = {"group_norm", "interpolate", "scaled_dot_product_attention", "transpose", "view", "cat", "__getitem__"}
+DIFFUSERS = {"group_norm", "scaled_dot_product_attention", "transpose", "view", "cat", "__getitem__"}
 LACKING = {
     autoencoder: DIFFUSERS | {"chunk"},
     diffusion_unet: DIFFUSERS | {"float", "mul", "ones_like", "to"},
-    segmentation_unet: {"cat", "interpolate"},
+    segmentation_unet: {"cat"},
     retinanet_head: {"cat"},
     lora: set(),
 }

@@ -10,7 +10,7 @@ struct Header {
   const char* text;
 };
 
-/// Those of src/cuda/kernels, which cmake/embed_headers.cmake turns into strings.
+/// Every .cuh file, which cmake/embed_headers.cmake turns into strings.
 const std::vector<Header>& kernel_headers();
 
 /// One kernel. Its text may include the headers by their file names.

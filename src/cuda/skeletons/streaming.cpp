@@ -217,6 +217,7 @@ Launch launch_streaming(Context& context, const Step& step, const Candidate& /*c
 
 /// Infinite for a 16-bit contraction, which misses the tensor cores here.
 double any_core_time(const KernelPlan& plan, const Step& step, const Launch&, const Hardware&) {
+  if (std::holds_alternative<Resampling>(step.kernels[0].core)) return resampling_time(plan, step);
   const auto* convolution = std::get_if<Convolution>(&step.kernels[0].core);
   const auto* gradient = std::get_if<WeightGradient>(&step.kernels[0].core);
   if (convolution == nullptr && gradient == nullptr) return streaming_time(plan, step);
@@ -236,6 +237,7 @@ int live_values(const Kernel& kernel, int split, int width, int unroll) {
   };
   add_loads(kernel.program, unroll);
   if (const auto* pooling = std::get_if<Pooling>(&kernel.core)) add_loads(pooling->prologue, 4);
+  if (std::holds_alternative<Resampling>(kernel.core)) count += 4;  // Its taps in flight.
   for (const Reduction& reduction : kernel.reductions) count += reduction.op == Op::Moments ? 3 : 1;
   return (count + kernel.program.core_results) * width * size_of(kernel.real) / 4;
 }

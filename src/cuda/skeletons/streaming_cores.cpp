@@ -1,4 +1,4 @@
-// The host's side of kernels/pooling.cuh and kernels/portable.cuh.
+// The host's side of kernels/pooling.cuh, resampling.cuh and portable.cuh.
 #include "base/check.hpp"
 #include "cuda/skeletons/streaming.hpp"
 
@@ -58,6 +58,43 @@ CoreCode code(const Context& context, const Kernel& kernel, const PoolingGradien
           .header = "pooling.cuh",
           .type = fmt::format("PoolingGradient<CoreArguments, {}, {}>", to_source(static_window({gradient.window})),
                               by_patch),
+          .fields = fields};
+}
+
+std::array<int64_t, 2> resampling_patch(const Kernel& kernel) {
+  const auto& [axes, transposed] = static_cast<const Resample&>(std::get<Resampling>(kernel.core));
+  const auto is_area = [](const AxisMap& axis) { return axis.sampler.kind == Sampling::Area; };
+  const int width = transposed || std::ranges::any_of(axes, is_area) ? 1 : 2;
+  // Neighbouring areas share hardly a tap, and there are few of them.
+  const bool shares = transposed || !is_area(axes[0]);
+  const bool fits =
+      kernel.real == DType::Float32 && live_values(kernel, 3, kVectorWidth, 2 * width) <= kRoomForTwoBlocks;
+  return shares && fits ? std::array<int64_t, 2>{2, width} : std::array<int64_t, 2>{1, 1};
+}
+
+CoreCode code(const Context& context, const Kernel& kernel, const Resampling& resampling, int /*width*/) {
+  const auto [height, width] = resampling_patch(kernel);
+  const auto sampler = [&](int axis) {
+    constexpr std::array kKinds{"Nearest", "Linear", "Area"};
+    const auto [kind, centered, in_fp64] = resampling.axes[axis].sampler;
+    return fmt::format("Sampler{{.kind = Sampling::{}, .centered = {}, .in_fp64 = {}}}", kKinds[static_cast<int>(kind)],
+                       centered, in_fp64);
+  };
+  Arguments fields;
+  fields.add("patches", make_grid(ceil_div(kernel.shape[1], height), ceil_div(kernel.shape[2], width)));
+  fields.add("output", make_extent(kernel.shape));
+  fields.add("down", resampling.axes[0]);
+  fields.add("across", resampling.axes[1]);
+  const Strides& strides = resampling.x.access.strides;
+  const int size = size_of(context.plan.dtype(resampling.x));
+  fields.add("i64", "image_stride", strides[0]);
+  fields.add("line_pitch", to_index(strides[1] * size));
+  fields.add("pixel_pitch", to_index(strides[2] * size));
+  add_operand(fields, "x", context.plan, resampling.x);
+  return {.name = resampling.transposed ? "resample_grad" : "resample",
+          .header = "resampling.cuh",
+          .type = fmt::format("Resampling<CoreArguments, {}, {}, {}, {}, {}>", sampler(0), sampler(1),
+                              resampling.transposed, height, width),
           .fields = fields};
 }
 
@@ -124,8 +161,9 @@ std::optional<Patches> patches_of(const Kernel& kernel) {
     const int64_t batches = convolution->products[0].batches;
     return Patches{batches * round_up(rows(shape) / batches, kPortableTile) / kPortableRows, kPortableRows};
   }
-  if (!std::holds_alternative<PoolingGradient>(kernel.core)) return {};
-  const auto [height, width] = pooling_patch(kernel);
+  const bool resamples = std::holds_alternative<Resampling>(kernel.core);
+  if (!resamples && !std::holds_alternative<PoolingGradient>(kernel.core)) return {};
+  const auto [height, width] = resamples ? resampling_patch(kernel) : pooling_patch(kernel);
   return Patches{shape[0] * ceil_div(shape[1], height) * ceil_div(shape[2], width), to_index(height * width)};
 }
 

@@ -48,6 +48,17 @@ inline double contraction_time(const KernelPlan& plan, const Step& step) {
   return 2 + 1.5 * streaming_time(plan, step);
 }
 
+/// A resampling may also be bound by its instructions, or by the loads that each thread waits for in turn.
+inline double resampling_time(const KernelPlan& plan, const Step& step) {
+  constexpr double kInstructionsPerMicrosecond = 2e7;
+  const Kernel& kernel = step.kernels[0];
+  const auto& core = std::get<Resampling>(kernel.core);
+  const double taps = core.taps(0) * core.taps(1);
+  const int width = channels(kernel.shape) % kVectorWidth == 0 ? kVectorWidth : 1;
+  const double instructions = static_cast<double>(elements(kernel.shape)) / width * (40 + taps * (4 + 3 * width));
+  return std::max({streaming_time(plan, step), 1 + instructions / kInstructionsPerMicrosecond, 1 + taps / 16});
+}
+
 /// Of passes with a grid barrier between them.
 inline double cooperative_time(const KernelPlan& plan, const Step& step, const Launch&, const Hardware&) {
   return 4.8 + static_cast<double>(summarize(plan, step).bytes) / 3e6;

@@ -17,6 +17,8 @@ struct Scope {
 
 // Before differentiation.
 
+/// Rounds the pieces of an fp32 concatenation, if it is only rounded to 16 bits.
+Graph narrow_concats(const Graph& graph, Scope scope);
 /// Keeps a frozen norm's fp32 activations in 16 bits where they feed only 16-bit contractions and residual adds.
 Graph narrow_norms(const Graph& graph, Scope scope);
 /// Moves a frozen norm's scale into the convolution's weights, which also takes it out of the backward pass. Not in

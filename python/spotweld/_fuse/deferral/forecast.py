@@ -28,7 +28,7 @@ _PROPERTIES = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 # Their sizes and errors do not depend on values, and they draw no random numbers.
 _BETWEEN_PLANS = """
     baddbmm bmm channel_shuffle conv1d conv3d conv_transpose1d conv_transpose3d expand expand_as group_norm
-    instance_norm interpolate layer_norm matmul scaled_dot_product_attention softmax transpose
+    instance_norm layer_norm matmul scaled_dot_product_attention softmax transpose
 """
 _NAMED = [getattr(owner, name, None) for owner in (torch, functional, Tensor) for name in _BETWEEN_PLANS.split()]
 DEFERRABLE = set(filter(calls.is_pytorchs, (*ops.LOWERINGS, *_NAMED)))

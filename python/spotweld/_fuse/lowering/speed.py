@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import torch
+from torch.nn import functional
 
 from spotweld._fuse import calls
 from spotweld._fuse.lowering import ops
@@ -23,6 +24,7 @@ SLOWER = "PyTorch is about as fast or faster at this size"
 
 _BYTES_PER_US = 2.8e6
 _FLOPS_PER_US = 7e8
+_RESIZED_PER_US = 4e5  # Elements, of which each takes a thread that divides to find its pixel. Not fitted.
 _LAUNCH_US = 1.1
 _NOTICEABLE_US = 4
 _CUT_US = 100  # What a cut may cost, with the host's time for two more calls.
@@ -73,6 +75,9 @@ def _in_pytorch(op: Op, builder: Builder) -> float:
     if ops.is_contraction(op.function):
         return _contraction(op.function is torch.conv_transpose2d, result, *operands)
     trains = bool(result.leaves)
+    if op.function is functional.interpolate:
+        gathering = max(math.prod(result.shape) / _RESIZED_PER_US, _pass(result) + _pass(operands[0]))
+        return (1 + trains) * (_LAUNCH_US + gathering)
     if lowering in HEAVY and op.function is not calls.frozen_norm_layer:
         return 11.7 + 12 * _pass(result) if trains else 2 * _LAUNCH_US + 2.5 * _pass(result)
     launches, passes = (7, 2) if lowering in HEAVY else (1, 0.9)

@@ -12,6 +12,7 @@ from spotweld._fuse.lowering.ops import (  # noqa: F401
     contractions,
     dropout,
     functions,
+    interpolation,
     norms,
     operands,
     pieces,

@@ -69,8 +69,11 @@ def adaptive_avg_pool2d(b: Builder, input: Value, output_size: int | Sequence[in
     wanted = output_size if isinstance(output_size, Sequence) else (output_size, output_size)
     require(len(wanted) == 2)
     sizes = [(old, old if new is None else new) for old, new in zip(input.shape[2:], wanted, strict=True)]
-    require(all(new > 0 and old % new == 0 for old, new in sizes), "its output size does not divide its input's")
-    return avg_pool2d(b, input, [old // new for old, new in sizes])
+    require(all(type(new) is int and new > 0 for _, new in sizes), "its output size is not positive")
+    if all(old % new == 0 for old, new in sizes):
+        return avg_pool2d(b, input, [old // new for old, new in sizes])
+    y = b.add("interpolate", input, size=[new for _, new in sizes], mode="area", align_corners=False)
+    return b.result(y, image_format(input), input)
 
 
 @lowers(torch.mean, Tensor.mean)
