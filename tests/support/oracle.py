@@ -283,6 +283,20 @@ def frozen_norm(x: Node, gain: Node, bias: Node, mean: Node, variance: Node, eps
     return pointwise("fma", [x, scale, op("sub", bias, op("mul", mean, scale))], x.dtype)
 
 
+def add_shares(shares: Sequence[Ball], dtype: torch.dtype) -> Ball:
+    """Each partial sum may be stored. `share_concats` changes which two shares meet first."""
+
+    def add(first: Ball, *others: Ball) -> Ball:
+        for other in others:
+            first = first.maybe_round(dtype) + other.maybe_round(dtype)
+        return first
+
+    g = add(*shares)
+    for other in (add(*shares[i:], *shares[:i]) for i in range(1, len(shares) if len(shares) > 2 else 0)):
+        g = g.result(g.value, torch.maximum(g.radius, other.radius + (other.value - g.value).abs()))
+    return g
+
+
 def gradients(outputs: Sequence[Node], seeds: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     shares: dict[Node, list[Ball]] = {}
     for output, seed in zip(outputs, seeds, strict=True):
@@ -290,9 +304,7 @@ def gradients(outputs: Sequence[Node], seeds: Sequence[Node], inputs: Sequence[N
     found = {x: Ball.exactly(torch.zeros_like(x.ball.value), x.ball.real) for x in inputs}
     while shares:
         node = max(shares, key=lambda n: n.order)
-        g, *others = shares.pop(node)
-        for other in others:
-            g = g.maybe_round(node.dtype) + other.maybe_round(node.dtype)
+        g = add_shares(shares.pop(node), node.dtype)
         if node in found:
             found[node] = g
         g = g.maybe_round(node.dtype)
