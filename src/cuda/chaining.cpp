@@ -13,6 +13,10 @@ std::optional<Step> chain(const Context& context, const Skeleton& skeleton, std:
   return Step{.kernels = std::move(kernels), .chained = true, .skeleton = skeleton.name};
 }
 
+double least_cycles(const Context& context, const Skeleton& skeleton, const Step& step) {
+  return std::ranges::min(skeleton.candidates(context, step), {}, &Candidate::cycles).cycles;
+}
+
 /// Appends a weight gradient to `host` if it is between that step's first store and a narrow tensor.
 bool append(const Context& context, Step& host, const Step& gradient, const Operand& wide, const Operand& narrow) {
   const Kernel& first = host.kernels[0];
@@ -22,7 +26,11 @@ bool append(const Context& context, Step& host, const Step& gradient, const Oper
   if (convolution == nullptr || context.plan.dtype(convolution->products[0].x) != context.plan.dtype(narrow))
     return false;
   std::optional<Step> both = chain(context, kHopperConv, host.kernels, gradient.kernels);
-  if (!both) return false;
+  // Beside a weight gradient a convolution has no halo, and less shared memory. A deep one may lose more than it gains.
+  constexpr double kDoubt = 1.5;
+  if (!both || least_cycles(context, kHopperConv, *both) >
+                   kDoubt * (least_cycles(context, kHopperConv, host) + least_cycles(context, kHopperWgrad, gradient)))
+    return false;
   host = *std::move(both);
   return true;
 }

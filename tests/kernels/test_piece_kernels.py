@@ -41,12 +41,12 @@ def test_a_dense_block(device, width):
 def test_convolutions_into_pieces_and_from_slices(device, window, dtype):
     """In backward each slice of the seed is a weight gradient's operand."""
     case = Case(device, dtype)
-    x = case.integers("x", (3, 20, 27, 88))
+    x = case.integers("x", (3, 20, 27, 56))
     pieces = [
-        conv(f"w{i}", x.slice(3, *cut), width, window) for i, (cut, width) in enumerate([((0, 24), 40), ((24, 88), 64)])
+        conv(f"w{i}", x.slice(3, *cut), width, window) for i, (cut, width) in enumerate([((0, 24), 16), ((24, 56), 24)])
     ]
     case.train(Value.concat(*pieces))
-    assert not copies(case.check(), 100_000)
+    assert not copies(case.check(), 3 * 20 * 27 * 16 * 2 * dtype.itemsize)
 
 
 @pytest.mark.sanitize

@@ -5,6 +5,7 @@
 
 #include "base/check.hpp"
 #include "cuda/skeletons/streaming.hpp"
+#include "plan/summary.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -208,6 +209,8 @@ constexpr Skeleton kCooperative{
                   std::span<const Kernel> kernels) { return Passes(context, kernels).is_legal(); },
     .candidates = [](const Context& context, const Step& step) { return Passes(context, step.kernels).candidates(); },
     .launch = [](Context& context, const Step& step,
-                 const Candidate& candidate) { return Passes(context, step.kernels).launch(context, candidate); }};
+                 const Candidate& candidate) { return Passes(context, step.kernels).launch(context, candidate); },
+    .microseconds = [](const KernelPlan& plan, const Step& step,
+                       const auto&...) { return 4.8 + static_cast<double>(summarize(plan, step).bytes) / 3e6; }};
 
 }  // namespace spotweld::cuda

@@ -1,6 +1,7 @@
 // Each of the kernels is a narrow matrix product of the one before.
 #include "base/check.hpp"
 #include "cuda/skeletons/hopper.hpp"
+#include "cuda/skeletons/traffic.hpp"
 
 namespace spotweld::cuda {
 namespace {

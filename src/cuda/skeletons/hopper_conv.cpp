@@ -1,6 +1,7 @@
 #include "cuda/skeletons/hopper_conv.hpp"
 
 #include "base/check.hpp"
+#include "cuda/skeletons/traffic.hpp"
 #include "plan/summary.hpp"
 
 namespace spotweld::cuda {

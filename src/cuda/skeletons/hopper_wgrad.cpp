@@ -2,6 +2,7 @@
 
 #include "base/check.hpp"
 #include "cuda/skeletons/hopper.hpp"
+#include "cuda/skeletons/traffic.hpp"
 #include "plan/summary.hpp"
 
 namespace spotweld::cuda {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/check.hpp"
+#include "cuda/skeletons/traffic.hpp"
 
 namespace spotweld::cuda {
 namespace {

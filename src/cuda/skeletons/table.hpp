@@ -1,7 +1,7 @@
 // A skeleton is a hand-written template in kernels/. Its launcher has the same stem here, and defines its row.
 #pragma once
 
-#include "cuda/skeletons/traffic.hpp"
+#include "cuda/codegen/program.hpp"
 
 namespace spotweld::cuda {
 
@@ -18,7 +18,7 @@ struct Skeleton {
   Launch (*launch)(Context&, const Step&, const Candidate&) = nullptr;
   /// About how long a launch takes within a CUDA graph, with what all candidates pay alike. The constants are fitted to
   /// an H100's times in benchmarks/layers.py, and err on the slow side.
-  double (*microseconds)(const KernelPlan&, const Step&, const Launch&, const Hardware&) = cooperative_time;
+  double (*microseconds)(const KernelPlan&, const Step&, const Launch&, const Hardware&) = nullptr;
 };
 
 extern const Skeleton kHopperConv, kHopperWgrad, kHopperChain, kCooperative, kStreaming;

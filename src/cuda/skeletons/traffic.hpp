@@ -59,9 +59,4 @@ inline double resampling_time(const KernelPlan& plan, const Step& step) {
   return std::max({streaming_time(plan, step), 1 + instructions / kInstructionsPerMicrosecond, 1 + taps / 16});
 }
 
-/// Of passes with a grid barrier between them.
-inline double cooperative_time(const KernelPlan& plan, const Step& step, const Launch&, const Hardware&) {
-  return 4.8 + static_cast<double>(summarize(plan, step).bytes) / 3e6;
-}
-
 }  // namespace spotweld::cuda
