@@ -23,6 +23,7 @@ class _Drawing:
         # These round in other places, so each has a kind of graph that allows for that.
         self.switches = choices.switches() | {"gram": False, "fold_upsampling": False}
         self.is_exact = True  # Nothing has rounded yet, so the oracle knows which element a maximum takes.
+        self.has_constants = self.has_norm = False  # From a frozen norm's gain of 0; and a training norm since.
 
     def name(self) -> str:
         return f"t{len(self.case.memory)}"
@@ -65,8 +66,11 @@ class _Drawing:
 
     def norm(self, x: Value) -> Value:
         self.is_exact, running = False, self.chance(0.5)
-        # The statistics of a few integers may be degenerate.
-        return layers.norm(self.name(), x, running) if math.prod(x.shape[:-1]) >= 16 else x
+        # The statistics of a few integers may be degenerate. Two norms of a constant channel overflow fp16's gradients.
+        if math.prod(x.shape[:-1]) < 16 or (self.has_constants and self.has_norm and self.case.dtype == float16):
+            return x
+        self.has_norm = self.has_constants
+        return layers.norm(self.name(), x, running)
 
     def side_result(self, x: Value) -> Value:
         kind = self.pick("value", "wide", "sum", "sum", "image sum", "total")
@@ -94,6 +98,7 @@ class _Drawing:
         for _ in range(self.pick(0, 1, 1, 2, 2, 3)):
             move = self.pick(*moves)
             self.is_exact &= move is not moves[5]
+            self.has_constants |= move is moves[5]
             x = move(x)
         return x
 

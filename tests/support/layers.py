@@ -10,7 +10,10 @@ from support.oracle import Window
 
 
 def conv(name: str, x: Value, filters: int, window: Window = MATRIX, dtype: torch.dtype | None = None) -> Value:
-    return x.conv(x.case.input(name, _weights(x, (filters, *window.size, x.shape[-1])), dtype), window)
+    w = _weights(x, (filters, *window.size, x.shape[-1]))
+    # A filter of zeros gives a constant channel, whose roundings would add up instead of cancelling.
+    w[:, w.shape[1] // 2, w.shape[2] // 2, 0] += (w == 0).flatten(1).all(1)
+    return x.conv(x.case.input(name, w, dtype), window)
 
 
 def transposed_conv(name: str, x: Value, filters: int, window: Window) -> Value:
