@@ -1,9 +1,13 @@
 import gc
+import os
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from spotweld import _core
 from spotweld._fuse.node import FusedNode
@@ -50,6 +54,23 @@ def monai():
     if not hasattr(torch.jit, "interface"):
         pytest.skip("MONAI's import needs torch.jit.interface, which this PyTorch has dropped")
     return pytest.importorskip("monai")
+
+
+@pytest.fixture(scope="module")
+def ultralytics(tmp_path_factory):
+    """Keeps the library off the network, and afterwards undoes what its import does to others."""
+    folder = tmp_path_factory.getbasetemp() / "ultralytics"
+    folder.mkdir(exist_ok=True)
+    with (
+        mock.patch.dict(os.environ, YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_CONFIG_DIR=str(folder)),
+        mock.patch.object(torch, "save", torch.save),
+        mock.patch.object(Image, "open", Image.open),
+        np.printoptions(),
+    ):
+        library = pytest.importorskip("ultralytics")
+        library.settings.update({name: False for name, value in library.settings.items() if value is True})
+        yield library
+    torch.set_printoptions(profile="default")
 
 
 @pytest.fixture

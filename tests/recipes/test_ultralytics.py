@@ -3,7 +3,6 @@
 import copy
 import gc
 import json
-import os
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -43,25 +42,14 @@ NETWORK = {  # Like YOLO11. YOLO26 also trains on the one best anchor of a box, 
 
 
 @pytest.fixture(scope="module")
-def YOLO(tmp_path_factory):
-    """Keeps Ultralytics off the network, and afterwards undoes what its import does to other libraries."""
-    folder = tmp_path_factory.mktemp("ultralytics")
-    with (
-        mock.patch.dict(os.environ, YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_CONFIG_DIR=str(folder)),
-        mock.patch.object(torch, "save", torch.save),
-        mock.patch.object(Image, "open", Image.open),
-        np.printoptions(),
-    ):
-        library = pytest.importorskip("ultralytics")
-        library.settings.update({name: False for name, value in library.settings.items() if value is True})
-        font = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
-        shutil.copy(font, library.utils.USER_CONFIG_DIR / "Arial.ttf")  # It would download one.
-        # Only this needs polars, to copy the log into each checkpoint.
-        with mock.patch("ultralytics.engine.trainer.BaseTrainer.read_results_csv", return_value={}):
-            gc.freeze()  # The trainer collects garbage twice an epoch.
-            yield library.YOLO
+def YOLO(ultralytics):
+    font = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
+    shutil.copy(font, ultralytics.utils.USER_CONFIG_DIR / "Arial.ttf")  # It would download one.
+    # Only this needs polars, to copy the log into each checkpoint.
+    with mock.patch("ultralytics.engine.trainer.BaseTrainer.read_results_csv", return_value={}):
+        gc.freeze()  # The trainer collects garbage twice an epoch.
+        yield ultralytics.YOLO
     gc.unfreeze()
-    torch.set_printoptions(profile="default")
 
 
 @pytest.fixture
