@@ -9,6 +9,7 @@ the kernels are only compiled, and their machine code is checked.
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import random
@@ -37,8 +38,10 @@ def run_some(job):
             pairs |= fuzzing.run(seed, device)
         except Exception:
             return done, pairs, f"FAILED: --device {device} --seed {seed} --cases 1\n{traceback.format_exc(-2)}"
-    if device == "cuda":
-        torch.cuda.empty_cache()
+        finally:
+            if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:  # All jobs share the GPU.
+                gc.collect()
+                torch.cuda.empty_cache()
     return done, pairs, None
 
 
@@ -57,6 +60,7 @@ def main():
     starts = range(-(args.seed % size), args.cases, size)
     jobs = ((seeds[max(start, 0) : start + size], args.device, deadline) for start in starts)
     cases, failures, pairs = 0, 0, set()
+    gc.freeze()
     with multiprocessing.get_context("fork").Pool(args.jobs) if args.jobs > 1 else nullcontext() as pool:
         for done, met, failure in (pool.imap if pool else map)(run_some, jobs):
             cases, pairs = cases + done, pairs | met

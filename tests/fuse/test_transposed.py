@@ -36,8 +36,6 @@ def test_output_size():
 @pytest.mark.parametrize("window", [(2, 2), (4, 2, 1), (3, 2, 1, 1), (3, 1, 1)], ids=str)
 @pytest.mark.parametrize("training", [True, False])
 def test_before_a_norm(precision, window, training, any_speed):
-    if precision == ("cuda", torch.float32):
-        pytest.skip("it has no fast kernel")
     layers = nn.ConvTranspose2d(32, 16, *window, bias=not training), nn.BatchNorm2d(16), nn.SiLU()
     plain = disturb(nn.Sequential(*layers)).train(training)
     assert_matches(

@@ -159,6 +159,7 @@ class _Drawing:
 
     def pieces(self) -> None:
         """Results of any kernels side by side, and any kernels on slices of that."""
+        self.pixels[0] = min(self.pixels[0], 8)  # The oracle would need tens of gigabytes.
         x, axis = self.image(), self.choices.note("concat", self.pick(3, 3, 3, 3, 0, 1, 2))
         pieces, width = [], self.choices.width()
         for _ in range(self.pick(2, 2, 3)):
@@ -187,6 +188,7 @@ class _Drawing:
     def upsampled(self) -> None:
         """All sums are exact, in whatever order."""
         self.switches["fold_upsampling"] = self.chance(0.7)
+        self.pixels[0] = min(self.pixels[0], 12)
         self.pixels[1:] = [(side + 1) // 2 for side in self.pixels[1:]]
         y = self.pick(Value.relu, lambda y: y)(self.image()).upsample(*self.pick((2, 2), (2, 2), (1, 2), (3, 2)))
         self.pixels = y.shape[:3]

@@ -67,6 +67,13 @@ def test_an_upsampled_piece_is_never_stored(device, size):
     assert max(executable.saved_bytes, executable.workspace_bytes(0)) < 2 * 30 * 34 * 128 * 2
 
 
+def test_summed_taps_have_an_unrounded_gradient(device):
+    """Sums of so many pixels are not exact in bf16."""
+    case = Case(device, bfloat16)
+    case.train(conv("w", case.integers("x", (16, 20, 20, 8)).upsample(2, 2), 8, square(3)))
+    case.check({"fold_upsampling": True})
+
+
 def test_an_upsampled_addend_is_read_in_the_epilogue(device):
     case = Case(device, float16)
     case.output(

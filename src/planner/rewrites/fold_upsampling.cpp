@@ -54,7 +54,8 @@ Tensor transposed(Tensor x, const Window& factors, Tensor w, const Window& windo
     wide[axis] = {.size = size + factor - 1, .stride = factor, .before = size - 1 - before, .after = size - 1 - after};
   }
   const Tensor filter = gather(master_weights(w), {w->shape[3], w->shape[1], w->shape[2], w->shape[0]}, turned);
-  return dgrad(x, cast(sum_pool(filter, sums), w->dtype), wide, shape);
+  // Wide, or backward would round each tap's gradient before it adds them up.
+  return dgrad(x, cast(sum_pool(retype(filter, accumulator(filter->dtype)), sums), w->dtype), wide, shape);
 }
 
 }  // namespace
