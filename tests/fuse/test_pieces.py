@@ -67,6 +67,8 @@ OPS = {
     "split by size": lambda y, x: torch.cat(y.split(3, dim=1), 1) + x,
     "unbind": lambda y, x: torch.add(*y.unbind()),
     "unbind channels": lambda y, x: y.unbind(dim=1)[3] * y.unbind(1)[-1],
+    "unbind by axis": lambda y, x: torch.sub(*y[:, :2].unbind(axis=1)),
+    "chunk by axis": lambda y, x: torch.sub(*y.chunk(2, axis=2)),
     "focus": lambda y, x: torch.cat([y[..., ::2, ::2], y[..., 1::2, ::2], y[..., ::2, 1::2], y[..., 1::2, 1::2]], 1),
     "overlapping slices": lambda y, x: y[:, 1:] * y[:, :-1] + x[:, -7:99],
     "indices": lambda y, x: y[-1, None, 2:5, ..., 3] * 2,

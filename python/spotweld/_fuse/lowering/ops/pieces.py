@@ -74,7 +74,7 @@ def _splitting(function: Callable[..., Any]) -> Lowering:
 
     def lowering(b: Builder, input: Value, *args: Any, **kwargs: Any) -> Value:
         views, _ = preview(function, input, args, kwargs)
-        axis = kwargs.get("dim", (*args, 0, 0)[0 if drops_axis else 1])
+        axis = kwargs.get("dim", kwargs.get("axis", (*args, 0, 0)[0 if drops_axis else 1]))  # NumPy's name works too.
         stops = list(accumulate(1 if drops_axis else view.shape[axis] for view in views))
         cuts = map(range, [0, *stops], stops)
         parts = [_cut(b, input, {axis: cut}, view) for cut, view in zip(cuts, views, strict=True)]
