@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import spotweld
-from support.comparison import Net, assert_same_step, check, check_mixed, randn, twins
+from support.comparison import Net, assert_one_plan, assert_same_step, check, check_mixed, randn, twins
 from support.modules import assert_matches, image, like, precisions
 
 FORMATS = pytest.mark.parametrize("format", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
@@ -181,6 +181,33 @@ def test_a_piece_behind_an_unused_output_has_no_gradient_but_zero():
     for used in (fused, plain):
         used(torch.ones(2, 3, 4, 4).double().cumsum(3))[0].square().sum().backward()
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (fused, plain)))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("axis", [0, 1, 2, 3])
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda m, z: z,
+        lambda m, z: m.wide(z),
+        lambda m, z: m.narrow(z),
+        lambda m, z: F.max_pool2d(z, 3, 1, 1),
+        lambda m, z: F.interpolate(z[:, :, 1:], (4, 4), mode="bilinear"),
+    ],
+    ids=["program", "3x3", "1x1", "pooling", "resampling"],
+)
+def test_a_missing_gradient_that_lies_beside_a_given_one(reader, axis, order):
+    def forward(m, x):
+        infinite = reader(m, (x * 0).log())
+        a, b = m.first(torch.cat([x, x], axis)).chunk(2, axis)[::order]
+        return m.last(a + infinite), m.narrow(m.wide(b))
+
+    width = 8 if axis == 1 else 4
+    layers = {name: nn.Conv2d(4, 4, size, padding="same") for name, size in (("wide", 3), ("narrow", 1), ("last", 1))}
+    fused, plain = twins(Net(forward, first=nn.Conv2d(width, width, 1), **layers))
+    x = randn(2, 4, 4, 4)
+    assert_one_plan(fused, x)
+    assert_same_step(*(Net(lambda m, x: m.inner(x)[1], inner=model) for model in (fused, plain)), x)
 
 
 def test_a_forward_that_is_not_plain():
