@@ -241,3 +241,7 @@ def test_other_calls_get_pytorchs_result_or_error(function, traces):
         assert got == want
     else:
         torch.testing.assert_close(got, want, equal_nan=True)
+
+
+def test_equality_in_fp32_within_a_kernel_of_fp64():
+    check(Net(lambda m, x: (x * 0).float().add(0.1) == 0.1), randn(2, 3))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from spotweld import _torch, graph
-from spotweld._fuse.lowering.builder import HALVES, Builder, Operand, Value
+from spotweld._fuse.lowering.builder import Builder, Operand, Value
 from spotweld._fuse.lowering.ops.common import Lowering, common_type, lowers, require, require_float, spellings
 from spotweld._fuse.lowering.ops.formats import broadcast_shape, elementwise_result
 
@@ -37,7 +37,7 @@ def _comparison(op: str) -> Lowering:
         dtype = common_type(input, other)
         operands = [_rounded(b, x, dtype) for x in (input, other)]
         if op in ("equal", "not_equal"):  # A value in a register has more digits than its type.
-            operands = [b.add("cast", x, dtype=x.dtype) if _is_half(x) else x for x in operands]  # type: ignore[union-attr]
+            operands = [b.add("cast", x, dtype=x.dtype) if _is_narrow(x) else x for x in operands]  # type: ignore[union-attr]
         result = elementwise_result(b, b.add(op, *operands), (input, other), in_place=False)
         result.leaves = 0
         return result
@@ -45,8 +45,8 @@ def _comparison(op: str) -> Lowering:
     return lowering
 
 
-def _is_half(x: Operand) -> bool:
-    return isinstance(x, Value) and x.dtype in HALVES
+def _is_narrow(x: Operand) -> bool:
+    return isinstance(x, Value) and x.dtype != torch.float64
 
 
 for _name, _op in _COMPARISONS.items():
