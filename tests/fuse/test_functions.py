@@ -77,11 +77,6 @@ def test_values_and_gradients_at_kinks_infinities_and_nan(device, name, traces):
     fused, plain = twins(around(FUNCTIONS[name], traces))
     assert_one_plan(fused, x, y)
     got, want = step(fused, x, y), step(plain, x, y)
-    if name == "power -0.5":  # At -inf PyTorch gives NaN, with a gradient of 0.
-        want["grads"]["input 0"][x == -math.inf] = math.nan
-    if name == "tensor bounds":  # Its versions differ in where a NaN bound sends the gradient.
-        for gradient in (*got["grads"].values(), *want["grads"].values()):
-            gradient[y.isnan()] = 0
     # PyTorch rounds a gradient at each cast.
     tolerance = 1e-2 if name in ("cast", "type") else 1e-12
     torch.testing.assert_close(got["outputs"], want["outputs"], equal_nan=True, rtol=1e-12, atol=0)

@@ -117,15 +117,17 @@ def _between_numbers(b: Builder, x: Value, low: Operand | None, high: Operand | 
 
 
 def _between_tensors(b: Builder, x: Value, low: Operand | None, high: Operand | None) -> Operand:
-    """A value shares its gradient with a bound that it equals, unless it equals both. A NaN keeps its own."""
+    """A value shares its gradient with a bound that it equals, unless it equals both. A NaN gives the bounds none."""
     raised = x if low is None else b.add("maximum", x, low)
     if high is None:
         return raised
     y = b.add("minimum", raised, high)
     if low is None:
         return y
-    whole = b.add("select", b.add("less", x, low), low, b.add("select", b.add("greater", x, high), high, x))
-    return b.add("select", b.add("logical_or", b.add("equal", low, high), b.add("not_equal", x, x)), whole, y)
+    below, above = b.add("less", x, low), b.add("greater", x, high)
+    whole = b.add("select", below, low, b.add("select", above, high, x))
+    nan = b.add("add", b.add("select", b.add("logical_or", below, above), 0.0, x), math.nan)
+    return b.add("select", b.add("not_equal", y, y), nan, b.add("select", b.add("equal", low, high), whole, y))
 
 
 def _clamp(b: Builder, x: Value, bounds: tuple[Operand | None, Operand | None], in_place: bool) -> Value:

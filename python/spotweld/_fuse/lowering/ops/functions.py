@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -58,6 +60,8 @@ def _power(b: Builder, base: Operand, exponent: Operand, in_place: bool = False)
     # As in PyTorch, the usual exponents take a few instructions.
     if exponent in (2, 3):
         y = b.add("mul", base, base if exponent == 2 else b.add("mul", base, base, dtype=dtype), dtype=dtype)
+    elif exponent == -0.5 and isinstance(base, Value) and base.leaves:  # Unlike `rsqrt`, it has a slope of 0 at -inf.
+        y = b.add("rsqrt", b.add("select", b.add("equal", base, -math.inf), math.nan, base, dtype=dtype), dtype=dtype)
     elif exponent in _ROOTS:
         y = b.add(_ROOTS[exponent], base, dtype=dtype)  # type: ignore[index]
     else:
