@@ -53,7 +53,7 @@ check, LOG_USAGE = _find("_assert"), "_log_api_usage_once"
 # Tensors as Python objects.
 TensorBase = _find("_C.TensorBase")
 make_subclass, swap_tensors = _find("Tensor._make_subclass"), _find("_C._swap_tensor_impl")
-storage_id = _find("_C._storage_id")
+storage_id, is_view = _find("_C._storage_id"), _find("Tensor._is_view")
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 NO_TORCH_FUNCTION = _find("_C._disabled_torch_function_impl")
 are_modes_asked = _find("_C._is_torch_function_mode_enabled")
@@ -148,6 +148,10 @@ def has_node_hook(module: nn.Module) -> bool:
         (module._backward_hooks and not module._is_full_backward_hook)
         or (shared._global_backward_hooks and not shared._global_is_full_backward_hook)
     )
+
+
+def script_methods(module: Any) -> list[Any]:
+    return list(map(module._c._get_method, module._c._method_names()))
 
 
 def autocasts(operator: str, device_type: str) -> bool:

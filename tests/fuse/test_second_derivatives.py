@@ -153,3 +153,14 @@ def test_weights_that_are_frozen_after_the_call():
     fused, plain = twins(residual(forward))
     x = randn(*X)
     torch.testing.assert_close(penalty(fused, x), penalty(plain, x), **EXACT)
+
+
+@pytest.mark.parametrize("part", ["first", "last", "last.0", "last.1"])
+def test_weights_that_are_thawed_after_the_call(part):
+    """As a critic's are, around the generator's step."""
+    models = twins(residual())
+    for model in models:
+        model.get_submodule(part).requires_grad_(False)
+        model.register_forward_hook(lambda module, *_: module.requires_grad_() and None)
+    x = randn(*X)
+    torch.testing.assert_close(*[penalty(model, x) for model in models], **EXACT)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -63,9 +64,12 @@ class Replay:
         given = dict(enumerate(record.inputs)) | record.activations | dict(saved)
         given |= {i: given[i].detach().requires_grad_() for i in leaves if not given[i].requires_grad}  # Frozen since.
         inputs = [given[i].clone() if i in states else given[i].view_as(given[i]) for i in range(len(self._inputs))]
+        # One that was thawed since is no part of the forward's graph, but PyTorch's backward reads it as it is now.
+        thawed = {i: given[i] for i in given.keys() - {*leaves, *states} if _is_trainable(given[i])}
+        inputs = [thawed.get(i, x) for i, x in enumerate(inputs)]
         values: Any = {i: torch.zeros(x.shape, dtype=x.dtype, device=x.device) for i, x in self._unread.items()}
         values.update(zip(self._inputs, inputs, strict=True))
-        with modes.autocasting(self._autocast):
+        with modes.autocasting(self._autocast), _frozen(thawed.values()):
             for op in self._ops:
                 evaluate(op, values)
         return inputs, [values[register] for register in self._outputs]
@@ -73,6 +77,21 @@ class Replay:
 
 def refusal(subject: str) -> Exception:
     return _core.Error(f"backward: {subject} has no second derivatives; for create_graph, {_REMEDY}")
+
+
+@contextmanager
+def _frozen(leaves: Collection[Tensor]) -> Iterator[None]:
+    for leaf in leaves:
+        leaf.requires_grad = False
+    try:
+        yield
+    finally:
+        for leaf in leaves:
+            leaf.requires_grad = True
+
+
+def _is_trainable(x: Tensor) -> bool:
+    return x.requires_grad and x.is_leaf and not _torch.is_view(x)
 
 
 def _is_activation(x: Any) -> bool:
