@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import spotweld
+from spotweld._fuse.deferral import telling
 from spotweld._fuse.node import FusedNode
 from support.comparison import (
     EXACT,
@@ -271,6 +272,26 @@ def test_a_write_that_no_mode_sees_is_an_error():
         spotweld.fuse(Net(forward, block=block()))(torch.randn(X))
 
 
+@NEEDS_TORCHSCRIPT
+@pytest.mark.parametrize("kind", ["a child", "an attribute", "a closure"])
+def test_a_script_overwrites_what_an_op_has_read(kind):
+    script = torch.jit.trace(nn.ReLU(inplace=True) if kind == "a child" else lambda x: x.relu_(), torch.ones(1))
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            x = x.atan()
+            return self[0](x) + self.overwrite(x)
+
+    if kind == "a closure":
+        Model.overwrite = lambda _, x: script(x)
+    models, x = twins(Model(block())), randn(*X, grad=False)
+    for model in models if kind != "a closure" else ():
+        model.overwrite = script
+    with torch.no_grad():
+        torch.testing.assert_close(*[model(x) for model in models], **EXACT)
+    assert_one_plan(models[0][0], x)
+
+
 def test_a_call_keeps_no_tensor_alive():
     model, x = spotweld.fuse(around(torch.atan)), torch.randn(X)
     gc.disable()
@@ -419,6 +440,26 @@ def test_whoever_asks_for_a_type_gets_a_tensor(where):
         elif where == "a hook before":
             each.last.register_forward_pre_hook(lambda _, inputs: Picky.pick(None, *inputs))
     assert_same_step(*models, randn(*X))
+
+
+@pytest.mark.parametrize("change", [lambda m: m.__setitem__(2, Picky()), lambda m: m.insert(len(m), Picky())])
+def test_a_module_that_asks_for_a_type_comes_later(change):
+    models = twins(around(torch.sin))
+    assert_same_step(*models, randn(*X))
+    for model in models:
+        change(model.first)
+    assert_same_step(*models, randn(*X))
+
+
+def test_only_a_new_hook_is_looked_at(monkeypatch):
+    model, x, seen = spotweld.fuse(around(torch.sin).double()), randn(*X), []
+    model.last.register_forward_hook(lambda *_: None)
+    model(x)
+    monkeypatch.setattr(telling, "_objection", lambda functions, _: seen.extend(functions))
+    model.first.register_forward_hook(hook := lambda *_: None)
+    model(x).register_hook(torch.neg)
+    model(x)
+    assert seen == [hook]
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

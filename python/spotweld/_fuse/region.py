@@ -101,7 +101,7 @@ class Region(FusedForward):
         self._traces: tuple[_Trace, ...] = ()
         self._memory: Memory | None = None
         self._may_be_plain = True
-        self._survey = Survey()
+        self._survey: Survey | None = None
         self._tracing, self._deferring = _Patience(), _Patience()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -185,7 +185,7 @@ class Region(FusedForward):
             return interpreter.run(found[1], observer)
         elif modes.is_disabled():  # A model that was saved fused, or a layer that fuses itself.
             reason = modes.DISABLED
-        elif objection := self._survey.objection(self.module):
+        elif objection := own_objection(self.module) or self._surveyed().objection():
             reason = objection
             if observer and reason == FAST_PATH:  # Its way to watch ops is a mode too.
                 observer.untraced(reason)
@@ -199,6 +199,11 @@ class Region(FusedForward):
         else:
             reason = _CHANGING
         return self._as_written(args, kwargs, observer, reason)
+
+    def _surveyed(self) -> Survey:
+        if not (self._survey and self._survey.guard.holds()):
+            self._survey = Survey(self.module)
+        return self._survey
 
     def _as_written(self, args: tuple[Any, ...], kwargs: dict[str, Any], observer: Any, reason: str) -> Any:
         return observer.as_written(self.plain, args, kwargs, reason) if observer else self.plain(*args, **kwargs)

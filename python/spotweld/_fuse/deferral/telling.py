@@ -1,30 +1,37 @@
-"""Finds code that could tell that its ops are deferred, and would then do something else."""
+"""Finds code that could tell that its ops are deferred, and would then do something else, or that writes unseen."""
 
 from __future__ import annotations
 
 import dis
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable
 from contextlib import suppress
+from operator import itemgetter
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.jit import ScriptModule
+from torch.jit import ScriptFunction, ScriptModule
 from torch.utils.hooks import RemovableHandle
 
 from spotweld import _torch
 from spotweld._fuse import calls
+from spotweld._fuse.tracing.guard import Guard
 from spotweld._fuse.tracing.sandbox import FusedForward
 
 ASKS_TYPE = "it asks whether a `type` is `Tensor`"
 # It is taken only if no mode is active, and gives zeros where a sequence is padded.
 FAST_PATH = "it has PyTorch's fast path for transformers"
 NODE_HOOK = "it or a submodule has a hook from `register_backward_hook`"
+SCRIPT = "it calls TorchScript that may overwrite a tensor"  # No mode sees that, so a waiting op would read too late.
 
 _TRANSFORMERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
+_HOOKS, _GLOBAL_HOOKS = itemgetter(*_torch.HOOKS), itemgetter(*_torch.GLOBAL_HOOKS)
+_OPAQUE = ("prim::CallFunction", "prim::CallMethod", "prim::fork")
+_WRITTEN = re.compile(r"Tensor\(\w+!")
 _REACH = 12  # Instructions, from `type` to what its result is compared with.
 
 
@@ -39,49 +46,53 @@ def own_objection(module: nn.Module) -> str | None:
     if isinstance(module, _TRANSFORMERS) and not module.training:
         return FAST_PATH
     kind: Any = type(module)
-    return ASKS_TYPE if _forward_asks_type(kind, kind.forward) else None
+    return _forward_objection(kind, kind.forward)
 
 
 class Survey:
     """Looks at all that would get a tape's placeholders without a region to ask first: hooks, and other modules."""
 
-    def __init__(self) -> None:
-        self._last: tuple[object, str | None] = None, None
+    def __init__(self, root: nn.Module) -> None:
+        self.guard = Guard()  # The survey is good while it holds.
+        self._modules = list(root.modules())
+        self._of_modules = next(filter(None, map(self._look_at, self._modules)), None)
+        self._next_hook = -1  # Hooks are numbered in the order of their registration. Those before it are harmless.
 
-    def objection(self, module: nn.Module) -> str | None:
-        if own := own_objection(module):
-            return own
-        now = RemovableHandle.next_id, module.training  # The first counts the hooks ever registered.
-        if self._last[0] != now or self._last[1]:  # Nothing counts those that are removed.
-            self._last = now, next(filter(None, _objections(module)), None)
-        return self._last[1]
+    def objection(self) -> str | None:
+        if self._of_modules or self._next_hook == (next_hook := RemovableHandle.next_id):
+            return self._of_modules
+        # The root's own hooks run outside its forward.
+        tables = itertools.chain(_GLOBAL_HOOKS(vars(nn.modules.module)), *map(_HOOKS, map(vars, self._modules[1:])))
+        hooks = [table[number] for table in filter(None, tables) for number in table if number >= self._next_hook]
+        if hooks and any(map(_torch.has_node_hook, self._modules)):
+            return NODE_HOOK
+        if not (objection := _objection(hooks, object)):
+            self._next_hook = next_hook
+        return objection
 
-
-def _objections(root: nn.Module) -> Iterator[str | None]:
-    functions = [hook for name in _torch.GLOBAL_HOOKS for hook in vars(nn.modules.module)[name].values()]
-    for module in root.modules():
-        state = vars(module)
-        if _torch.has_node_hook(module):
-            yield NODE_HOOK
+    def _look_at(self, module: nn.Module) -> str | None:
+        if isinstance(module, ScriptModule):
+            return _objection(_torch.script_methods(module), object)
+        guard, state = self.guard, vars(module)
+        children = guard.item(state, _torch.CHILDREN)
+        guard.length(children)
+        for name in children:
+            guard.item(children, name)
+        if isinstance(module, _TRANSFORMERS):
+            guard.item(state, "training")
+        functions = [value for name, value in state.items() if callable(value) and name != "forward"]
         if isinstance(forward := state.get("forward"), FusedForward):
-            forward = forward.inner
-        elif not isinstance(module, ScriptModule):
-            yield own_objection(module)
-        if forward is not None:
-            functions.append(forward)
-        functions += [value for name, value in state.items() if callable(value) and name != "forward"]
-        if module is not root:
-            functions += [hook for name in _torch.HOOKS for hook in state[name].values()]
-    yield ASKS_TYPE if _asks_type(functions, object) else None
+            return _objection([forward.inner, *functions], object)
+        return own_objection(module) or _objection([forward, *functions], object)
 
 
 @functools.lru_cache(4096)
-def _forward_asks_type(kind: type, forward: object) -> bool:
-    return _asks_type([forward], kind)
+def _forward_objection(kind: type, forward: object) -> str | None:
+    return _objection([forward], kind)
 
 
-def _asks_type(functions: Iterable[Any], kind: type) -> bool:
-    """Whether these may ask if `type(x) is Tensor`, or the functions and the methods of `kind` that they name."""
+def _objection(functions: Iterable[Any], kind: type) -> str | None:
+    """To these, or to the functions and the methods of `kind` that they name."""
     pending, seen = [(function, kind) for function in functions], set()
     while pending:
         function, kind = pending.pop()
@@ -89,6 +100,9 @@ def _asks_type(functions: Iterable[Any], kind: type) -> bool:
             pending.append((function.__func__, type(getattr(function, "__self__", None))))
         elif type(function) is functools.partial:
             pending.append((function.func, kind))
+        elif type(function) in (ScriptFunction, torch.ScriptMethod):
+            if _may_overwrite(function.inlined_graph):
+                return SCRIPT
         elif type(function) is not FunctionType:
             if callable(function) and not isinstance(function, (type, nn.Module)):
                 method = type(function).__call__
@@ -98,9 +112,17 @@ def _asks_type(functions: Iterable[Any], kind: type) -> bool:
             pending.append((vars(function).get("__wrapped__"), kind))
             if not (calls.is_pytorchs(function) or function.__globals__ is vars(torch)):
                 if (reading := _read(function.__code__)).asks_type:
-                    return True
+                    return ASKS_TYPE
                 pending += [(value, kind) for value in _named(function, kind, reading)]
-    return False
+    return None
+
+
+def _may_overwrite(block: Any) -> bool:
+    """Of TorchScript's graph. A schema marks what its op writes to as `Tensor(a!)`."""
+    return any(
+        node.kind() in _OPAQUE or _WRITTEN.search(node.schema()) or any(map(_may_overwrite, node.blocks()))
+        for node in block.nodes()
+    )
 
 
 def _named(function: FunctionType, kind: type, reading: _Reading) -> list[object]:
