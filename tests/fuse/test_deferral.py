@@ -292,6 +292,20 @@ def test_a_script_overwrites_what_an_op_has_read(kind):
     assert_one_plan(models[0][0], x)
 
 
+def test_the_backward_of_an_excluded_module_reads_a_weight_that_was_replaced():
+    """As in BinaryConnect."""
+
+    def forward(m, x):
+        real = m.conv.weight.data
+        m.conv.weight.data = real.sign()
+        y = m.last(m.conv(m.first(x)))
+        m.conv.weight.data = real
+        return y
+
+    model = Net(forward, first=block(), conv=nn.Conv2d(4, 4, 3), last=block())
+    assert_same_step(*twins(model, exclude=["conv"]), randn(*X))
+
+
 def test_a_call_keeps_no_tensor_alive():
     model, x = spotweld.fuse(around(torch.atan)), torch.randn(X)
     gc.disable()
