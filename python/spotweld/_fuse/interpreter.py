@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from operator import attrgetter, or_
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from spotweld import _torch
 from spotweld._fuse.lowering.ops import LOWERINGS
 from spotweld._fuse.lowering.stretch import Stretch, find_stretch
 from spotweld._fuse.program import UNKNOWN, Excluded, Op, Program, Refusal, evaluate, fill
@@ -27,23 +28,32 @@ class Listener(Protocol):
 
 
 class _Choice(NamedTuple):
-    """What to do at a position, while the tensors in `registers` have this signature."""
+    """What to do at a position, while the tensors in `registers` have this placement and these layouts."""
 
     registers: list[int]
-    signature: object
+    placement: object
+    layouts: object
+    is_like: Callable[..., bool] | None  # A quicker test of the layouts. Its no is not final.
     action: Stretch | str
 
 
-def _signature(tensors: list[Tensor]) -> tuple[object, list[int]]:
-    """All that a plan assumes about its inputs, and their addresses."""
+def _placement(tensors: list[Tensor]) -> tuple[object, list[int]]:
+    """All that a plan assumes about its inputs' addresses, and those."""
     try:
         pointers = list(map(Tensor.data_ptr, tensors))
-        layouts = list(map(_PROPERTIES, tensors)), list(map(Tensor.stride, tensors)), any(map(Tensor.is_neg, tensors))
-    except (RuntimeError, TypeError):  # Not a strided tensor with memory.
+    except (RuntimeError, TypeError):  # Not a tensor with memory.
         return None, []
     misaligned = reduce(or_, pointers) & 15 and [pointer & 15 for pointer in pointers]
     shared = len(set(pointers)) < len(pointers) and [pointers.index(pointer) for pointer in pointers]
-    return (layouts, misaligned, shared, 0 in pointers), pointers
+    return (misaligned, shared, 0 in pointers), pointers
+
+
+def _layouts(tensors: list[Tensor]) -> object:
+    """All else that it assumes about them."""
+    try:
+        return list(map(Tensor.stride, tensors)), list(map(_PROPERTIES, tensors)), any(map(Tensor.is_neg, tensors))
+    except (RuntimeError, TypeError):  # Not a strided tensor.
+        return None
 
 
 class Interpreter:
@@ -91,8 +101,11 @@ class Interpreter:
             if choice.registers != registers:  # The plans for different sizes take the same ones.
                 registers = choice.registers
                 tensors = [values[register] for register in registers]
-                signature, pointers = _signature(tensors)
-            if signature == choice.signature:
+                (placement, pointers), layouts = _placement(tensors), None
+            if placement == choice.placement and (
+                (choice.is_like and choice.is_like(*tensors))
+                or (layouts := layouts or _layouts(tensors)) == choice.layouts
+            ):
                 if index:
                     self._choices[position] = (choice, *choices[:index], *choices[index + 1 :])
                 return choice.action, tensors, pointers
@@ -104,6 +117,8 @@ class Interpreter:
         except Refusal as refusal:
             action, registers = str(refusal), self.program.ops[position].reads
         tensors = [values[register] for register in registers]
-        signature, pointers = _signature(tensors)
-        self._choices[position] = (_Choice(registers, signature, action), *choices[: MAX_PLANS - 1])
+        placement, pointers = _placement(tensors)
+        is_like = None if isinstance(action, str) else _torch.likeness(tensors)
+        choice = _Choice(registers, placement, _layouts(tensors), is_like, action)
+        self._choices[position] = (choice, *choices[: MAX_PLANS - 1])
         return action, tensors, pointers
