@@ -179,11 +179,11 @@ class Region(FusedForward):
         elif _torch.has_node_hook(self.module):  # It expects the node of PyTorch's last op, which may be a child's.
             with modes.disabled():
                 return self._as_written(args, kwargs, observer, NODE_HOOK)
-        elif (found := self._find(modes.current(), args, kwargs)) and (interpreter := found[0].interpreter):
+        elif (found := self._find(now := modes.current(), args, kwargs)) and (interpreter := found[0].interpreter):
             if observer:
                 observer.traced(interpreter, found[1], args, kwargs)
             return interpreter.run(found[1], observer)
-        elif modes.is_disabled():  # A model that was saved fused, or a layer that fuses itself.
+        elif not self._memory and modes.is_disabled():  # It was saved fused, or is a layer that fuses itself.
             reason = modes.DISABLED
         elif objection := own_objection(self.module) or self._surveyed().objection():
             reason = objection
@@ -193,7 +193,7 @@ class Region(FusedForward):
         elif self._deferring.may_try():
             memory = self._memory = self._memory or Memory(self.module, self.rewrites)
             made = memory.programs.made
-            result = Tape(memory, self.exclude, observer).run(self.plain, args, kwargs)
+            result = Tape(memory, now, self.exclude, observer).run(self.plain, args, kwargs)
             self._deferring.note(memory.programs.made == made)
             return result
         else:

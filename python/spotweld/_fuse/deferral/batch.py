@@ -141,9 +141,9 @@ class Batch:
                     self.tape.execute(self, use)
                 except BaseException as error:
                     self._error = error
+                    self._release()
                     raise
                 finally:
-                    self._release()
                     self._values.clear()
 
     def _release(self) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -43,13 +44,19 @@ def restored(then: Context, hooks: Any, backends: tuple[Any, ...] | None) -> Ite
         yield
 
 
+@functools.lru_cache(256)
+def _current_stream(gpu: int, _handle: int) -> torch.cuda.Stream:
+    """PyTorch is slow to make the object."""
+    return torch.cuda.current_stream(gpu)
+
+
 class Stream:
     """The one on which a call's batches run."""
 
     def __init__(self, gpu: int) -> None:
         self.gpu = gpu
-        self._stream = torch.cuda.current_stream(gpu)
-        self._handle = self._stream.cuda_stream
+        self._handle = _torch.current_stream(gpu)
+        self._stream = _current_stream(gpu, self._handle)
         self._waiting: set[int] = set()  # The other streams that are behind all batches so far.
 
     def is_current(self) -> bool:
@@ -62,12 +69,12 @@ class Stream:
             self._waiting.add(current.cuda_stream)
             current.wait_stream(self._stream)
 
-    @contextmanager
-    def launching(self) -> Iterator[None]:
+    def launching(self) -> AbstractContextManager[None]:
         self._waiting.clear()
-        if self.is_current():
+        return nullcontext() if self.is_current() else self._returning()
+
+    @contextmanager
+    def _returning(self) -> Iterator[None]:
+        with torch.cuda.stream(self._stream):
             yield
-        else:
-            with torch.cuda.stream(self._stream):
-                yield
-            self.precede_current()
+        self.precede_current()

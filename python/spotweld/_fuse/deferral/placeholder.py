@@ -157,6 +157,15 @@ class Placeholder(_torch.TensorBase, metaclass=_torch.TensorLayout):  # type: ig
         else:
             object.__setattr__(self, name, value)
 
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """Libraries convert each result to the type that it has. Only the tape would see that, and do nothing."""
+        ticket = tickets.get(id(self))
+        if ticket and ticket.kind is Tensor and len(args) == 1 and not kwargs:
+            is_needless = args[0] is ticket.owner.forms[ticket.register].dtype
+            if is_needless and Tensor.to is _torch.TensorBase.to and ticket.owner.tape is _torch.top_function_mode():
+                return self
+        return class_of(self).to(self, *args, **kwargs)
+
     def new_empty(self, *args: Any, **kwargs: Any) -> Any:
         if class_of(self) is not Tensor:
             return computed(self, "new_empty").new_empty(*args, **kwargs)

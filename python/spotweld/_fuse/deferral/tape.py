@@ -99,10 +99,11 @@ def _flatten(items: Iterable[Any], key: list[object], tensors: list[Any]) -> Non
 class Tape(TorchFunctionMode):
     """Lasts for one call of the outermost forward that is not plain."""
 
-    def __init__(self, memory: Memory, exclude: tuple[str, ...], listener: TapeListener | None) -> None:
+    def __init__(self, memory: Memory, now: object, exclude: tuple[str, ...], listener: TapeListener | None) -> None:
+        """`now` has the current modes."""
         self.memory = memory
         self.label = ""  # The path of the innermost module that has a region.
-        self.modes = modes.current()
+        self.modes = now
         self._context = context()  # As of the last `may_defer`, and so are the modes.
         self._surroundings = surroundings()
         self._exclude = exclude
@@ -164,7 +165,7 @@ class Tape(TorchFunctionMode):
         if not self.may_defer():
             reason = "it runs on another stream, under a mode or a transform, or under a checkpoint or other hooks"
         elif may_wait and tensors and Refusal not in key:
-            kinds = {kind for x in tensors if (kind := class_of(x)) not in _PLAIN}
+            kinds = set(map(class_of, tensors)) - _PLAIN
             if kinds and not all(map(may_stand_for, kinds)):
                 reason = "an operand is not a plain tensor"
             elif kinds and _torch.are_subclasses_asked() and (asked := list(filter(_has_torch_function, kinds))):

@@ -74,10 +74,10 @@ class Survey:
         if isinstance(module, ScriptModule):
             return _objection(_torch.script_methods(module), object)
         guard, state = self.guard, vars(module)
-        children = guard.item(state, _torch.CHILDREN)
-        guard.length(children)
-        for name in children:
-            guard.item(children, name)
+        if guard.is_set(state, _torch.CHILDREN):
+            guard.length(children := guard.item(state, _torch.CHILDREN))
+            for name in children:
+                guard.item(children, name)
         if isinstance(module, _TRANSFORMERS):
             guard.item(state, "training")
         functions = [value for name, value in state.items() if callable(value) and name != "forward"]
