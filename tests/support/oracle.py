@@ -292,7 +292,7 @@ def add_shares(shares: Sequence[Ball], dtype: torch.dtype) -> Ball:
         return first
 
     g = add(*shares)
-    for other in (add(*shares[i:], *shares[:i]) for i in range(1, len(shares) if len(shares) > 2 else 0)):
+    for other in (add(*shares[i:], *shares[:i]) for i in range(1, min(len(shares), 6) if len(shares) > 2 else 0)):
         g = g.result(g.value, torch.maximum(g.radius, other.radius + (other.value - g.value).abs()))
     return g
 
