@@ -13,6 +13,7 @@
 #include <bit>
 
 #include "api/compiled.hpp"
+#include "api/weights_file.hpp"
 #include "base/check.hpp"
 #include "bindings.hpp"
 
@@ -61,6 +62,42 @@ Handle compile(const Recording& self, std::string_view device, int64_t workspace
       std::make_shared<Compiled>(std::move(records), Compiled::Settings{Target(device, shares_gpu), workspace_limit})};
 }
 
+using Bytes = nb::ndarray<const std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+/// `tensors` has the type, the shape and the row-major elements of each input that the plan is to hold.
+Handle compile_with(const Recording& self, std::string_view device,
+                    const std::map<std::string, std::tuple<std::string, Shape, Bytes>>& tensors) {
+  std::vector<Record> records = self.records();
+  const nb::gil_scoped_release unlocked;
+  auto weights = tensors.empty() ? nullptr : std::make_shared<Weights>();
+  for (const auto& [name, tensor] : tensors) {
+    const auto& [dtype, shape, bytes] = tensor;
+    (*weights)[name] =
+        make_weight(name, parse_dtype(dtype), shape, {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  }
+  return {Compiled::make(std::move(records), {.target = Target(device), .weights = std::move(weights)})};
+}
+
+Handle unpickle(std::string_view json, std::string_view device, const nb::bytes& safetensors) {
+  const std::string_view bytes(safetensors.c_str(), safetensors.size());
+  const nb::gil_scoped_release unlocked;
+  File file = from_json(json);
+  std::shared_ptr<const Weights> weights = parse_weights(bytes, file);
+  return {Compiled::from_file(std::move(file), device, std::move(weights))};
+}
+
+nb::bytes safetensors(const Handle& self) {
+  const std::string bytes = self.plan->weights() != nullptr ? to_safetensors(*self.plan->weights()) : "";
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+auto to_rows(const std::vector<Record>& records) {
+  std::vector<std::tuple<std::string, std::vector<int>, Attributes>> rows;
+  rows.reserve(records.size());
+  for (const Record& record : records) rows.emplace_back(record.op, record.operands, record.attributes);
+  return rows;
+}
+
 Handle variant(const Handle& self, const std::vector<std::uintptr_t>& addresses, const std::vector<Strides>& strides) {
   return {self.plan->variant(to_pointers(addresses), strides)};
 }
@@ -80,14 +117,10 @@ void bind_interface(nb::module_& m) {
       .def_static(
           "load", [](const Path& path, std::string_view device) { return Handle{Compiled::load(path, device)}; },
           Unlocked())
-      .def_static(
-          "from_json",
-          [](std::string_view json, std::string_view device) {
-            return Handle{Compiled::from_file(from_json(json), device)};
-          },
-          Unlocked())
+      .def_static("from_json", &unpickle, "json"_a, "device"_a, "safetensors"_a = nb::bytes(""))
       .def(
-          "save", [](const Handle& self, const Path& path) { write_file(path, self.plan->to_file()); }, Unlocked())
+          "save", [](const Handle& self, const Path& path) { self.plan->save(path); }, Unlocked())
+      .def("to_safetensors", &safetensors)
       .def("to_json", [](const Handle& self) { return to_json(self.plan->to_file()); })
       .def_prop_ro("device", [](const Handle& self) { return self.plan->device(); })
       .def_prop_ro("inputs", [](const Handle& self) { return to_rows(self.plan->inputs()); })
@@ -114,6 +147,8 @@ void bind_interface(nb::module_& m) {
       .def("shape", &Recording::shape)
       .def("dtype", &Recording::dtype)
       .def("compile", &compile, "device"_a, "workspace_limit"_a = -1, "shares_gpu"_a = false)
+      .def("compile_with", &compile_with, "device"_a, "weights"_a)
+      .def_prop_ro("records", [](const Recording& self) { return to_rows(self.records()); })
       .def("__str__", &Recording::to_string);
 }
 

@@ -54,7 +54,7 @@ class Plan {
   /// `workspace_bytes`. The CPU has nothing to tune.
   void autotune();
 
-  /// Writes the graph and its kernels as JSON.
+  /// Writes the graph and its kernels as JSON, and any weights into a safetensors file beside that.
   void save(const std::filesystem::path& path) const;
 
   /// Prints the tensors and each kernel.
@@ -69,8 +69,8 @@ class Plan {
   std::shared_ptr<const Compiled> compiled_;
 };
 
-/// Reads a plan, for the device that it was compiled for unless another is given. The file holds machine code, so
-/// load only your own.
+/// Reads a plan, for the device that it was compiled for unless another is given. Any weights are read
+/// and prepared before it returns. The file holds machine code, so load only your own.
 Plan load(const std::filesystem::path& path, std::string_view device = {});
 
 }  // namespace spotweld::api

@@ -22,7 +22,7 @@ def _infos(rows: Iterable[tuple[str, list[int], str, list[int], int, bool]]) -> 
 
 
 class Plan:
-    """Made by `Graph.compile`, `explain` or `load`. Any number of threads may call it at once."""
+    """Made by `Graph.compile`, `export`, `explain` or `load`. Any number of threads may call it at once."""
 
     def __init__(self, compiled: _core.Compiled) -> None:
         self._compiled = compiled
@@ -87,14 +87,20 @@ class Plan:
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the graph and its kernels as JSON."""
+        """Writes the graph and its kernels as JSON, and any weights into a safetensors file beside that."""
         self._compiled.save(path)
 
     def __str__(self) -> str:
         return str(self._compiled)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._compiled.to_json(), self.device)
+        return _unpickle, (self._compiled.to_json(), self.device, self._compiled.to_safetensors())
+
+    def __copy__(self) -> Plan:
+        return Plan(self._compiled)  # That never changes, so copies share it and its weights.
+
+    def __deepcopy__(self, _memo: object) -> Plan:
+        return self.__copy__()
 
     def _view(self, info: TensorInfo, x: Any, home: Library) -> View:
         library = library_of(x)
@@ -121,13 +127,13 @@ def _number(name: str, value: object) -> float:
     return value if type(value) is float else to_float(f"run: {name}", value)
 
 
-def _unpickle(json: str, device: str) -> Plan:
-    return Plan(_core.Compiled.from_json(json, device))
+def _unpickle(json: str, device: str, safetensors: bytes = b"") -> Plan:
+    return Plan(_core.Compiled.from_json(json, device, safetensors))
 
 
 def load(path: str | os.PathLike[str], device: object = None) -> Plan:
     """Reads a plan, for the device that it was compiled for unless another is given.
 
-    The file holds machine code, so load only your own.
+    Any weights are read and prepared before it returns. The file holds machine code, so load only your own.
     """
     return Plan(_core.Compiled.load(path, "" if device is None else str(device)))

@@ -3,10 +3,12 @@
 #include <utility>
 
 #include "api/tuning.hpp"
+#include "api/weights_file.hpp"
 #include "base/check.hpp"
 #include "cpu/engine.hpp"
 #include "cuda/engine.hpp"
 #include "cuda/jit/compile.hpp"
+#include "plan/preparation.hpp"
 #include "plan/summary.hpp"
 #include "planner/planner.hpp"
 
@@ -18,6 +20,47 @@ constexpr std::size_t kMaxVariants = 64;
 
 KernelPlan plan_for(const Lowering& lowering, const Target& target) {
   return make_plan(lowering.lowered().graph, {.target = target.info(), .rewrites = lowering.lowered().rewrites});
+}
+
+/// Takes the kernels that prepare weights out of a plan, and returns them.
+KernelPlan take_preparation(KernelPlan& plan, const Weights& weights) {
+  std::vector<BufferId> ids;
+  for (BufferId id = 0; id < plan.inputs; ++id) {
+    if (weights.contains(plan.buffers[id].name)) ids.push_back(id);
+  }
+  return split_preparation(plan, ids);
+}
+
+/// Lets a plan that reads an input as `declared` take it in another layout, by copying it first.
+void copy_input(KernelPlan& plan, BufferId input, const TensorInfo& declared, const Layout& layout) {
+  const Order order = memory_order(declared.shape, declared.strides);
+  const Shape shape = order.empty() ? Shape{1} : permute(declared.shape, order);
+  const Strides strides = order.empty() ? Strides{0} : permute(layout.strides, order);
+  const BufferId copy = length(plan.buffers);
+  const Buffer old = plan.buffers[input];
+  plan.buffers.push_back({.shape = old.shape, .dtype = old.dtype, .bytes = old.bytes});
+  plan.buffers[input].shape = shape;
+  plan.buffers[input].strides = strides;
+  plan.buffers[input].aligned = layout.aligned;
+  for_each_kernel(plan, [&](Kernel& kernel) {
+    for_each_access(kernel, [&](Access& access) { access.buffer = access.buffer == input ? copy : access.buffer; });
+  });
+  const Kernel kernel{.shape = shape,
+                      .real = size_of(old.dtype) < 4 || old.dtype == DType::Float32 ? DType::Float32 : DType::Float64,
+                      .program = {.loads = {{.buffer = input, .strides = strides}}},
+                      .stores = {{0, copy}},
+                      .label = old.name};
+  plan.segments[0].steps.insert(plan.segments[0].steps.begin(), Step{{kernel}});
+}
+
+TensorInfo with_strides(const TensorInfo& x, const Strides& strides) {
+  const Record input{"input", {}, {{"name", x.name}, {"shape", x.shape}, {"dtype", x.dtype}, {"strides", strides}}};
+  return Lowering({&input, 1}, {}).lowered().inputs[0];
+}
+
+/// The same graph has other steps if it holds weights.
+std::uint64_t tuning_key(std::span<const Record> records, const Compiled::Settings& settings) {
+  return checksum(records) + (settings.weights ? 1 : 0);
 }
 
 /// Asking for room to align the workspace lets callers pass any pointer.
@@ -44,7 +87,7 @@ bool meet(const void* first, std::size_t first_bytes, const void* second, std::s
 
 /// Hands a plan to the target's engine. The settings keep the choices that it takes.
 std::unique_ptr<Executable> make_executable(KernelPlan plan, Compiled::Settings& settings) {
-  const auto& [target, limit, stored, at_hand] = settings;
+  const auto& [target, limit, stored, at_hand, weights, prepared] = settings;
   if (!target.hardware) return cpu::make_executable(std::move(plan));
   std::vector<int>& choices = settings.choices ? *settings.choices : settings.choices.emplace();
   if (choices.empty() && !at_hand.empty()) choices = cuda::choices_among(at_hand, plan, *target.hardware);
@@ -61,14 +104,13 @@ std::unique_ptr<Executable> make_executable(KernelPlan plan, Compiled::Settings&
 
 Compiled::Compiled(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts)
     : records_(std::move(records)), settings_(std::move(settings)) {
-  const Lowering lowering(records_, layouts);
+  if (weights() != nullptr) lay_out_weights(records_, *weights());
+  const Lowering lowering(records_, weights() != nullptr ? std::vector<Layout>{} : layouts);
   inputs_ = lowering.lowered().inputs;
   outputs_ = lowering.lowered().outputs;
   layouts_ = lowering.lowered().layouts;
   check(!outputs_.empty(), "compile: the graph has no output");
 
-  std::ranges::remove_copy_if(inputs_, std::back_inserter(tensors_), &TensorInfo::is_scalar);
-  tensors_.insert(tensors_.end(), outputs_.begin(), outputs_.end());
   const core::Graph& graph = lowering.lowered().graph;
   for (const Output& output : graph.outputs()) {
     if (output.updates >= 0)
@@ -76,11 +118,42 @@ Compiled::Compiled(std::vector<Record> records, Settings settings, const std::ve
   }
 
   const Target& target = settings_.target;
-  if (!settings_.choices && target.hardware) settings_.choices = recall_tuning(checksum(records_), target.stamp());
-  executable_ = make_executable(plan_for(lowering, target), settings_);
+  KernelPlan plan = plan_for(lowering, target);
+  if (weights() != nullptr) hold_weights(plan, layouts);
+  std::ranges::remove_copy_if(inputs_, std::back_inserter(tensors_), &TensorInfo::is_scalar);
+  tensors_.insert(tensors_.end(), outputs_.begin(), outputs_.end());
+
+  if (!settings_.choices && target.hardware)
+    settings_.choices = recall_tuning(tuning_key(records_, settings_), target.stamp());
+  executable_ = make_executable(std::move(plan), settings_);
   const int64_t limit = settings_.workspace_limit;
   check(limit < 0 || std::cmp_less_equal(workspace_bytes(), limit),
         "compile: the plan needs a workspace of {} bytes, above the limit of {}", workspace_bytes(), limit);
+}
+
+void Compiled::hold_weights(KernelPlan& plan, const std::vector<Layout>& layouts) {
+  check(plan.segments.size() == 1 && updated_.empty(),
+        "compile: a plan with weights can have no backward pass, and cannot overwrite an input");
+  KernelPlan preparation = take_preparation(plan, *weights());
+  const std::vector<Layout> declared = std::exchange(layouts_, {});
+  auto own = declared.begin();
+  for (TensorInfo& x : inputs_) {
+    if (x.is_scalar) continue;
+    const Layout& layout = *own++;
+    if (weights()->contains(x.name)) continue;
+    check(is_dense(x) && keeps_apart(x.shape, x.strides), "input {}: beside weights it must be dense, got strides {}",
+          x.name, x.strides);
+    // Planning anew for another layout might need the weights prepared in another way, and so a second time.
+    const BufferId id = length(layouts_);
+    if (layouts_.emplace_back(layouts.empty() ? layout : layouts[id]) == layout) continue;
+    copy_input(plan, id, std::exchange(x, with_strides(x, layouts[id].strides)), layouts[id]);
+  }
+  std::erase_if(inputs_, [&](const TensorInfo& x) { return weights()->contains(x.name); });
+
+  if (settings_.prepared) return;
+  Settings settings{.target = settings_.target, .at_hand = settings_.at_hand};
+  settings_.prepared = std::make_shared<Prepared>(make_executable(std::move(preparation), settings), plan,
+                                                  length(layouts_) + length(outputs_), *weights(), settings.target);
 }
 
 Compiled::Pointer Compiled::make(std::vector<Record> records, Settings settings, const std::vector<Layout>& layouts) {
@@ -89,10 +162,11 @@ Compiled::Pointer Compiled::make(std::vector<Record> records, Settings settings,
   return compiled;
 }
 
-Compiled::Pointer Compiled::from_file(File file, std::string_view device) {
+Compiled::Pointer Compiled::from_file(File file, std::string_view device, std::shared_ptr<const Weights> weights) {
   check(file.plan || !device.empty(), "it holds a graph but no plan; name a device, or use Graph's load");
   StoredPlan stored = std::move(file.plan).value_or(StoredPlan{});
   Settings settings{Target(device.empty() ? stored.device : device), stored.workspace_limit};
+  settings.weights = std::move(weights);
   // Choices hold for one GPU, where planning repeats itself exactly. Kernels serve any of its architecture.
   const bool is_same = stored.stamp == settings.target.stamp();
   if (is_same && (!stored.choices.empty() || !stored.kernels.empty())) settings.choices = stored.choices;
@@ -106,24 +180,32 @@ Compiled::Pointer Compiled::from_file(File file, std::string_view device) {
 
 Compiled::Pointer Compiled::load(const std::filesystem::path& path, std::string_view device) {
   try {
-    return from_file(read_file(path), device);
+    File file = read_file(path);
+    std::shared_ptr<const Weights> weights = load_weights(path, file);
+    return from_file(std::move(file), device, std::move(weights));
   } catch (const Error& error) {
     fail("load {}: {}", path.string(), error.what());
   }
 }
 
 File Compiled::to_file() const {
-  const auto& [target, limit, choices, at_hand] = settings_;
+  const auto& [target, limit, choices, at_hand, weights, prepared] = settings_;
   // Without a GPU's number: the machine that loads the file may have fewer.
   StoredPlan stored{target.hardware ? "cuda" : "cpu", limit, target.stamp(), choices.value_or(std::vector<int>{})};
   if (target.hardware) {
-    for (const auto& [source, binary] : cuda::kernels(*executable_)) {
+    auto kernels = cuda::kernels(*executable_);
+    if (prepared) std::ranges::copy(cuda::kernels(prepared->preparation()), std::back_inserter(kernels));
+    for (const auto& [source, binary] : kernels) {
       const std::uint64_t digest = cuda::digest(source, target.hardware->architecture());
       if (std::ranges::count(stored.kernels, digest, &StoredKernel::digest) > 0) continue;
       stored.kernels.push_back({source.name, digest, *binary});
     }
   }
-  return {records_, stored};
+  return {records_, stored, weights ? std::optional(describe_weights(*weights)) : std::nullopt};
+}
+
+void Compiled::save(const std::filesystem::path& path) const {
+  weights() != nullptr ? write_with_weights(path, to_file(), *weights()) : write_file(path, to_file());
 }
 
 std::size_t Compiled::workspace_bytes() const { return with_slack(all_bytes(executable_->plan())); }
@@ -136,6 +218,10 @@ std::string Compiled::to_string() const {
   };
   for (const TensorInfo& x : inputs_) add("input", x);
   for (const TensorInfo& x : outputs_) add("output", x);
+  if (const auto& prepared = settings_.prepared) {
+    text += fmt::format("\n  {} weights, which take {} bytes once {} kernels have prepared them", weights()->size(),
+                        prepared->bytes(), prepared->preparation().steps().size());
+  }
   for (int step = 0; step < length(executable_->steps()); ++step) {
     const StepSummary summary = summarize(executable_->plan(), *executable_->steps()[step]);
     text += fmt::format("\n  kernel {}: {}; {} bytes, {} flops", executable_->step_name(step),
@@ -144,14 +230,19 @@ std::string Compiled::to_string() const {
   return text;
 }
 
+Compiled::Settings Compiled::with_choices(std::optional<std::vector<int>> choices) const {
+  return {settings_.target, settings_.workspace_limit, std::move(choices), {}, settings_.weights, settings_.prepared};
+}
+
 Compiled::Pointer Compiled::autotuned() const {
   const Target& target = settings_.target;
   if (!target.hardware) return shared_from_this();
   check(target.gpu != nullptr, "autotune: this plan was compiled for an architecture, not for a device");
-  const std::vector<int> choices =
-      cuda::autotune(plan_for(Lowering(records_, {}), target), *target.hardware, *target.gpu);
-  remember_tuning(checksum(records_), target.stamp(), choices);
-  return make(records_, Settings{target, settings_.workspace_limit, choices});
+  KernelPlan plan = plan_for(Lowering(records_, {}), target);
+  if (weights() != nullptr) take_preparation(plan, *weights());
+  const std::vector<int> choices = cuda::autotune(plan, *target.hardware, *target.gpu);
+  remember_tuning(tuning_key(records_, settings_), target.stamp(), choices);
+  return make(records_, with_choices(choices));
 }
 
 Compiled::Pointer Compiled::variant(std::span<void* const> addresses, const std::vector<Strides>& strides) const {
@@ -168,9 +259,9 @@ Compiled::Pointer Compiled::variant(std::span<void* const> addresses, const std:
     const std::scoped_lock lock(mutex_);
     if (const auto found = variants_.find(layouts); found != variants_.end()) return found->second;
   }
-  // Compiled outside the lock. The choices do not carry over, as another layout may take other steps.
-  const Settings settings{settings_.target, settings_.workspace_limit, std::vector<int>{}};
-  const Pointer variant = make(records_, settings, layouts);
+  // Compiled outside the lock. The choices carry over only with weights: otherwise another layout may take other steps.
+  const auto choices = weights() != nullptr ? settings_.choices : std::vector<int>{};
+  const Pointer variant = make(records_, with_choices(choices), layouts);
   const std::scoped_lock lock(mutex_);
   if (variants_.size() >= kMaxVariants) variants_.clear();
   return variants_[layouts] = variant;
@@ -205,6 +296,8 @@ void Compiled::run(std::span<void* const> addresses, std::span<const double> sca
   const auto gap = -reinterpret_cast<std::uintptr_t>(workspace.data()) % kBlockAlignment;
   const KernelPlan& plan = executable_->plan();
   std::byte* const saved = needed == 0 ? nullptr : workspace.data() + gap;
+  std::vector<void*> with_weights;
+  if (settings_.prepared) addresses = with_weights = settings_.prepared->externals(addresses);
   for (int segment = 0; segment < length(plan.segments); ++segment)
     executable_->run(segment, {addresses, saved, saved + saved_bytes(plan), scalars}, stream);
 }

@@ -23,9 +23,17 @@ struct StoredPlan {
   std::vector<StoredKernel> kernels;
 };
 
+/// Which inputs are weights, and where their values are.
+struct StoredWeights {
+  std::string file;  ///< In the same folder.
+  std::optional<std::uint64_t> checksum;
+  std::vector<std::string> inputs;
+};
+
 struct File {
   std::vector<Record> records;
   std::optional<StoredPlan> plan;
+  std::optional<StoredWeights> weights;
 };
 
 std::string to_json(const File& file);

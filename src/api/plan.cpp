@@ -12,7 +12,7 @@ const std::vector<TensorInfo>& Plan::inputs() const { return compiled_->inputs()
 const std::vector<TensorInfo>& Plan::outputs() const { return compiled_->outputs(); }
 std::size_t Plan::workspace_bytes() const { return compiled_->workspace_bytes(); }
 void Plan::autotune() { compiled_ = compiled_->autotuned(); }
-void Plan::save(const std::filesystem::path& path) const { write_file(path, compiled_->to_file()); }
+void Plan::save(const std::filesystem::path& path) const { compiled_->save(path); }
 Plan load(const std::filesystem::path& path, std::string_view device) { return Plan(Compiled::load(path, device)); }
 std::ostream& operator<<(std::ostream& stream, const Plan& plan) { return stream << plan.compiled_->to_string(); }
 

@@ -1,7 +1,8 @@
-// Mutates graph and plan files. Each must load or throw spotweld::Error; a small one that loads must also run.
+// Mutates graph, plan and weights files. Each must load or throw spotweld::Error; a small one that loads must also run.
 // Build it and the library with -fsanitize=address,undefined.   fuzz_readers [files [seed]]
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <fstream>
 #include <iostream>
 #include <random>
@@ -15,6 +16,7 @@ using Random = std::mt19937_64;
 
 /// Written anew for each case, so that after a crash it is the culprit.
 constexpr const char* kPath = "fuzzed.json";
+constexpr const char* kWeightsPath = "fuzzed.safetensors";
 
 std::string read(const char* path) { return (std::ostringstream() << std::ifstream(path).rdbuf()).str(); }
 
@@ -32,6 +34,35 @@ std::vector<std::string> make_corpus() {
     // Without the checksum a mutation gets past the reader, to the ops and the planner.
     const std::size_t checksum = text.find(R"("checksum")");
     corpus.insert(corpus.end(), 4, text.erase(checksum, text.find('\n', checksum) - checksum));
+  }
+  return corpus;
+}
+
+/// A plan's file, and the two parts of its safetensors file.
+struct Exported {
+  std::string plan;
+  std::string header;
+  std::string data;
+};
+
+/// The sample graphs, with their last input tensors as weights. They have no checksum, or few would get to run.
+std::vector<Exported> make_exported_corpus() {
+  const std::map<std::string, std::string> types{
+      {"bfloat16", "BF16"}, {"float16", "F16"}, {"float32", "F32"}, {"float64", "F64"}};
+  std::vector<Exported> corpus;
+  for (const spotweld::Graph& graph : sample_graphs()) {
+    const spotweld::Plan plan = graph.compile("cpu");
+    plan.save(kPath);
+    const auto& x =
+        *std::ranges::find(plan.inputs().rbegin(), plan.inputs().rend(), false, &spotweld::TensorInfo::is_scalar);
+    std::ostringstream member;
+    member << R"("weights": {"file": ")" << kWeightsPath << R"(", "inputs": [")" << x.name << R"("]}, )";
+    std::ostringstream header;
+    header << R"({"__metadata__": {"format": "pt"}, "other": {"dtype": "I16", "shape": [4], "data_offsets": [0, 8]}, ")"
+           << x.name << R"(": {"dtype": ")" << types.at(x.dtype) << R"(", "shape": [)" << x.shape[0];
+    for (std::size_t axis = 1; axis < x.shape.size(); ++axis) header << ", " << x.shape[axis];
+    header << R"(], "data_offsets": [8, )" << 8 + x.bytes << "]}}";
+    corpus.push_back({read(kPath).insert(1, member.str()), header.str(), std::string(8 + x.bytes, 1)});
   }
   return corpus;
 }
@@ -112,27 +143,52 @@ bool run_if_small(const spotweld::Plan& plan) {
   return true;
 }
 
-}  // namespace
-
-int main(int argc, char** argv) {
-  const int files = argc > 1 ? std::stoi(argv[1]) : 1000;
-  Random random(argc > 2 ? std::stoull(argv[2]) : 0);
-  const std::vector<std::string> corpus = make_corpus();
+/// `load` writes a mutated file and reads it. Returns whether enough of them did and did not load, and ran.
+template <class Load>
+bool fuzz(const char* kind, int files, Load load) {
   int loaded = 0;
   int ran = 0;
   for (int i = 0; i < files; ++i) {
-    std::string text = corpus[random() % corpus.size()];
-    for (auto count = 1 + random() % 2; count > 0; --count) mutate(text, corpus[random() % corpus.size()], random);
-    std::ofstream(kPath, std::ios::binary) << text;
     std::optional<spotweld::Plan> plan;
     try {
-      plan = i % 2 == 0 ? spotweld::load(kPath, "cpu") : spotweld::Graph::load(kPath).compile("cpu");
+      plan = load(i);
     } catch (const spotweld::Error&) {
       continue;
     }
     ++loaded;
     ran += run_if_small(*plan) ? 1 : 0;
   }
-  std::cout << files << " files: " << loaded << " loaded, " << ran << " ran\n";
-  return ran > files / 50 && loaded < files ? 0 : 1;  // Or else it has tested little.
+  std::cout << files << ' ' << kind << ": " << loaded << " loaded, " << ran << " ran\n";
+  return ran > files / 50 && loaded < files;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const int files = argc > 1 ? std::stoi(argv[1]) : 1000;
+  Random random(argc > 2 ? std::stoull(argv[2]) : 0);
+  const auto pick = [&](const auto& corpus) -> const auto& { return corpus[random() % corpus.size()]; };
+
+  const std::vector<std::string> corpus = make_corpus();
+  const bool has_tested_plans = fuzz("graphs and plans", files, [&](int i) {
+    std::string text = pick(corpus);
+    for (auto count = 1 + random() % 2; count > 0; --count) mutate(text, pick(corpus), random);
+    std::ofstream(kPath, std::ios::binary) << text;
+    return i % 2 == 0 ? spotweld::load(kPath, "cpu") : spotweld::Graph::load(kPath).compile("cpu");
+  });
+
+  const std::vector<Exported> exported = make_exported_corpus();
+  const bool has_tested_weights = fuzz("plans with weights", files / 5, [&](int i) {
+    auto [plan, header, data] = pick(exported);
+    if (i % 4 == 0) mutate(plan, pick(exported).plan, random);
+    if (i % 2 == 1) mutate(header, pick(exported).header, random);
+    const auto length = std::bit_cast<std::array<char, 8>>(std::uint64_t{header.size()});
+    std::string weights = std::string(length.begin(), length.end()).append(header).append(data);
+    if (i % 8 == 2) weights[random() % length.size()] = static_cast<char>(random());
+    if (i % 8 == 6) mutate(weights, pick(exported).header, random);
+    std::ofstream(kPath, std::ios::binary) << plan;
+    std::ofstream(kWeightsPath, std::ios::binary) << weights;
+    return spotweld::load(kPath, "cpu");
+  });
+  return has_tested_plans && has_tested_weights ? 0 : 1;
 }
