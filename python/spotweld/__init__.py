@@ -15,7 +15,7 @@ from spotweld.graph import Graph, Tensor
 if TYPE_CHECKING:
     from spotweld import apex as apex
     from spotweld import nn as nn
-    from spotweld._fuse import disabled, explain, fuse, unfuse, verify
+    from spotweld._fuse import disabled, explain, export, fuse, unfuse, verify
 
 __all__ = [
     "Error",
@@ -26,6 +26,7 @@ __all__ = [
     "__version__",
     "disabled",
     "explain",
+    "export",
     "fuse",
     "load",
     "unfuse",
@@ -45,7 +46,7 @@ _core.set_nvrtc_folders(
 
 def __getattr__(name: str) -> object:
     # These need PyTorch, which `import spotweld` does not.
-    if name in ("disabled", "explain", "fuse", "unfuse", "verify"):
+    if name in ("disabled", "explain", "export", "fuse", "unfuse", "verify"):
         from spotweld import _fuse
 
         return getattr(_fuse, name)

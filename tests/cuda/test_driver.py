@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import spotweld
 from spotweld import _core
@@ -49,9 +50,9 @@ def output(program, **variables):
     return subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def stand_in(folder, init=0, version=13000, capability=75, sms=132, without=None):
-    names = IMPORTS + ["cuGraphAddDependencies_v2"] * (version >= 12030)
-    functions = [f"int {name}{ANSWERS.get(name, '() { return 0; }')}" for name in names if name != without]
+def stand_in(folder, init=0, version=13000, capability=75, sms=132, without=None, answers=ANSWERS):
+    names = {*IMPORTS, *answers, *["cuGraphAddDependencies_v2"] * (version >= 12030)}
+    functions = [f"int {name}{answers.get(name, '() { return 0; }')}" for name in names if name != without]
     macros = [f"-DINIT={init}", f"-DVERSION={version}", f"-DCAPABILITY={capability}", f"-DSMS={sms}"]
     command = ["c++", "-shared", "-fPIC", *macros, "-xc++", "-", "-o", "libcuda.so.1"]
     subprocess.run(command, cwd=folder, input='extern "C" {' + "\n".join(functions) + "}", text=True, check=True)
@@ -125,3 +126,30 @@ def test_launches_overlap_only_where_graphs_can_hold_that(tmp_path, saved_plan, 
     run = f"import spotweld; e = spotweld.load('{saved_plan}')._compiled.executable; e.run(0, [256] * 4, 0, 256)"
     printed = output(run, LD_LIBRARY_PATH=stand_in(tmp_path, version=version, capability=90))
     assert set(printed.splitlines()) == {f"attributes: {attributes}"}
+
+
+def test_weights_are_uploaded_and_prepared_once(tmp_path):
+    def logged(word, parameters="", body=""):
+        return f'({parameters}) {{ {body}; __builtin_printf("{word} "); return 0; }}'
+
+    answers = ANSWERS | {
+        "cuMemAlloc_v2": logged("allocate", "void** p, long n", "*p = __builtin_aligned_alloc(256, n)"),
+        "cuMemcpyHtoD_v2": logged("copy", "void* to, void* from, long n", "__builtin_memcpy(to, from, n)"),
+        "cuMemFree_v2": logged("free", "void* p", "__builtin_free(p)"),
+        "cuLaunchKernelEx": logged("launch"),
+        "cuEventSynchronize": logged("wait"),
+    }
+    with torch.autocast("cpu", torch.float16):
+        spotweld.export(torch.nn.Linear(64, 64).eval(), torch.ones(8, 64).half()).save(path := tmp_path / "model.json")
+    spotweld.load(path, "sm_90").save(path)
+    program = f"""
+import spotweld
+plan = spotweld.load('{path}')._compiled
+for _ in range(2):
+    plan.run([1 << 20, 2 << 20], [], 0, 0, 0)
+del plan
+"""
+    variables = {"SPOTWELD_CACHE_DIR": str(cache := tmp_path / "cache")}
+    variables["LD_LIBRARY_PATH"] = stand_in(tmp_path, capability=90, answers=answers)
+    assert output(program, **variables) == "allocate allocate copy copy launch wait free launch launch free "
+    assert not list(cache.glob("*.kernel")), "it compiled"

@@ -41,6 +41,7 @@ if device == "cpu":
     del backbone.norm  # PyTorch's DDP refuses a SyncBatchNorm there.
 rank, world_size, image = 0, 1, torch.randn(2, 256, 6, 6)
 """,
+    "docs/export.md": MODEL,
     "docs/fuse.md": MODEL,
     "docs/gram.md": MODEL,
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from operator import attrgetter, or_
 from typing import Any, NamedTuple, Protocol
@@ -21,9 +21,10 @@ _PROPERTIES = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class Listener(Protocol):
-    """Hears of each step before it runs."""
+    """Hears of each step before it runs, and of a plan's outputs afterwards."""
 
     def fused(self, stretch: Stretch, ops: list[Op], values: list[Any]) -> None: ...
+    def produced(self, outputs: Sequence[Tensor]) -> None: ...
     def refused(self, op: Op, reason: str) -> None: ...
 
 
@@ -87,6 +88,8 @@ class Interpreter:
                     pointers = list(map(Tensor.data_ptr, inputs))
                 for register, output in zip(action.outputs, action.node(inputs, pointers), strict=True):
                     values[register] = output
+                if listener:
+                    listener.produced([values[register] for register in action.outputs])
                 position, reads = action.stop, action.given
             if position < len(ops):  # Free activations as early as the forward itself would.
                 for register in reads:

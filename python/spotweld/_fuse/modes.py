@@ -19,6 +19,7 @@ DISABLED = "SPOTWELD_DISABLE is set"
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.is_disabled = False
+        self.is_exporting = False
 
 
 thread = _Thread()
@@ -32,6 +33,16 @@ def disabled() -> Iterator[None]:
         yield
     finally:
         thread.is_disabled = before
+
+
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Inside it, a plan takes all the ops that it can, whether that pays or not. There will be no gradients."""
+    before, thread.is_exporting = thread.is_exporting, True
+    try:
+        yield
+    finally:
+        thread.is_exporting = before
 
 
 def is_disabled() -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -49,6 +49,7 @@ class TapeListener(Listener, Protocol):
     is_exact: bool
 
     def wants(self, function: Callable[..., Any]) -> bool: ...
+    def passed(self, name: str, tensors: Sequence[Tensor]) -> None: ...
 
 
 class Memory:
@@ -187,7 +188,7 @@ class Tape(TorchFunctionMode):
     def _may_begin(self, operand: Any = None) -> bool:
         """Light work on weights and scalars often ends in an op that cannot wait, and would take the batch with it."""
         is_activation = issubclass(type(operand), Tensor) and type(operand) is not nn.Parameter
-        return not self._batch and is_activation and operand.dim() > 3
+        return (not self._batch and is_activation and operand.dim() > 3) or modes.thread.is_exporting
 
     def _defer_op(self, func: Any, args: Any, kwargs: dict[str, Any], key: list[object], tensors: list[Any]) -> Any:
         """Its result, or why it must run now."""
@@ -246,7 +247,7 @@ class Tape(TorchFunctionMode):
 
     def _objection(self, forecast: Forecast, operands: list[Any]) -> Refusal | None:
         """To putting off a step whose operands are all computed."""
-        is_work = not forecast.reason and forecast.forms[-1].is_own
+        is_work = not forecast.reason and (forecast.forms[-1].is_own or modes.thread.is_exporting)
         if not (forecast.is_heavy or (is_work and self._may_begin(*operands[:1]))):
             return Refusal(forecast.reason or ALONE)
         if (gpu := forecast.forms[0].device.index) is not None:
@@ -272,8 +273,8 @@ class Tape(TorchFunctionMode):
             self.wait_for(tensors, calls.only_reads(func, kwargs), name)
         result = func(*args, **kwargs)
         is_op = self._is_watched(func) and (calls.gives_one_tensor(func, args, kwargs) or func in calls.SPLITS)
-        if is_op and (result is not tensors[0] or calls.is_in_place(name, kwargs)):
-            self._report(func, name, reason)
+        if self._listener and (result is not tensors[0] or calls.is_in_place(name, kwargs)):
+            self._report(func, name, reason) if is_op else self._listener.passed(name, tensors)
         return result
 
     def _is_watched(self, func: Any) -> bool:

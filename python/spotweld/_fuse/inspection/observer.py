@@ -4,12 +4,12 @@ in code that runs as it is written."""
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from spotweld import _torch
@@ -45,6 +45,16 @@ class Observer:
     def fused(self, stretch: Stretch, ops: list[Op], values: list[Any]) -> None:
         """A plan is about to run."""
 
+    def produced(self, outputs: Sequence[Tensor]) -> None:
+        """It has run."""
+
+    def passed(self, name: str, tensors: Sequence[Tensor]) -> None:
+        """A tape has let PyTorch make a call that it does not report as an op, such as `item`."""
+
+    def trips(self, function: Callable[..., Any]) -> bool:
+        """Whether to hear of a call in code that runs as it is written."""
+        return is_convolution_or_norm(function)
+
     def wants(self, function: Callable[..., Any]) -> bool:
         """Whether to hear of a call that a tape leaves to PyTorch. Finding its module and its line takes time."""
         return True
@@ -68,7 +78,7 @@ class Observer:
 
     def observe(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], reason: str) -> Any:
         """Calls a function. `reason` says why its ops outside all regions are not fused."""
-        with self.active(), _Tripwire(functools.partial(self._tripped, reason)):
+        with self.active(), _Tripwire(self.trips, functools.partial(self._tripped, reason)):
             return function(*args, **kwargs)
 
     def call(self, region: Region, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -109,8 +119,9 @@ class Observer:
 
 
 class _Tripwire(TorchFunctionMode):
-    def __init__(self, report: Callable[[str], None]) -> None:
+    def __init__(self, trips: Callable[[Callable[..., Any]], bool], report: Callable[[str], None]) -> None:
         super().__init__()
+        self._trips = trips
         self._report = report
 
     @staticmethod
@@ -121,6 +132,6 @@ class _Tripwire(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if not torch.compiler.is_compiling() and is_convolution_or_norm(func):
+        if not torch.compiler.is_compiling() and self._trips(func):
             self._report(calls.name(func))
         return func(*args, **(kwargs or {}))

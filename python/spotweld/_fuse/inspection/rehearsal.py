@@ -28,7 +28,7 @@ def rehearse(
     kind: Callable[[nn.Module], AnyObserver], model: nn.Module, args: Any, kwargs: dict[str, Any]
 ) -> AnyObserver:
     """Returns the observer that has followed the call. The copy is fused if `fuse` has seen no part of it."""
-    with _itself(model) if is_sharded(model) else _a_copy(model) as twin:
+    with _itself(model) if is_sharded(model) else a_copy(model) as twin:
         observer = kind(twin)
         with same_random_numbers([*twin.parameters(), *twin.buffers(), *args, *kwargs.values()]):
             args, kwargs = copy_tensors((args, kwargs))
@@ -50,7 +50,7 @@ def _fuse_if_new(model: nn.Module) -> None:
 
 
 @contextmanager
-def _a_copy(model: nn.Module) -> Iterator[nn.Module]:
+def a_copy(model: nn.Module) -> Iterator[nn.Module]:
     twin, backup = copy_module(model), Backup(_behind_closures(model))
     _fuse_if_new(twin)
     try:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from spotweld import _core
+from spotweld._fuse import modes
 from spotweld._fuse.lowering import ops, overlap, speed
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.node import FusedNode
@@ -37,7 +38,7 @@ class Stretch:
 
 def _worth_fusing(stretch: list[Op], _builder: Builder) -> int:
     work = ops.work(stretch)
-    if len(work) < 2 and ops.HEAVY.isdisjoint(work):
+    if len(work) < 2 and ops.HEAVY.isdisjoint(work) and not modes.thread.is_exporting:
         raise Refusal(ALONE)
     return len(stretch)
 
@@ -62,7 +63,8 @@ def find_stretch(
         if not outputs:
             raise Refusal("its result is not used")
         node = builder.finish(outputs, rewrites)
-        if (slow := speed.first_slow_op(program.ops[start:stop], builder, node.executable.estimate())) is None:
+        estimate = [] if modes.thread.is_exporting else node.executable.estimate()
+        if (slow := speed.first_slow_op(program.ops[start:stop], builder, estimate)) is None:
             break
         if slow == 0:
             raise Refusal(speed.SLOWER)
@@ -111,7 +113,7 @@ def _end(program: Program, start: int) -> int:
         op = program.ops[position]
         if op.function not in ops.LOWERINGS or any(read in returned and read != op.writes for read in op.reads):
             return position
-        if op.writes in program.returned:
+        if op.writes in program.returned and not modes.thread.is_exporting:
             returned.add(op.writes)
     return len(program.ops)
 
