@@ -6,6 +6,7 @@ find_package(spotweld REQUIRED)
 find_package(GTest REQUIRED)
 enable_testing()
 add_subdirectory(../../../examples/graphs examples)
+add_subdirectory(../../../examples/classify classify)  # check_classify.py runs it, since its model takes PyTorch.
 
 add_executable(test_interface test_interface.cpp)
 target_link_libraries(test_interface PRIVATE spotweld::spotweld GTest::gtest_main)
