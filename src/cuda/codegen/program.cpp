@@ -7,15 +7,36 @@
 namespace spotweld::cuda {
 namespace {
 
-/// An access's strides, then each guard's steps.
-std::vector<const std::vector<int64_t>*> coefficients(const Access& access) {
-  std::vector<const std::vector<int64_t>*> all{&access.strides};
-  for (const Guard& guard : access.guards) all.push_back(&guard.coordinate.steps);
-  return all;
+/// Each new size generates all its programs again, and parsing formats would take most of that time.
+template <class... Parts>
+void append(std::string& text, const Parts&... parts) {
+  const auto add = [&]<class Part>(const Part& part) {
+    if constexpr (std::is_integral_v<Part>) {
+      const fmt::format_int digits(part);
+      text.append(digits.data(), digits.size());
+    } else {
+      text += part;
+    }
+  };
+  (add(parts), ...);
+}
+
+template <class... Parts>
+std::string text_of(const Parts&... parts) {
+  std::string text;
+  append(text, parts...);
+  return text;
+}
+
+/// Whether something holds of an access's strides and of each guard's steps.
+template <class Test>
+bool all_steps(const Access& access, Test test) {
+  return test(access.strides) &&
+         std::ranges::all_of(access.guards, [&](const Guard& guard) { return test(guard.coordinate.steps); });
 }
 
 bool depends_on(const Access& access, int axis) {
-  return std::ranges::any_of(coefficients(access), [&](const auto* steps) { return (*steps)[axis] != 0; });
+  return !all_steps(access, [&](const Strides& steps) { return steps[axis] == 0; });
 }
 
 /// Neighbouring axes that an access walks as one. Each costs a division, unless it is the only one.
@@ -23,10 +44,10 @@ std::vector<AxisRange> runs(const Access& access, const Shape& shape, AxisRange 
   std::vector<AxisRange> result;
   for (int axis = axes.begin; axis < axes.end; ++axis) {
     if (shape[axis] == 1) continue;
-    const auto continues = [&](const auto* steps) {
-      return (*steps)[result.back().end - 1] == (*steps)[axis] * shape[axis];
+    const auto continues = [&](const Strides& steps) {
+      return steps[result.back().end - 1] == steps[axis] * shape[axis];
     };
-    if (!result.empty() && std::ranges::all_of(coefficients(access), continues)) {
+    if (!result.empty() && all_steps(access, continues)) {
       result.back().end = axis + 1;
     } else {
       result.push_back({axis, axis + 1});
@@ -69,7 +90,7 @@ std::string port(const Context& context, BufferId buffer, Route route, std::stri
   const std::string_view type = buffer < 0                             ? otherwise
                                 : context.plan.buffers[buffer].is_bits ? "Bit"
                                                                        : type_name(context.plan.buffers[buffer].dtype);
-  return fmt::format("Port<{}, Route::k{}>", type, kRoutes[static_cast<int>(route)]);
+  return text_of("Port<", type, ", Route::k", kRoutes[static_cast<int>(route)], ">");
 }
 
 bool moves_as_vector(const Context& context, const Access& access, const Matrix& matrix, int width) {
@@ -125,8 +146,7 @@ ProgramCode::ProgramCode(const Context& context, const Kernel& kernel, Matrix ma
                             std::string_view otherwise) {
     const bool is_bits = access.buffer >= 0 && context.plan.buffers[access.buffer].is_bits;
     if (route != Route::kTile && route < Route::kHanded && !is_bits) {
-      locations +=
-          fmt::format("    if constexpr (I == {}) {{\n{}    }}\n", loads.size() + stores.size(), locate(access));
+      append(locations, "    if constexpr (I == ", loads.size() + stores.size(), ") {\n", locate(access), "    }\n");
     }
     ports.push_back(port(context, access.buffer, route, otherwise));
   };
@@ -192,16 +212,16 @@ std::string ProgramCode::locate(const Access& access) {
     for (const AxisRange& run : all) {
       if (!depends_on(access, run.end - 1)) continue;
       std::string value = index;
-      if (run != all.back()) value = fmt::format("{}.divide({}).quotient", divisor({run.end, range.end}), value);
-      if (run != all.front()) value = fmt::format("{}.divide({}).rest", divisor(run), value);
-      text += fmt::format("      const int i{} = {};\n", axes.emplace_back(run.end - 1), value);
+      if (run != all.back()) value = text_of(divisor({run.end, range.end}), ".divide(", value, ").quotient");
+      if (run != all.front()) value = text_of(divisor(run), ".divide(", value, ").rest");
+      append(text, "      const int i", axes.emplace_back(run.end - 1), " = ", value, ";\n");
     }
   }
 
   const std::string_view type =
       reach(access, matrix_.shape) <= std::numeric_limits<std::uint32_t>::max() ? "u32" : "i64";
   const auto times = [&](int64_t stride, const std::string& index) {
-    return stride == 0 ? "" : stride == 1 ? " + " + index : fmt::format(" + {}({}) * {}", type, number(stride), index);
+    return stride == 0 ? "" : stride == 1 ? " + " + index : text_of(" + ", type, "(", number(stride), ") * ", index);
   };
   // Guards that do not divide fold into the strides. The row's and the column's sums stay apart, so that each is
   // shared by many elements.
@@ -212,9 +232,9 @@ std::string ProgramCode::locate(const Access& access) {
     origin += coordinate.offset * stride;
     for (const int axis : axes) strides[axis] += coordinate.steps[axis] * stride;
   }
-  std::array<std::string, 2> sums{fmt::format("{}({})", type, access.guards.empty() ? "0" : number(origin)), "0"};
-  for (const int axis : axes) sums[axis < matrix_.split ? 0 : 1] += times(strides[axis], fmt::format("i{}", axis));
-  std::string offset = fmt::format("({}) + ({})", sums[0], sums[1]);
+  std::array<std::string, 2> sums{text_of(type, "(", access.guards.empty() ? "0" : number(origin), ")"), "0"};
+  for (const int axis : axes) sums[axis < matrix_.split ? 0 : 1] += times(strides[axis], text_of("i", axis));
+  std::string offset = text_of("(", sums[0], ") + (", sums[1], ")");
   std::string hit = "true";
   for (int g = 0; g < length(access.guards); ++g) {
     const auto& [coordinate, extent, stride] = access.guards[g];
@@ -232,57 +252,64 @@ std::string ProgramCode::locate(const Access& access) {
     if (!coordinate.floors) hit += fmt::format(" & (g{} % {} == 0)", g, coordinate.divisor);
     offset += times(stride, fmt::format("(g{} / {})", g, coordinate.divisor));
   }
-  return text + fmt::format("      return {{{}, bool({})}};\n", offset, hit);
+  append(text, "      return {", offset, ", bool(", hit, ")};\n");
+  return text;
 }
 
 std::string ProgramCode::run() const {
   const Program& program = kernel_.program;
-  const auto value = [&](Register r) {
-    if (r < program.first_scalar()) return fmt::format("in[{}]", r);
-    if (r < program.first_instruction()) return fmt::format("constants[{}]", r - program.first_scalar());
-    return fmt::format("v{}", r);
-  };
-  // A literal zero lets the compiler simplify, and no other constant is sure to stay the same from size to size.
-  const auto operand = [&](Register r) {
+  std::string text;
+  const auto add_value = [&](Register r) {
     const bool is_constant = r >= program.first_constant() && r < program.first_instruction();
-    return is_constant && to_number(program.constants[r - program.first_constant()]).bits == 0 ? "0" : value(r);
+    // A literal zero lets the compiler simplify, and no other constant is sure to stay the same from size to size.
+    if (is_constant && to_number(program.constants[r - program.first_constant()]).bits == 0) {
+      append(text, "0");
+    } else if (r < program.first_scalar()) {
+      append(text, "in[", r, "]");
+    } else if (r < program.first_instruction()) {
+      append(text, "constants[", r - program.first_scalar(), "]");
+    } else {
+      append(text, "v", r);
+    }
   };
 
-  std::string text;
   Register result = program.first_instruction();
   for (const auto& [op, args, dtype] : program.code) {
-    std::vector<std::string> operands;
-    operands.reserve(arity(op));
-    for (int i = 0; i < arity(op); ++i)
-      operands.push_back(fmt::format("{} = {}", static_cast<char>('a' + i), operand(args[i])));
-    const std::string expression =
-        op == Op::Cast ? fmt::format("round_to<{}>(a)", type_name(dtype)) : std::string(formula(op));
-    text += fmt::format("    [[maybe_unused]] Real {0}; {{ const Real {1}; {0} = {2}; }}\n", value(result++),
-                        fmt::join(operands, ", "), expression);
+    append(text, "    [[maybe_unused]] Real v", result, "; { const Real ");
+    for (int i = 0; i < arity(op); ++i) {
+      append(text, std::array{"a = ", ", b = ", ", c = "}[i]);
+      add_value(args[i]);
+    }
+    append(text, "; v", result++, " = ");
+    op == Op::Cast ? append(text, "round_to<", type_name(dtype), ">(a); }\n") : append(text, formula(op), "; }\n");
   }
 
   int output = 0;
-  for (auto [source, buffer, strides, offset] : kernel_.stores) {
+  const auto add_output = [&](Register r) {
+    append(text, "    out[", output++, "] = ");
+    add_value(r);
+    append(text, ";\n");
+  };
+  for (const auto& [source, buffer, strides, offset] : kernel_.stores) {
     // A store rounds by itself, two values at a time.
     const Instruction* last =
         source >= program.first_instruction() ? &program.code[source - program.first_instruction()] : nullptr;
-    if (last != nullptr && last->op == Op::Cast && buffer >= 0 && last->dtype == plan_.buffers[buffer].dtype)
-      source = last->args[0];
-    text += fmt::format("    out[{}] = {};\n", output++, operand(source));
+    const bool rounds =
+        last != nullptr && last->op == Op::Cast && buffer >= 0 && last->dtype == plan_.buffers[buffer].dtype;
+    add_output(rounds ? last->args[0] : source);
   }
-  for (const Reduction& reduction : kernel_.reductions)
-    text += fmt::format("    out[{}] = {};\n", output++, operand(reduction.value));
+  for (const Reduction& reduction : kernel_.reductions) add_output(reduction.value);
   return text;
 }
 
 std::string ProgramCode::number(int64_t value) {
   numbers_.push_back(value);
-  return fmt::format("numbers[{}]", numbers_.size() - 1);
+  return text_of("numbers[", numbers_.size() - 1, "]");
 }
 
 std::string ProgramCode::divisor(AxisRange axes) {
   if (!contains(divisors_, axes)) divisors_.push_back(axes);
-  return fmt::format("divisors[{}]", std::ranges::find(divisors_, axes) - divisors_.begin());
+  return text_of("divisors[", std::ranges::find(divisors_, axes) - divisors_.begin(), "]");
 }
 
 }  // namespace spotweld::cuda
