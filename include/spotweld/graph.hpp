@@ -44,7 +44,7 @@ class Operand {
   std::string_view dtype_;
 };
 
-/// One number for both axes of an image, or height and width. Padding may also be top, bottom, left, right.
+/// One number for all spatial axes of an image, or one for each. Padding may also have two for each: before and after.
 struct Extents {
   Extents() = default;
   Extents(std::int64_t both) : values{both} {}                         // NOLINT(google-explicit-constructor)

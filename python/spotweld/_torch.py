@@ -45,6 +45,7 @@ empty_on_current_gpu = _find("_C._dynamo.guards._empty_strided_cuda", _empty_on_
 has_storage = _find("_C._has_storage")
 FakeTensor = _find("_subclasses.FakeTensor")
 batch_norm_backend = _find("_C._select_batch_norm_backend")
+conv_backend = _find("_C._select_conv_backend")
 schemas = _find("_C._jit_get_schemas_for_operator", lambda _: [])
 pad = _find("_C._nn.pad")  # What the compiler records for `functional.pad`.
 tree_leaves = _find("utils._pytree.tree_leaves")

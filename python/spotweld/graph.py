@@ -506,7 +506,7 @@ class Graph:
         return self._add("upsample", [x], factor=factor)
 
     def interpolate(self, x: Tensor, size: Integers, mode: str = "nearest", *, align_corners: bool = False) -> Tensor:
-        """Resizes an image as PyTorch does. The mode is "nearest", "nearest-exact", "bilinear" or "area"."""
+        """Resizes an image as PyTorch does, in any of its modes but "bicubic"."""
         return self._add("interpolate", [x], size=size, mode=mode, align_corners=align_corners)
 
     def gradient(self, y: Tensor, x: Tensor, dy: Tensor) -> Tensor:

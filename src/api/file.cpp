@@ -6,7 +6,7 @@
 
 #include "api/base64.hpp"
 #include "api/json.hpp"
-#include "api/ops.hpp"
+#include "api/lowering.hpp"
 #include "base/check.hpp"
 #include "base/files.hpp"
 #include "base/fingerprint.hpp"

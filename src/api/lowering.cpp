@@ -44,4 +44,18 @@ const Value& Lowering::value(int id) const {
   return values_[id];
 }
 
+int format_version(std::span<const Record> records) {
+  Lowering lowering;
+  for (int id = 0; id < length(records); ++id) {
+    const Record& record = records[id];
+    const OpEntry& op = find_op(record.op);
+    if (op.version > 1 || record.attributes.size() > op.attributes.size() ||
+        length(record.operands) > std::abs(op.operands))
+      return 2;
+    lowering.apply(record);
+    if (contains(op.attributes, "padding") && lowering.value(id).rank() != 4) return 2;  // Its windows have two axes.
+  }
+  return 1;
+}
+
 }  // namespace spotweld::api

@@ -28,4 +28,7 @@ class Lowering {
   std::vector<Value> values_;
 };
 
+/// The oldest version of the file format that holds these.
+int format_version(std::span<const Record> records);
+
 }  // namespace spotweld::api

@@ -202,7 +202,7 @@ std::map<std::string_view, OpEntry> make_table() {
       {"slice", 1, lower_slice, {}, {"axis", "start", "stop", "step"}, {}, 2},
       {"concat", -1, lower_concat, {}, {"axis"}, {}, 2},
       {"upsample", 1, lower_upsample, image, {"factor"}, {}, 2},
-      {"interpolate", 1, lower_interpolate, image, {"size", "mode", "align_corners"}, {"height_factor", "width_factor"}, 2},
+      {"interpolate", 1, lower_interpolate, image, {"size", "mode", "align_corners"}, {"depth_factor", "height_factor", "width_factor"}, 2},
       {"linear", 2, lower_linear, row_major, {}, {}, 2},
       {"batch_norm", 3, lower_batch_norm, image, {"eps"}, {}, 2},
       {"batch_mean", 1, lower_batch_mean, image, {}, {}, 2},
@@ -247,13 +247,6 @@ Order read_axes(const Record& record, const Shape& shape) {
   return axes;
 }
 
-std::array<int64_t, 2> read_pair(const Record& record, std::string_view key) {
-  const Integers& values = record.integers(key);
-  check(values.size() == 1 || values.size() == 2, "{}: the {} must be one or two numbers, got {}", record.op, key,
-        values);
-  return {values.front(), values.back()};
-}
-
 const Shape& read_shape(const Record& record) {
   check_shape(record.op, record.integers("shape"), kMaxElements);
   return record.integers("shape");
@@ -275,25 +268,15 @@ std::vector<Preference> preferences(std::span<const Record> records) {
   for (int id = length(records) - 1; id >= 0; --id) {
     const Record& record = records[id];
     const OpEntry& op = find_op(record.op);
-    const bool keeps_axes = contains(std::array{lower_pointwise, lower_cast, lower_slice, lower_concat}, op.lower);
-    Preference own = keeps_axes ? wanted[id] : op.prefers;
+    const bool keeps_axes =
+        contains(std::array{lower_pointwise, lower_cast, lower_slice, lower_concat, lower_pad}, op.lower);
+    Preference own = keeps_axes && wanted[id] != nullptr ? wanted[id] : op.prefers;
     if (op.lower == lower_output && record.integers("strides").empty()) own = default_order;
     for (const int operand : record.operands) {
       if (own != nullptr && operand >= 0 && operand < id) wanted[operand] = own;
     }
   }
   return wanted;
-}
-
-int format_version(std::span<const Record> records) {
-  int version = 1;
-  for (const Record& record : records) {
-    const OpEntry& op = find_op(record.op);
-    const bool has_more =
-        record.attributes.size() > op.attributes.size() || length(record.operands) > std::abs(op.operands);
-    version = std::max({version, op.version, has_more ? 2 : 1});
-  }
-  return version;
 }
 
 }  // namespace spotweld::api

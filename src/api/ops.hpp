@@ -44,8 +44,6 @@ struct OpEntry {
 const OpEntry& find_op(std::string_view name);
 /// For each record, what its users want of it. Pointwise ops pass that on to their operands.
 std::vector<Preference> preferences(std::span<const Record> records);
-/// The oldest version of the file format that holds these.
-int format_version(std::span<const Record> records);
 
 /// Of a tensor's elements, and of the distance between two of them. It leaves byte counts and their sums room.
 constexpr int64_t kMaxElements = int64_t{1} << 50;
@@ -53,8 +51,6 @@ constexpr int64_t kMaxElements = int64_t{1} << 50;
 /// A negative axis counts from the end.
 int read_axis(std::string_view op, int64_t axis, const Shape& shape);
 Order read_axes(const Record& record, const Shape& shape);
-/// One number for both axes, or height and width.
-std::array<int64_t, 2> read_pair(const Record& record, std::string_view key);
 /// A record's "shape", within the core's limits.
 const Shape& read_shape(const Record& record);
 /// Its option "dtype".
@@ -76,7 +72,6 @@ Value lower_transpose(const Call& call);
 Value lower_slice(const Call& call);
 Value lower_concat(const Call& call);
 Value lower_pad(const Call& call);
-Value lower_upsample(const Call& call);
 
 // window_ops.cpp
 
@@ -90,6 +85,7 @@ Value lower_max_pool_index(const Call& call);
 Value lower_max_pool_backward(const Call& call);
 Value lower_avg_pool(const Call& call);
 Value lower_avg_pool_backward(const Call& call);
+Value lower_upsample(const Call& call);
 Value lower_interpolate(const Call& call);
 
 }  // namespace spotweld::api

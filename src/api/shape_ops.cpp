@@ -81,7 +81,7 @@ Value lower_pad(const Call& call) {
   const Shape& after = call.record.integers("after");
   check(length(before) == x.rank() && length(after) == x.rank(), "pad: expected {} amounts on each side, got {} and {}",
         x.rank(), before, after);
-  const Order order = default_order(x.rank());
+  const Order order = (call.wanted ? call.wanted : default_order)(x.rank());
   constexpr std::array<std::string_view, 4> kModes{"reflect", "replicate", "circular",
                                                    "zeros"};  // As `Padding` has them.
   const auto* mode = call.record.has("mode") ? std::ranges::find(kModes, call.record.text("mode")) : &kModes.back();
@@ -94,17 +94,6 @@ Value lower_pad(const Call& call) {
     y = pad(y, i, before[order[i]], after[order[i]], static_cast<Padding>(mode - kModes.begin()));
   check_shape("pad", y->shape, kMaxElements);
   return from_core(retype(y, x.dtype()), order);
-}
-
-Value lower_upsample(const Call& call) {
-  const Value& x = call.x[0];
-  check(x.rank() == 4, "upsample: x must have rank 4, got shape {}", x.shape);
-  const auto factors = read_pair(call.record, "factor");
-  check(std::ranges::min(factors) > 0 && std::ranges::max(factors) <= 1 << 20,
-        "upsample: the factor must be from 1 to 2^20, got {}", call.record.integers("factor"));
-  const core::Tensor y = upsample(arrange(x.with(unwidened(x.tensor)), default_order(4)), factors);
-  check_shape("upsample", y->shape, kMaxElements);
-  return from_core(retype(y, x.dtype()), default_order(4));
 }
 
 }  // namespace spotweld::api

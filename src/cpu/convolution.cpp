@@ -25,7 +25,7 @@ void add_transposed(const Patches& dy, const Patches& w, const Tile& tile, Scrat
 
 // Under a stride most pixels are out of a given tap's reach, so each tap multiplies only the rows that it read.
 template <class T>
-void add_transposed_tap(const Image& dy, const Patches& w, const Term& term, int64_t index, const Shape& shape,
+void add_transposed_tap(const Image& dy, const Patches& w, const Term& term, int64_t index, const Volume& shape,
                         const Tile& tile, Scratch<T>& scratch, Matrix<T> sum) {
   const Tap tap(term.window, index);
   const Range rows = tile.rows;
@@ -45,7 +45,7 @@ void add_transposed_tap(const Image& dy, const Patches& w, const Term& term, int
   const int64_t width = sum.columns;
   T* const product = scratch.product.data();
   for (int64_t i = 0; i < count; ++i) std::copy_n(targets[i], width, product + i * width);
-  Parts(channels(dy.shape), kTileSide).each([&](Range depth) {
+  Parts(dy.shape.c, kTileSide).each([&](Range depth) {
     for (int64_t i = 0; i < count; ++i) dy.read(readers[i], depth, &scratch.left[i * depth.size()]);
     const Tile weights =
         term.swapped ? Tile{tile.columns, depth.from(-tap_column)} : Tile{depth, tile.columns.from(-tap_column)};
@@ -60,8 +60,9 @@ template <class T>
 void add_term(const Image& x, const Patches& w, const Term& term, const Shape& shape, const Tile& tile,
               Scratch<T>& scratch, Matrix<T> sum) {
   if (!term.transposed) return add_forward(Patches(x, term.window, shape), w, tile, scratch, sum);
-  if (term.window == Window{}) return add_transposed(Patches(x), w, tile, scratch, sum);
-  for (int64_t tap = 0; tap < taps(term.window); ++tap) add_transposed_tap(x, w, term, tap, shape, tile, scratch, sum);
+  if (term.window.empty()) return add_transposed(Patches(x), w, tile, scratch, sum);
+  for (int64_t tap = 0; tap < taps(term.window); ++tap)
+    add_transposed_tap(x, w, term, tap, as_volume(shape), tile, scratch, sum);
 }
 
 /// Calls `f(index, overlap)` for each of the consecutive ranges of `size` that `range` overlaps.
@@ -96,10 +97,10 @@ void compute(const Convolution& core, const Shape& shape, const Buffers& buffers
     const int64_t width = channels(shape) / product.groups;
     each_overlap(tile.rows, spotweld::rows(shape) / product.batches, [&](int64_t batch, Range rows) {
       each_overlap(tile.columns, width, [&](int64_t group, Range columns) {
-        const Operand x = part_of(product.x, 3, group, product.groups);
+        const Operand x = group_of(product.x, group, product.groups);
         const Operand w = part_of(product.w, 0, batch * product.groups + group, product.batches * product.groups);
         T* const corner = sums + (rows.begin - tile.rows.begin) * pitch + (columns.begin - tile.columns.begin);
-        add_term<T>(Image(x, buffers), Patches::of_filter(Image(w, buffers), product.window), product, shape,
+        add_term<T>(Image(x, buffers), Patches::of_filter(Image(w, buffers)), product, shape,
                     {rows, columns.from(group * width)}, scratch, {corner, rows.size(), columns.size(), pitch});
       });
     });

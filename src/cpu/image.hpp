@@ -17,17 +17,24 @@ inline Operand part_of(Operand operand, int axis, int64_t index, int64_t count) 
   operand.access.offset += index * operand.shape[axis] * operand.access.strides[axis];
   return operand;
 }
+inline Operand group_of(const Operand& x, int64_t group, int64_t groups) {
+  return part_of(x, length(x.shape) - 1, group, groups);
+}
 
 struct Image {
-  const Shape& shape;
-  const Access& access;
+  Volume shape;
+  Volume strides;
+  int64_t origin;
   Array array;
 
   Image(const Operand& operand, const Buffers& buffers)
-      : shape(operand.shape), access(operand.access), array(buffers[access.buffer]) {}
+      : shape(as_volume(operand.shape)),
+        strides(as_volume(operand.access.strides, 0)),
+        origin(operand.access.offset),
+        array(buffers[operand.access.buffer]) {}
 
   [[nodiscard]] int64_t offset(Pixel p) const {
-    return access.offset + p.n * access.strides[0] + p.h * access.strides[1] + p.w * access.strides[2];
+    return origin + p.n * strides.n + p.d * strides.d + p.h * strides.h + p.w * strides.w;
   }
   template <class T>
   void read(Pixel p, Range channels, T* values) const {
@@ -39,28 +46,25 @@ struct Image {
 class Patches {
  public:
   Patches(const Image& image, const Window& window, const Shape& output)
-      : image_(image), window_(window), output_(window == Window{} ? image.shape : output) {}
+      : image_(image), window_(window), output_(window.empty() ? image.shape : as_volume(output)) {}
 
   /// The image itself, with a row for each pixel.
-  explicit Patches(const Image& image) : Patches(image, Window{}, image.shape) {}
+  explicit Patches(const Image& image) : Patches(image, {}, {}) {}
 
-  /// A K,R,S,C filter is K images of one patch each.
-  static Patches of_filter(const Image& w, const Window& window) {
-    return {w, {WindowAxis{.size = window[0].size}, WindowAxis{.size = window[1].size}}, {w.shape[0], 1, 1, 0}};
-  }
+  /// A filter is K images of one patch each.
+  static Patches of_filter(const Image& w) { return {w, {WindowAxis{.size = w.shape.w}}, {w.shape.n, 1, 0}}; }
 
-  [[nodiscard]] int64_t rows() const { return spotweld::rows(output_); }
-  [[nodiscard]] int64_t columns() const { return taps(window_) * channels(image_.shape); }
+  [[nodiscard]] int64_t columns() const { return taps(window_) * image_.shape.c; }
 
   /// A tile: in place if memory already holds it as a matrix of `T`, or else gathered into `scratch`.
   template <class T>
   Matrix<const T> read(const Tile& tile, T* scratch) const {
     const int64_t width = tile.columns.size();
     if (const auto stride = row_stride(); stride && *stride >= width && image_.array.dtype == dtype_of<T>) {
-      const T* origin = reinterpret_cast<const T*>(image_.array.data) + image_.access.offset;
+      const T* origin = reinterpret_cast<const T*>(image_.array.data) + image_.origin;
       return {origin + tile.rows.begin * *stride + tile.columns.begin, tile.rows.size(), width, *stride};
     }
-    const int64_t depth = channels(image_.shape);
+    const int64_t depth = image_.shape.c;
     for (int64_t column = tile.columns.begin; column < tile.columns.end;) {
       const Range run{column % depth, std::min(depth, column % depth + tile.columns.end - column)};
       gather(Tap(window_, column / depth), {tile.rows, run}, scratch + (column - tile.columns.begin), width);
@@ -84,19 +88,17 @@ class Patches {
 
   /// The distance between rows, where each is contiguous: a list of pixels, or a list of dense filters.
   [[nodiscard]] std::optional<int64_t> row_stride() const {
-    const Shape& shape = image_.shape;
-    const Strides& strides = image_.access.strides;
-    if (window_ == Window{} && shape[0] == 1 && shape[1] == 1) return strides[2];
-    const bool whole = window_ == Window{WindowAxis{.size = shape[1]}, WindowAxis{.size = shape[2]}};
-    const bool dense =
-        (shape[1] == 1 || strides[1] == shape[2] * shape[3]) && (shape[2] == 1 || strides[2] == shape[3]);
-    if (whole && dense && rows() == shape[0]) return strides[0];
+    const auto& [shape, strides, origin, array] = image_;
+    if (shape.d > 1 || shape.h > 1) return {};
+    if (window_.empty() && shape.n == 1) return strides.w;
+    const bool is_whole = window_.size() == 1 && window_[0] == WindowAxis{.size = shape.w};
+    if (is_whole && (shape.w == 1 || strides.w == shape.c)) return strides.n;
     return {};
   }
 
   Image image_;
   Window window_;
-  Shape output_;
+  Volume output_;
 };
 
 }  // namespace spotweld::cpu

@@ -28,17 +28,19 @@ template <class T>
 void compute(const Pooling& core, const Shape& shape, const Buffers& buffers, const Tile& tile, Scratch<T>& scratch) {
   Interpreter<T> prologue(core.prologue, core.input, buffers);
   const int64_t width = tile.columns.size();
-  Pixel pixel = pixel_at(shape, tile.rows.begin);
-  for (int64_t row = 0; row < tile.rows.size(); ++row, advance(shape, pixel)) {
+  const Volume input = as_volume(core.input);
+  const Volume output = as_volume(shape);
+  Pixel pixel = pixel_at(output, tile.rows.begin);
+  for (int64_t row = 0; row < tile.rows.size(); ++row, advance(output, pixel)) {
     T* const pooled = &scratch.results[0][row * width];
     T* const argmax = &scratch.results[1][row * width];
     std::fill_n(pooled, width, core.maximum ? -std::numeric_limits<T>::infinity() : 0);
     std::fill_n(argmax, width, T{0});
     bool first = true;
     for (int64_t tap = 0; tap < taps(core.window); ++tap) {
-      const auto source = Tap(core.window, tap).source(pixel, core.input);
+      const auto source = Tap(core.window, tap).source(pixel, input);
       if (!source) continue;
-      prologue.run(row_of(core.input, *source) * channels(core.input) + tile.columns.begin, width);
+      prologue.run(row_of(input, *source) * input.c + tile.columns.begin, width);
       const T* const values = prologue[core.value];
       if (core.maximum) {
         // Where every value is -inf none wins, and the tap must still be a real one.
@@ -55,14 +57,15 @@ template <class T>
 void compute(const PoolingGradient& core, const Shape& shape, const Buffers& buffers, const Tile& tile,
              Scratch<T>& scratch) {
   const Image dy(core.dy, buffers);
+  const Volume input = as_volume(shape);
   const int64_t width = tile.columns.size();
   T* const values = scratch.left.data();
   T* const chosen = scratch.right.data();
   std::fill_n(scratch.results[0].data(), tile.size(), T{0});
   for (int64_t index = 0; index < taps(core.window); ++index) {
     const Tap tap(core.window, index);
-    Pixel pixel = pixel_at(shape, tile.rows.begin);
-    for (int64_t row = 0; row < tile.rows.size(); ++row, advance(shape, pixel)) {
+    Pixel pixel = pixel_at(input, tile.rows.begin);
+    for (int64_t row = 0; row < tile.rows.size(); ++row, advance(input, pixel)) {
       const auto reader = tap.reader(pixel, dy.shape);
       if (!reader) continue;
       dy.read(*reader, tile.columns, values);

@@ -14,8 +14,9 @@ void compute(const Resampling& core, const Shape& shape, const Buffers& buffers,
   T* const values = scratch.left.data();
   T* const line = scratch.right.data();
   std::fill_n(scratch.results[0].data(), tile.size(), T{0});
-  Pixel pixel = pixel_at(shape, tile.rows.begin);
-  for (int64_t row = 0; row < tile.rows.size(); ++row, advance(shape, pixel)) {
+  const Volume output = as_volume(as_planes(shape));
+  Pixel pixel = pixel_at(output, tile.rows.begin);
+  for (int64_t row = 0; row < tile.rows.size(); ++row, advance(output, pixel)) {
     T* const sums = &scratch.results[0][row * width];
     const auto h = static_cast<int>(pixel.h);
     const auto w = static_cast<int>(pixel.w);
@@ -24,7 +25,7 @@ void compute(const Resampling& core, const Shape& shape, const Buffers& buffers,
     for (int r = rows.begin; r < rows.end; ++r) {
       std::fill_n(line, width, T{0});
       for (int s = columns.begin; s < columns.end; ++s) {
-        x.read({pixel.n, std::min<int64_t>(r, x.shape[1] - 1), std::min<int64_t>(s, x.shape[2] - 1)}, tile.columns,
+        x.read({pixel.n, 0, std::min<int64_t>(r, x.shape.h - 1), std::min<int64_t>(s, x.shape.w - 1)}, tile.columns,
                values);
         const T weight = across.weight<T>(w, s, core.transposed);
         for (int64_t i = 0; i < width; ++i) line[i] += weight * values[i];

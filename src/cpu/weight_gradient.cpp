@@ -32,8 +32,8 @@ void run_weight_gradient(const WeightGradient& core, const Buffers& buffers) {
     const int64_t slice = task / tiling.count();
     const Tile tile = tiling[task % tiling.count()];
     const int64_t group = tile.rows.begin / filters;
-    const Operand x_part = part_of(core.x, 3, group, core.groups);
-    const Operand dy_part = part_of(core.dy, 3, group, core.groups);
+    const Operand x_part = group_of(core.x, group, core.groups);
+    const Operand dy_part = group_of(core.dy, group, core.groups);
     const Patches x(Image(x_part, buffers), core.window, core.dy.shape);
     const Patches dy(Image(dy_part, buffers));
     auto& scratch = Scratch<T>::of_this_thread();

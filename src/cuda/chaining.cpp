@@ -42,7 +42,7 @@ std::vector<Step> fuse_wgrads(const Context& context, std::vector<Step> old) {
   for (Step& step : old) {
     int at = length(steps);
     const auto* gradient = std::get_if<WeightGradient>(&step.kernels[0].core);
-    if (gradient != nullptr && gradient->window == Window{} && kHopperWgrad.accepts(context, step.kernels)) {
+    if (gradient != nullptr && gradient->window.empty() && kHopperWgrad.accepts(context, step.kernels)) {
       const auto [older, newer] = std::minmax(gradient->x, gradient->dy, [&](const Operand& a, const Operand& b) {
         return written_at[a.access.buffer] < written_at[b.access.buffer];
       });

@@ -5,6 +5,10 @@
 namespace spotweld {
 namespace {
 
+Term make_term(const Window& window, bool transposed, int64_t groups) {
+  return {is_identity(window) ? Window{} : window, transposed, groups};
+}
+
 Tensor contract(Tensor x, Tensor w, const Term& term, const Shape& shape) {
   if (x->dtype != DType::Int8) return x.graph->add(Op::Conv, {x, w}, shape, arithmetic(x->dtype), std::vector{term});
   // This many products can overflow int32, which would wrap around.
@@ -46,19 +50,18 @@ Tensor filter_gradient(Tensor x, Tensor dy, const Term& term, const Shape& shape
 }  // namespace
 
 Tensor conv(Tensor x, Tensor w, const Window& window, int64_t groups) {
-  const Shape pixels = window == Window{} ? x->shape : slide("conv", x->shape, window);
-  return contract(x, w, {window, false, groups}, with_channels(pixels, w->shape[0]));
+  return contract(x, w, make_term(window, false, groups), with_channels(slide("conv", x->shape, window), w->shape[0]));
 }
 
 Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape, int64_t groups) {
-  return contract(dy, w, {window, true, groups}, shape);
+  return contract(dy, w, make_term(window, true, groups), shape);
 }
 
 Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape, int64_t groups) {
   // wgmma cannot sum 8-bit operands along their pixels, and fp16 holds all their values.
   const DType dtype = is_quantized(x->dtype) ? DType::Float16 : x->dtype;
   return x.graph->add(Op::Wgrad, {cast(x, dtype), cast(dy, dtype)}, shape, accumulator(dtype),
-                      Term{window, false, groups});
+                      make_term(window, false, groups));
 }
 
 Tensor matmul(Tensor a, Tensor b) {

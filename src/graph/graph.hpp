@@ -35,16 +35,17 @@ struct Term {
   /// The channels of x and of the result fall into this many equal ranges, and the filter is K,R,S,C/groups.
   int64_t groups = 1;
   /// The rows of x fall into this many equal ranges, each with a filter of its own: w is batches * K by C.
-  /// Only under the default window, and without groups.
+  /// Only in a matrix product without groups.
   int64_t batches = 1;
-  /// The filter lies as C,R,S,K, its taps in their usual order. Only in a transposed term that has another window than
-  /// the default, and no groups.
+  /// The filter lies as C,R,S,K, its taps in their usual order. Only in a transposed term that has a window, and no
+  /// groups.
   bool swapped = false;
 
   auto operator<=>(const Term&) const = default;
 };
 
 /// A linear map of an image that is one of its height times one of its width. The transpose is its gradient.
+/// A row has a height of 1, and a volume is mapped slice by slice.
 struct Resample {
   std::array<AxisMap, 2> axes;
   bool transposed = false;

@@ -80,10 +80,10 @@ struct Moments {
 /// Per channel, without the cancellation that a sum of squares has.
 Moments moments(Tensor x);
 
-// Contractions. Under the default window they are matrix products: `x` may then have any rank, and `w` be K,C.
+// Contractions. Without a window they are matrix products: `x` may then have any rank, and `w` be K,C.
 // The operands have one floating type, which the result takes; or any two FP8 types, for fp32; or int8, for int32.
 
-/// x is N,H,W,C and w is K,R,S,C/groups.
+/// x is N,H,W,C and w is K,R,S,C/groups, each with as many axes in the middle as the window has.
 Tensor conv(Tensor x, Tensor w, const Window& window = {}, int64_t groups = 1);
 /// The gradient of `conv` for an x of `shape`.
 Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape, int64_t groups = 1);
@@ -94,7 +94,7 @@ Tensor matmul(Tensor a, Tensor b);
 /// The sum of several results of `conv` or `dgrad`, of one shape and type, as one contraction.
 Tensor join(const std::vector<Tensor>& convs);
 
-// Pooling of any type over H and W, with PyTorch's meaning of `ceil_mode`.
+// Pooling of any type, with PyTorch's meaning of `ceil_mode`.
 
 /// In fp32, or fp64.
 Tensor sum_pool(Tensor x, const Window& window);
@@ -107,8 +107,8 @@ Tensor max_pool_position(Tensor max_pool);
 /// The gradients of the two for an x of `shape`. `position` may have any integer type.
 Tensor max_pool_backward(Tensor dy, Tensor position, const Window& window, const Shape& shape);
 Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bool count_padding = true);
-/// Repeats each pixel so often down and across. It is the gradient of a sum over such windows.
-Tensor upsample(Tensor x, std::array<int64_t, 2> factors);
+/// Repeats each pixel so often along each axis. It is the gradient of a sum over such windows.
+Tensor upsample(Tensor x, const std::vector<int64_t>& factors);
 
 /// Up to this size, a position and its inverse in fp32 are less than a pixel off.
 constexpr int64_t kMaxResized = int64_t{1} << 20;
@@ -117,9 +117,9 @@ struct Resizing {
   int64_t size = 1;
   std::optional<double> factor;
 };
-/// As PyTorch's, of H and W. Nearest sampling that is `centered` is "nearest-exact"; linear sampling that is not aligns
+/// As PyTorch's. Nearest sampling that is `centered` is "nearest-exact"; linear sampling that is not aligns
 /// the corners. An axis that keeps its size is copied, and one of size 1 repeated.
-Tensor interpolate(Tensor x, const std::array<Resizing, 2>& to, Sampling kind, bool centered);
+Tensor interpolate(Tensor x, const std::vector<Resizing>& to, Sampling kind, bool centered);
 
 // Norms work per channel: the other operands are vectors.
 

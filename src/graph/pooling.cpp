@@ -9,7 +9,7 @@ namespace {
 
 /// In ceil mode, pads a window so that a last window which starts inside the input fits.
 Window pooling_window(const Shape& image, Window window, bool ceil_mode) {
-  for (int axis = 0; axis < 2 && ceil_mode; ++axis) {
+  for (int axis = 0; axis < length(window) && ceil_mode; ++axis) {
     WindowAxis& w = window[axis];
     const int64_t size = image[axis + 1];
     const int64_t last = floor_div(size + w.before + w.after - w.span() + w.stride - 1, w.stride) * w.stride - w.before;
@@ -22,14 +22,15 @@ DType average_type(DType dtype) { return is_float(dtype) ? arithmetic(dtype) : D
 
 /// What an average of x's type divides by: it pools ones over all that counts. Ceil mode's overhang never does.
 Tensor divisor(Tensor x, const Shape& image, const Window& window, const Window& padded, bool count_padding) {
-  Shape counted{1, image[1], image[2], 1};
+  Shape counted = with_channels(image, 1);
+  counted[0] = 1;
   Window rest = padded;
-  for (int axis = 0; axis < 2 && count_padding; ++axis) {
+  for (int axis = 0; axis < length(window) && count_padding; ++axis) {
     counted[axis + 1] += window[axis].before + window[axis].after;
     rest[axis].before = 0;
     rest[axis].after -= window[axis].after;
   }
-  const bool all_count = rest[0].before + rest[0].after + rest[1].before + rest[1].after == 0;
+  const bool all_count = std::ranges::all_of(rest, [](const WindowAxis& w) { return w.before + w.after == 0; });
   if (all_count) return x.graph->constant(static_cast<double>(taps(window)));
   return sum_pool(x.graph->constant(1, accumulator(x->dtype), counted), rest);
 }
@@ -47,11 +48,12 @@ Tensor pick(Tensor x, Tensor position, const Window& window) {
         Graph::kMaxOps, taps(window));
   Tensor picked = x.graph->constant(0);
   for (int64_t tap = 0; tap < taps(window); ++tap) {
-    const std::array within{tap / window[1].size, tap % window[1].size};
-    IndexMap map = identity_map(4);
-    for (int axis = 0; axis < 2; ++axis) {
-      map[axis + 1].steps[axis + 1] = window[axis].stride;
-      map[axis + 1].offset = within[axis] * window[axis].dilation - window[axis].before;
+    IndexMap map = identity_map(x.rank());
+    for (int64_t rest = tap, axis = length(window); axis > 0; --axis) {
+      const WindowAxis& w = window[axis - 1];
+      map[axis].steps[axis] = w.stride;
+      map[axis].offset = rest % w.size * w.dilation - w.before;
+      rest /= w.size;
     }
     const Tensor chosen = pointwise(Op::Equal, {position, x.graph->constant(static_cast<double>(tap))});
     picked = select(chosen, gather(x, position->shape, map), picked);
@@ -97,16 +99,16 @@ Tensor avg_pool_backward(Tensor dy, const Window& window, const Shape& shape, bo
   return pointwise(Op::Div, {dy.graph->add(Op::SumPoolGrad, {dy}, shape, accumulator(dtype), window), count}, dtype);
 }
 
-Tensor upsample(Tensor x, std::array<int64_t, 2> factors) {
-  const Window window{WindowAxis{factors[0], factors[0]}, WindowAxis{factors[1], factors[1]}};
-  if (window == Window{}) return x;
+Tensor upsample(Tensor x, const std::vector<int64_t>& factors) {
+  Window window;
   Shape shape = x->shape;
-  for (int axis = 0; axis < 2; ++axis) {
+  for (int axis = 0; axis < length(factors); ++axis) {
+    window.push_back({factors[axis], factors[axis]});
     check(factors[axis] < (int64_t{1} << 53) / shape[axis + 1], "upsample: the result has too many elements");
     shape[axis + 1] *= factors[axis];
   }
   check_shape("upsample", shape);
-  return x.graph->add(Op::SumPoolGrad, {x}, shape, x->dtype, window);
+  return is_identity(window) ? x : x.graph->add(Op::SumPoolGrad, {x}, shape, x->dtype, window);
 }
 
 Tensor pooling_gradient(Tensor y, Tensor g) {

@@ -37,15 +37,24 @@ bool repeats(const AxisMap& map) {
 }
 
 Tensor add_resample(Tensor x, const Resample& resample, DType dtype) {
+  const auto& [h, w] = resample.axes;
   Shape shape = x->shape;
-  for (int axis = 0; axis < 2; ++axis)
-    shape[axis + 1] = resample.transposed ? resample.axes[axis].inputs : resample.axes[axis].outputs;
+  shape.end()[-2] = resample.transposed ? w.inputs : w.outputs;
+  if (x.rank() > 3) shape.end()[-3] = resample.transposed ? h.inputs : h.outputs;
   if (resample.taps(0) * resample.taps(1) <= kMaxTaps || std::min(resample.taps(0), resample.taps(1)) <= 2)
     return x.graph->add(Op::Resample, {x}, shape, dtype, resample);
-  const auto& [h, w] = resample.axes;
-  const Resample across{{unchanged(static_cast<int>(x->shape[1])), w}, resample.transposed};
-  const Resample down{{h, unchanged(static_cast<int>(shape[2]))}, resample.transposed};
+  const Resample across{{unchanged(static_cast<int>(x->shape.end()[-3])), w}, resample.transposed};
+  const Resample down{{h, unchanged(static_cast<int>(shape.end()[-2]))}, resample.transposed};
   return add_resample(add_resample(x, across, accumulator(dtype)), down, dtype);
+}
+
+/// Maps the depth of a volume, as the width of a row in which a whole slice is one pixel.
+Tensor resample_depth(Tensor x, const AxisMap& map, DType dtype) {
+  if (map.inputs == map.outputs) return x;
+  Shape shape = x->shape;
+  shape[1] = map.outputs;
+  const Tensor row = reshape(x, {shape[0], map.inputs, product(shape, 2, x.rank())});
+  return reshape(add_resample(row, {{unchanged(1), map}}, dtype), shape);
 }
 
 }  // namespace
@@ -56,16 +65,25 @@ double Resample::taps(int axis) const {
   return transposed ? each * outputs / inputs : each;
 }
 
-Tensor interpolate(Tensor x, const std::array<Resizing, 2>& to, Sampling kind, bool centered) {
-  const AxisMap h = make_map(x->shape[1], to[0], kind, centered, x->dtype);
-  const AxisMap w = make_map(x->shape[2], to[1], kind, centered, x->dtype);
-  const Tensor narrow = unwidened(x);
+Tensor interpolate(Tensor x, const std::vector<Resizing>& to, Sampling kind, bool centered) {
+  std::vector<AxisMap> maps;
+  std::vector<int64_t> factors;
+  Shape shape = x->shape;
+  for (int axis = 0; axis < length(to); ++axis) {
+    maps.push_back(make_map(x->shape[axis + 1], to[axis], kind, centered, x->dtype));
+    factors.push_back(to[axis].size / x->shape[axis + 1]);
+    shape[axis + 1] = to[axis].size;
+  }
+  check_shape("interpolate", shape);
+  Tensor y = unwidened(x);
   // A broadcast's gradient is a reduction, which any number of threads can share.
-  if (h.inputs == 1 && w.inputs == 1)
-    return retype(broadcast_to(narrow, {x->shape[0], h.outputs, w.outputs, x->shape[3]}), x->dtype);
-  if (repeats(h) && repeats(w)) return retype(upsample(narrow, {h.outputs / h.inputs, w.outputs / w.inputs}), x->dtype);
-  if (kind == Sampling::Nearest) return retype(add_resample(narrow, {{h, w}}, narrow->dtype), x->dtype);
-  return add_resample(narrow, {{h, w}}, x->dtype);
+  if (rows(x->shape) == shape[0]) return retype(broadcast_to(y, shape), x->dtype);
+  if (std::ranges::all_of(maps, repeats)) return retype(upsample(y, factors), x->dtype);
+
+  const bool copies = kind == Sampling::Nearest;
+  if (maps.size() == 3) y = resample_depth(y, maps[0], copies ? y->dtype : accumulator(x->dtype));
+  const Resample planes{{maps.size() > 1 ? maps.end()[-2] : unchanged(1), maps.back()}};
+  return retype(add_resample(y, planes, copies ? y->dtype : x->dtype), x->dtype);
 }
 
 Tensor resampling_gradient(Tensor y, Tensor g) {

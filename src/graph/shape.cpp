@@ -9,12 +9,13 @@ namespace spotweld {
 
 void check_shape(std::string_view who, const Shape& shape, int64_t max_elements) {
   check(length(shape) <= kMaxRank, "{}: rank {} is above the limit of {}", who, shape.size(), kMaxRank);
-  int64_t room = max_elements;
+  int64_t count = 1;
+  bool overflows = false;
   for (const int64_t size : shape) {
     check(size > 0, "{}: every size must be positive, got {}", who, shape);
-    room /= size;
+    overflows |= __builtin_mul_overflow(count, size, &count);
   }
-  check(room > 0, "{}: shape {} has too many elements", who, shape);
+  check(!overflows && count <= max_elements, "{}: shape {} has too many elements", who, shape);
 }
 
 int64_t product(const Shape& shape, int begin, int end) {
@@ -83,15 +84,43 @@ Shape broadcast_shapes(std::string_view who, const Shape& a, const Shape& b) {
   return result;
 }
 
+int64_t taps(const Window& window) {
+  int64_t count = 1;
+  for (const WindowAxis& axis : window) count *= axis.size;
+  return count;
+}
+
+bool is_strided(const Window& window) {
+  return std::ranges::any_of(window, [](const WindowAxis& axis) { return axis.stride > 1; });
+}
+
+bool is_identity(const Window& window) { return std::ranges::count(window, WindowAxis{}) == length(window); }
+
 Shape slide(std::string_view who, const Shape& image, const Window& window) {
   Shape result = image;
-  for (int axis = 0; axis < 2; ++axis) {
+  for (int axis = 0; axis < length(window); ++axis) {
     const WindowAxis& w = window[axis];
     result[axis + 1] = w.outputs(image[axis + 1]);
     check(result[axis + 1] > 0, "{}: a window that spans {} does not fit {} padded elements", who, w.span(),
           image[axis + 1] + w.before + w.after);
   }
   return result;
+}
+
+Volume as_volume(const Shape& image, int64_t missing) {
+  const auto from_end = [&](int back) { return back < length(image) ? image.end()[-back] : missing; };
+  return {image.front(), from_end(4), from_end(3), from_end(2), image.back()};
+}
+
+std::array<WindowAxis, 3> as_volume(const Window& window) {
+  std::array<WindowAxis, 3> axes;
+  std::ranges::copy_backward(window, axes.end());
+  return axes;
+}
+
+Shape as_planes(const Shape& image) {
+  const auto [n, d, h, w, c] = as_volume(image);
+  return {n * d, h, w, c};
 }
 
 Axes AxisRange::axes() const {

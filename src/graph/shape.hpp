@@ -10,7 +10,8 @@
 
 namespace spotweld {
 
-/// Sizes in memory order: images are N,H,W,C and filters K,R,S,C. The last axis holds the channels.
+/// Sizes in memory order: images are N,H,W,C and filters K,R,S,C, or have one axis more or less in the middle. The last
+/// axis holds the channels.
 using Shape = std::vector<int64_t>;
 /// In elements.
 using Strides = std::vector<int64_t>;
@@ -65,13 +66,27 @@ struct WindowAxis {
   auto operator<=>(const WindowAxis&) const = default;
 };
 
-/// Height, then width. The default window makes a convolution a matrix product.
-using Window = std::array<WindowAxis, 2>;
+/// An axis for each of an image's between the first and the channels: one to three. A convolution whose window is empty
+/// is a matrix product.
+using Window = std::vector<WindowAxis>;
 
-inline int64_t taps(const Window& window) { return window[0].size * window[1].size; }
-inline bool is_strided(const Window& window) { return window[0].stride > 1 || window[1].stride > 1; }
-/// The N,P,Q,C that a window makes of N,H,W,C. Throws if it does not fit.
+int64_t taps(const Window& window);
+bool is_strided(const Window& window);
+/// Whether each output reads just the input in its own place.
+bool is_identity(const Window& window);
+/// The image that a window makes of another. Throws if it does not fit.
 Shape slide(std::string_view who, const Shape& image, const Window& window);
+
+/// The sizes or the strides of an image, by name.
+struct Volume {
+  int64_t n, d, h, w, c;
+};
+/// A row lacks depth and height, and a plane depth. Those are `missing`.
+Volume as_volume(const Shape& image, int64_t missing = 1);
+/// Depth, height and width.
+std::array<WindowAxis, 3> as_volume(const Window& window);
+/// As N,H,W,C, where each slice of a volume is an image of its own.
+Shape as_planes(const Shape& image);
 
 /// One coordinate of a source as a function of the reader's index: `(offset + steps . index) / divisor`.
 /// The element reads as zero where the division leaves a remainder or the result is outside the source.

@@ -56,8 +56,9 @@ struct Access {
   bool operator==(const Access&) const = default;
 };
 
-/// A core's operand: rank 4, no guards, contiguous channels. Under the default window it is 1,1,rows,channels. The rows
-/// of a weight gradient's `dy` are evenly spaced; filters and the operands of a pooling's gradient are dense.
+/// A core's operand: an image, without guards and with contiguous channels. That of a matrix product is
+/// 1,1,rows,channels, a filter K,1,taps,C, and a resampling's is `as_planes`. The rows of a weight gradient's `dy` are
+/// evenly spaced; filters and the operands of a pooling's gradient are dense.
 struct Operand {
   Shape shape;
   Access access;
@@ -99,7 +100,7 @@ struct Product : Term {
   Operand w;
 };
 
-/// One result: the sum of the products. If every window is the default, the kernel's shape may have any rank.
+/// One result: the sum of the products. If none has a window, the kernel's shape may have any rank.
 /// A product with groups, batches or 8-bit operands is the only one.
 struct Convolution {
   std::vector<Product> products;

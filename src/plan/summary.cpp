@@ -18,10 +18,10 @@ void add_ops(std::vector<std::string>& ops, const Program& program) {
 
 /// The share of its input that a window reads.
 double coverage(const Window& window) {
-  const auto along = [](const WindowAxis& w) {
-    return std::min(1.0, static_cast<double>(w.size) / static_cast<double>(w.stride));
-  };
-  return along(window[0]) * along(window[1]);
+  double share = 1;
+  for (const WindowAxis& w : window)
+    share *= std::min(1.0, static_cast<double>(w.size) / static_cast<double>(w.stride));
+  return share;
 }
 
 /// The elements that a step moves of each buffer. An access that comes again finds them in the cache.

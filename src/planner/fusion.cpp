@@ -87,7 +87,7 @@ Kernel emit(const Graph& graph, const Fusion& fusion, const Precision& precision
   int core_results = fusion.core_node >= 0 && !std::holds_alternative<WeightGradient>(kernel.core) ? 1 : 0;
   if (auto* pooling = std::get_if<Pooling>(&kernel.core)) {
     const NodeId input = graph[fusion.core_node].args[0];
-    Emitter prologue(graph, fusion.prologue, {input}, 4, 0, precision);
+    Emitter prologue(graph, fusion.prologue, {input}, length(pooling->input), 0, precision);
     pooling->prologue = std::move(prologue.program);
     pooling->value = prologue.registers.at(input);
     is_wide |= prologue.is_wide;

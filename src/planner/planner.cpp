@@ -18,12 +18,14 @@ struct Rewrite {
 };
 
 bool scales_rows(const Node& node) { return node.op == Op::Fma && node.shape.size() > 1; }
+bool is_gather(const Node& node) { return node.op == Op::Gather; }
 bool is_concat(const Node& node) { return node.op == Op::Concat; }
 bool has_fp16(const Node& node) { return node.dtype == DType::Float16; }
 bool has_8_bits(const Node& node) { return is_quantized(node.dtype) && node.op != Op::Second; }
 
 // These change the backward pass too, so they run before differentiation.
 constexpr std::array kEarly{
+    Rewrite{"fold_padding", rewrites::fold_padding, is_gather},
     Rewrite{"narrow_concats", rewrites::narrow_concats, is_concat},
     Rewrite{"pool_first", rewrites::pool_first},
     Rewrite{"narrow_norms", rewrites::narrow_norms, scales_rows},

@@ -119,8 +119,8 @@ Operand Placer::operand(NodeId id, const Shape& shape, Spacing spacing) {
 
 Operand Placer::image(NodeId id, const Window& window, Spacing spacing) {
   const Shape& shape = graph_[id].shape;
-  return window == Window{} ? operand(id, {1, 1, rows(shape), channels(shape)}, Spacing::Even)
-                            : operand(id, shape, spacing);
+  return window.empty() ? operand(id, {1, 1, rows(shape), channels(shape)}, Spacing::Even)
+                        : operand(id, shape, spacing);
 }
 
 Core Placer::make_core(NodeId id) {
@@ -130,7 +130,7 @@ Core Placer::make_core(NodeId id) {
     for (const Term& term : node.as<std::vector<Term>>()) {
       const NodeId x = node.args[2 * convolution.products.size()];
       const NodeId w = node.args[2 * convolution.products.size() + 1];
-      const Shape filter{graph_[w].shape[0], term.window[0].size, term.window[1].size, channels(graph_[w].shape)};
+      const Shape filter{graph_[w].shape[0], 1, taps(term.window), channels(graph_[w].shape)};
       convolution.products.push_back({term, image(x, term.window), operand(w, filter)});
     }
     return convolution;
@@ -141,7 +141,10 @@ Core Placer::make_core(NodeId id) {
     return WeightGradient{image(x, term.window), image(node.args[1], term.window, Spacing::Even), term.window,
                           term.groups};
   }
-  if (node.op == Op::Resample) return Resampling{node.as<Resample>(), operand(x, graph_[x].shape, Spacing::Any)};
+  if (node.op == Op::Resample) {
+    const Spacing spacing = node.shape.size() == 5 ? Spacing::Even : Spacing::Any;  // Two of a volume's axes merge.
+    return Resampling{node.as<Resample>(), operand(x, as_planes(graph_[x].shape), spacing)};
+  }
   const auto& window = node.as<Window>();
   if (is_pooling(node.op)) return Pooling{node.op == Op::MaxPool, window, graph_[x].shape};
   PoolingGradient gradient{window, operand(x, graph_[x].shape)};

@@ -160,10 +160,13 @@ REFUSALS = [
     (lambda g, x: g.conv(x, g.input("w", (4, 7, 3, 3), "float16")), "conv: x [2, 8, 5, 6] and w [4, 7, 3, 3] differ"),
     (lambda g, x: g.conv(x, x, groups=0), "conv: the 2 filters do not fall into 0 groups"),
     (lambda g, x: g.conv(x, x, stride=0), "conv: size, stride and dilation must be positive"),
-    (lambda g, x: g.conv(x, x, padding=(1, 2, 3)), "conv: the padding must be one, two or four numbers"),
+    (
+        lambda g, x: g.conv(x, x, padding=(1, 2, 3)),
+        "conv: the padding must be one number, or one or two for each of 2 axes",
+    ),
     (lambda g, x: g.conv(x, g.cast(x, "int32")), "conv: cast the int32 operand"),
     (lambda g, x: g.dgrad(x, x, x.shape), "dgrad: dy must have shape [2, 2, 1, 1], got [2, 8, 5, 6]"),
-    (lambda g, x: g.max_pool(g.reshape(x, (-1,)), 2), "max_pool: x must have rank 4, got shape [480]"),
+    (lambda g, x: g.max_pool(g.reshape(x, (-1,)), 2), "max_pool: x must have rank 3, 4 or 5, got shape [480]"),
     (lambda g, x: g.matmul(x, x), "matmul: "),
     (lambda g, x: g.sum(x, 4), "sum: shape [2, 8, 5, 6] has no axis 4"),
     (lambda g, x: g.sum(x, (1, -3)), "sum: axis 1 is given twice"),
@@ -208,7 +211,7 @@ REFUSALS = [
     (lambda g, x: g.interpolate(x, 4, align_corners=True), "interpolate: only bilinear can align corners"),
     (lambda g, x: g.interpolate(x, (4, 0)), "interpolate: a side must be from 1 to 1048576, got 6 and 0"),
     (lambda g, x: g.interpolate(x > 0, 4), "interpolate: expected a floating type of 16 bits or more, got bool"),
-    (lambda g, x: g.interpolate(g.reshape(x, (2, -1)), 4), "interpolate: x must have rank 4"),
+    (lambda g, x: g.interpolate(g.reshape(x, (2, -1)), 4), "interpolate: x must have rank 3, 4 or 5"),
     (lambda g, x: g.compile("cpu"), "compile: the graph has no output"),
 ]
 

@@ -22,7 +22,7 @@ def features_of(name: str, source: str) -> set[Feature]:
         found |= {("tile", tile[2]), ("pass", tile[1]), ("halo", str("halo" in name))}
         if tile[1] != "wgrad":
             divisors = re.findall(r"\.divisor = (\d+)", source)
-            found |= {("phases", str(max(map(int, divisors)) > 1)), ("products", str(len(divisors) // 2))}
+            found |= {("phases", str(max(map(int, divisors)) > 1)), ("products", str(source.count("StaticWindow{")))}
             found |= {("resident weights", str("resident" in name)), ("fused wgrad", str(name.endswith("wgrad")))}
     return found
 

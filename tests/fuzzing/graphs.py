@@ -39,9 +39,9 @@ class _Drawing:
             size, stride, dilation = self.pick(
                 *[(1, 1, 1), (3, 1, 1)] * 4, (1, 2, 1), (3, 2, 1), (3, 2, 1), (3, 1, 2), (5, 1, 1), (7, 2, 1)
             )
-            return Window.square(size, stride, dilation=dilation)
+            return Window.square(size, stride, dilation=dilation, axes=len(x.shape) - 2)
         axes = []
-        for extent in x.shape[1:3]:
+        for extent in x.shape[1:-1]:
             size, stride, dilation = self.pick(1, 2, 3, 4), self.pick(1, 1, 2, 3, 9), self.pick(1, 1, 2, 5)
             before, after = self.pick(*range(size + 1)), self.pick(*range(size + 1))
             axes.append((size, stride, dilation, before, max(after, (size - 1) * dilation + 1 - extent - before)))
@@ -58,9 +58,11 @@ class _Drawing:
 
     def pool(self, x: Value) -> Value:
         size, stride = self.pick((2, 2), (3, 2), (3, 1))
-        window = Window.square(size, stride, padding=1)
+        window = Window.square(size, stride, padding=1, axes=len(x.shape) - 2)
         if self.chance(0.6) and self.is_exact:
             return x.max_pool(window)
+        if len(x.shape) == 5 and min(x.shape[1:-1]) < size:  # The oracle's PyTorch refuses that.
+            return x
         self.is_exact = False
         return x.avg_pool(window, count_padding=self.chance(0.5))
 
@@ -74,7 +76,8 @@ class _Drawing:
 
     def side_result(self, x: Value) -> Value:
         kind = self.pick("value", "wide", "sum", "sum", "image sum", "total")
-        axes = {"sum": (0, 3), "image sum": (1, 3), "total": (0, 4)}.get(kind)
+        rank = len(x.shape)
+        axes = {"sum": (0, rank - 1), "image sum": (1, rank - 1), "total": (0, rank)}.get(kind)
         self.case.output(**{self.name(): x.sum(*axes) if axes else x.cast(float32) if kind == "wide" else x})
         return x
 
@@ -86,7 +89,7 @@ class _Drawing:
             lambda y: y + layers.channel_vector(self.name(), y),
             lambda y: y + operand(y.shape),
             lambda y: y + operand(y.shape, self.case.real),
-            lambda y: y + operand([y.shape[0], 1, 1, y.shape[3]]),
+            lambda y: y + operand([y.shape[0], *[1] * (len(y.shape) - 2), y.shape[-1]]),
             lambda y: layers.add_relu(self.name(), y),
             lambda y: layers.frozen_norm(self.name(), y),
             Value.relu,
@@ -124,7 +127,7 @@ class _Drawing:
         """With programs on both sides, which forward and backward take as epilogues."""
         x = self.epilogue(self.image())
         factors = [1, 2, 0.5, 0.3, 0.04] if math.prod(x.shape) > 1 << 21 else [1, 2, 2, 4, 1.5, 2.3, 0.5, 0.3, 0.04]
-        size = [max(1, int(side * self.pick(*factors))) for side in x.shape[1:3]]
+        size = [max(1, int(side * self.pick(*factors))) for side in x.shape[1:-1]]
         self.is_exact = False
         self.finish(self.epilogue(x.interpolate(size, self.choices.note("sampling", self.pick(*SAMPLING_MODES)))))
 
@@ -203,8 +206,15 @@ class _Drawing:
     def transposed(self) -> None:
         self.pixels[1:] = [(side + 1) // 2 for side in self.pixels[1:]]
         size, stride, padding = self.pick((2, 2, 0), (4, 2, 1), (3, 2, 1), (3, 1, 1), (1, 2, 0), (2, 3, 0))
-        window = Window.square(size, stride, padding=padding)
+        window = Window.square(size, stride, padding=padding, axes=len(self.pixels) - 1)
         self.finish(self.epilogue(layers.transposed_conv("w", self.image(), self.choices.width(), window)))
+
+    def other_axes(self) -> None:
+        """Some of the other kinds, on rows or on volumes with about as many pixels."""
+        batch, height, width = self.pixels
+        axes = self.choices.note("axes", self.pick(1, 3, 3))
+        self.pixels = [batch, height * width] if axes == 1 else [batch, 3 + height % 4, max(3, height // 4), width]
+        self.pick(self.sequence, self.sequence, self.sequence, self.transposed, self.resizing)()
 
     def gram(self) -> None:
         self.switches["gram"] = True
@@ -228,6 +238,7 @@ def run_graph(choices: Choices, device: str) -> list[_core.Executable]:
     drawing = _Drawing(choices, device)
     kinds = {"sequence": 8, "raw_sums": 5, "lone_norm": 2, "branches": 3, "layers": 2, "gram": 1, "quantized": 2}
     kinds |= {"pieces": 4, "stage": 2, "border": 1, "upsampled": 2, "transposed": 3, "resizing": 3}
+    kinds |= {"other_axes": 7}
     getattr(drawing, choices.pick(*[kind for kind, weight in kinds.items() for _ in range(weight)]))()
     choices.note_rewrites(
         drawing.case.graph.recording, drawing.switches, device != "cpu" and drawing.case.dtype.itemsize == 2

@@ -34,7 +34,15 @@ def doubled(case: Case) -> Value:
     return case.normal("small", (2, 3, 5, 6)).relu().upsample(3, 2)
 
 
+def padded(case: Case, before=(0, 2, 1, 0), after=(0, 0, 1, 0)) -> Value:
+    return image(case).relu().pad(before, after)
+
+
 APPLIES: dict[str, dict[str, Build]] = {
+    "fold_padding": {
+        "causal": lambda c: conv("w", padded(c), 5, square(3, padding=0)),
+        "on_top_of_its_own": lambda c: conv("w", padded(c), 5, square(5, 2)),
+    },
     "fold_upsampling": {
         "one_by_one": lambda c: conv("w", doubled(c), 5),
         "three_by_three": lambda c: conv("w", doubled(c), 5, square(3)),
@@ -92,6 +100,12 @@ APPLIES: dict[str, dict[str, Build]] = {
 }
 
 DOES_NOT_APPLY: dict[str, dict[str, Build]] = {
+    "fold_padding": {
+        "past_the_window": lambda c: conv("w", padded(c), 5, square(3)),
+        "channels": lambda c: conv("w", padded(c, after=(0, 0, 0, 1)), 5, square(3, padding=0)),
+        "cut": lambda c: conv("w", padded(c, after=(0, -1, 0, 0)), 5, square(3, padding=0)),
+        "shared": lambda c: with_its_input(lambda x: conv("w", x, 8, square(7)), padded(c)),
+    },
     "fold_upsampling": {
         "shared": lambda c: with_its_input(lambda x: conv("w", x, 6), doubled(c)),
         "strided": lambda c: conv("w", doubled(c), 5, square(3, 2)),

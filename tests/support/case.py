@@ -88,11 +88,14 @@ class Value:
         core = records.settled(self.core.add("concat", *(x.core for x in others), axis=axis))
         return Value(self.case, core, oracle.concat([x.node for x in (self, *others)], axis))
 
-    def upsample(self, height: int, width: int) -> Value:
-        node = oracle.repeat(
-            self.node, lambda t: t.repeat_interleave(height, 1).repeat_interleave(width, 2), height * width
-        )
-        return Value(self.case, self.core.planes.add("upsample", factor=[height, width]).pixels, node)
+    def upsample(self, *factors: int) -> Value:
+        def repeated(t: Tensor) -> Tensor:
+            for axis, factor in enumerate(factors, 1):
+                t = t.repeat_interleave(factor, axis)
+            return t
+
+        node = oracle.repeat(self.node, repeated, math.prod(factors))
+        return Value(self.case, self.core.planes.add("upsample", factor=list(factors)).pixels, node)
 
     def sum(self, begin: int, end: int) -> Value:
         terms, wide = math.prod(self.shape[begin:end]), accumulator(self.node.dtype)
@@ -122,7 +125,7 @@ class Value:
         core = records.avg_pool(self.core, window, ceil_mode, count_padding)
         return Value(self.case, core, oracle.avg_pool(self.node, window, ceil_mode, count_padding))
 
-    def interpolate(self, size: oracle.Pair, mode: str) -> Value:
+    def interpolate(self, size: oracle.Sizes, mode: str) -> Value:
         return Value(self.case, records.interpolate(self.core, size, mode), oracle.interpolate(self.node, size, mode))
 
     def batch_norm(self, gain: Value | None, bias: Value | None, eps: float = 1e-5) -> list[Value]:

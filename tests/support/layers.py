@@ -12,13 +12,13 @@ from support.oracle import Window
 def conv(name: str, x: Value, filters: int, window: Window = MATRIX, dtype: torch.dtype | None = None) -> Value:
     w = _weights(x, (filters, *window.size, x.shape[-1]))
     # A filter of zeros gives a constant channel, whose roundings would add up instead of cancelling.
-    w[:, w.shape[1] // 2, w.shape[2] // 2, 0] += (w == 0).flatten(1).all(1)
+    w[(slice(None), *(size // 2 for size in window.size), 0)] += (w == 0).flatten(1).all(1)
     return x.conv(x.case.input(name, w, dtype), window)
 
 
 def transposed_conv(name: str, x: Value, filters: int, window: Window) -> Value:
     """With the most output padding."""
-    axes = zip(x.shape[1:3], window.size, window.stride, window.dilation, window.before, window.after, strict=True)
+    axes = zip(x.shape[1:-1], window.size, window.stride, window.dilation, window.before, window.after, strict=True)
     sides = [n * stride + (size - 1) * dilation - before - after for n, size, stride, dilation, before, after in axes]
     w = x.case.input(name, _weights(x, (x.shape[-1], *window.size, filters)))
     return x.dgrad(w, window, [x.shape[0], *sides, filters])

@@ -16,23 +16,23 @@ from torch import Tensor
 from support.ball import Ball, accumulator, sum_error, ulp
 
 Map = Callable[[Tensor], Tensor]
-Pair = tuple[int, int]
+Sizes = tuple[int, ...]  # One for each spatial axis.
 SAMPLING_MODES = ("nearest", "nearest-exact", "bilinear", "corners", "area")
 
 
 @dataclass(frozen=True)
 class Window:
-    size: Pair = (1, 1)
-    stride: Pair = (1, 1)
-    dilation: Pair = (1, 1)
-    before: Pair = (0, 0)
-    after: Pair = (0, 0)
+    size: Sizes = (1, 1)
+    stride: Sizes = (1, 1)
+    dilation: Sizes = (1, 1)
+    before: Sizes = (0, 0)
+    after: Sizes = (0, 0)
 
     @staticmethod
-    def square(size: int, stride: int = 1, padding: int | None = None, dilation: int = 1) -> Window:
+    def square(size: int, stride: int = 1, padding: int | None = None, dilation: int = 1, axes: int = 2) -> Window:
         """The default padding keeps the image's size under stride 1."""
         padding = size // 2 * dilation if padding is None else padding
-        return Window(*((n, n) for n in (size, stride, dilation, padding, padding)))
+        return Window(*((n,) * axes for n in (size, stride, dilation, padding, padding)))
 
 
 @dataclass(eq=False)
@@ -129,14 +129,16 @@ def average(x: Node, f: Map, terms: int) -> Node:
 def convolve(x: Tensor, w: Tensor, window: Window) -> Tensor:
     if window == Window():
         return x @ w.flatten(1).T
-    x = F.pad(x, (0, 0, window.before[1], window.after[1], window.before[0], window.after[0]))
+    x = F.pad(x, [0, 0, *(n for sides in zip(window.before[::-1], window.after[::-1], strict=True) for n in sides)])
 
     def reach(axis: int, tap: int) -> slice:
         size, dilation = window.size[axis], window.dilation[axis]
         return slice(tap * dilation, x.shape[axis + 1] - (size - 1 - tap) * dilation, window.stride[axis])
 
     taps = itertools.product(*map(range, window.size))
-    return sum(x[:, reach(0, r), reach(1, s)] @ w[:, r, s].T for r, s in taps)
+    return sum(
+        x[(..., *itertools.starmap(reach, enumerate(tap)), slice(None))] @ w[(slice(None), *tap)].T for tap in taps
+    )
 
 
 def ungrouped(w: Node, groups: int) -> Node:
@@ -187,25 +189,27 @@ def dgrad(x: Node, w: Node, window: Window, shape: Sequence[int]) -> Node:
 
 
 def planes(x: Tensor) -> Tensor:
-    return x.permute(0, 3, 1, 2).contiguous()
+    return x.movedim(-1, 1).contiguous()
 
 
 def max_pool(x: Node, window: Window, ceil_mode: bool) -> Node:
     """The choice is the oracle's, so low-precision tests use values that are equal or far apart."""
     assert window.before == window.after
     arguments = window.size, window.stride, window.before, window.dilation
-    _, chosen = F.max_pool2d(planes(x.seen.value), *arguments, ceil_mode=ceil_mode, return_indices=True)
+    pool = getattr(F, f"max_pool{len(window.size)}d")
+    _, chosen = pool(planes(x.seen.value), *arguments, ceil_mode=ceil_mode, return_indices=True)
 
     def pick(t: Tensor) -> Tensor:
-        return planes(t).flatten(2).gather(2, chosen.flatten(2)).view_as(chosen).permute(0, 2, 3, 1)
+        return planes(t).flatten(2).gather(2, chosen.flatten(2)).view_as(chosen).movedim(1, -1)
 
     return Node(x.seen.view(pick), x.dtype, [(x, lambda g: g.sum(transposed(pick, x.shape), math.prod(window.size)))])
 
 
 def avg_pool(x: Node, window: Window, ceil_mode: bool, count_padding: bool) -> Node:
-    assert window.before == window.after and window.dilation == (1, 1)
+    assert window.before == window.after and set(window.dilation) == {1}
     arguments = window.size, window.stride, window.before, ceil_mode, count_padding
-    return average(x, lambda t: F.avg_pool2d(planes(t), *arguments).permute(0, 2, 3, 1), math.prod(window.size))
+    pool = getattr(F, f"avg_pool{len(window.size)}d")
+    return average(x, lambda t: pool(planes(t), *arguments).movedim(1, -1), math.prod(window.size))
 
 
 def sampling_matrix(old: int, new: int, mode: str, dtype: torch.dtype) -> Tensor:
@@ -226,19 +230,21 @@ def sampling_matrix(old: int, new: int, mode: str, dtype: torch.dtype) -> Tensor
     return matrix
 
 
-def interpolate(x: Node, size: Pair, mode: str) -> Node:
+def interpolate(x: Node, size: Sizes, mode: str) -> Node:
     """For finite values only: it multiplies by whole matrices."""
-    down, across = (sampling_matrix(x.shape[1 + axis], size[axis], mode, x.dtype) for axis in range(2))
+    maps = [sampling_matrix(x.shape[axis], new, mode, x.dtype) for axis, new in enumerate(size, 1)]
 
-    def apply(ball: Ball, down: Tensor, across: Tensor) -> Ball:
+    def apply(ball: Ball, matrices: Sequence[Tensor]) -> Ball:
         def f(t: Tensor) -> Tensor:
-            return across.to(t) @ torch.einsum("ph,nhwc->npwc", down.to(t), t)
+            for axis, matrix in enumerate(matrices, 1):
+                t = (t.movedim(axis, -1) @ matrix.to(t).T).movedim(-1, axis)
+            return t
 
-        terms = math.prod(int(matrix.count_nonzero(1).max()) for matrix in (down, across))
+        terms = math.prod(int(matrix.count_nonzero(1).max()) for matrix in matrices)
         weighing = 0 if "nearest" in mode else sum_error(terms, ball.real) + 2 * ulp(ball.real)
         return ball.sum(f, terms).widen(weighing * f(ball.value.abs()))
 
-    return Node(apply(x.seen, down, across), x.dtype, [(x, lambda g: apply(g, down.T, across.T))])
+    return Node(apply(x.seen, maps), x.dtype, [(x, lambda g: apply(g, [matrix.T for matrix in maps]))])
 
 
 def moments(x: Ball) -> tuple[Ball, Ball]:

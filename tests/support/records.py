@@ -164,15 +164,19 @@ def _sliding(window: Window) -> dict[str, list[int]]:
 
 def conv(x: Tensor, w: Tensor, window: Window = MATRIX, groups: int = 1) -> Tensor:
     """As a matrix product, x may have any rank, and w be K,C."""
-    if (x.rank, w.rank) != (4, 4):
-        assert (window, groups) == (MATRIX, 1)
+    if window == MATRIX and (x.rank, w.rank) != (4, 4):
+        assert groups == 1
         return x.add("linear", reshape(w, [w.shape[0], w.shape[-1]]))
-    assert tuple(w.shape[1:3]) == tuple(window.size)
+    assert tuple(w.shape[1:-1]) == tuple(window.size)
     return x.planes.add("conv", w.planes, **_sliding(window), dilation=list(window.dilation), groups=groups).pixels
 
 
 def dgrad(dy: Tensor, w: Tensor, window: Window, shape: Shape) -> Tensor:
-    options = {"shape": [shape[axis] for axis in channels_first(4)], "dilation": list(window.dilation), "groups": 1}
+    options = {
+        "shape": [shape[axis] for axis in channels_first(dy.rank)],
+        "dilation": list(window.dilation),
+        "groups": 1,
+    }
     return dy.planes.add("dgrad", w.planes, **_sliding(window), **options).pixels
 
 
@@ -187,7 +191,8 @@ def avg_pool(x: Tensor, window: Window, ceil_mode: bool = False, count_padding: 
 
 
 def interpolate(x: Tensor, size: Sequence[int], mode: str) -> Tensor:
-    options = {"mode": mode.replace("corners", "bilinear"), "align_corners": mode == "corners"}
+    linear = ("linear", "bilinear", "trilinear")[len(size) - 1]
+    options = {"mode": linear if mode in ("bilinear", "corners") else mode, "align_corners": mode == "corners"}
     return x.planes.add("interpolate", size=list(size), **options).pixels
 
 

@@ -49,7 +49,8 @@ Divisor make_divisor(int64_t value) {
 
 Extent make_extent(const Shape& image) {
   check_fits_index(rows(image));
-  return {to_index(image[0]), to_index(image[1]), to_index(image[2])};
+  const auto [n, d, h, w, c] = as_volume(image);
+  return {to_index(n * d), to_index(h), to_index(w)};
 }
 
 StaticWindow static_window(const Term& term) {
@@ -60,7 +61,9 @@ StaticWindow static_window(const Term& term) {
     const int before = to_index(axis.before);
     return term.transposed ? Taps{size, 1, -dilation, before, stride} : Taps{size, stride, dilation, -before, 1};
   };
-  return {taps(term.window[0]), taps(term.window[1]), term.transposed && !term.swapped, term.window == Window{}};
+  const auto [d, h, w] = as_volume(term.window);
+  const bool is_matrix = term.window.empty();
+  return {taps(h), taps(w), term.transposed && !term.swapped, is_matrix, is_matrix ? 2 : length(term.window), taps(d)};
 }
 
 std::string_view type_name(DType dtype) {
@@ -74,8 +77,10 @@ std::string to_source(const StaticWindow& window) {
     return fmt::format("{{.size = {}, .stride = {}, .dilation = {}, .offset = {}, .divisor = {}}}", t.size, t.stride,
                        t.dilation, t.offset, t.divisor);
   };
-  return fmt::format("StaticWindow{{.h = {}, .w = {}, .transposed = {}, .is_matrix = {}}}", taps(window.h),
-                     taps(window.w), window.transposed, window.is_matrix);
+  return fmt::format("StaticWindow{{.h = {}, .w = {}, .transposed = {}, .is_matrix = {}{}{}}}", taps(window.h),
+                     taps(window.w), window.transposed, window.is_matrix,
+                     window.rank == 2 ? "" : fmt::format(", .rank = {}", window.rank),
+                     window.rank == 3 ? ", .d = " + taps(window.d) : "");
 }
 
 Launch make_launch(const LaunchShape& shape, Arguments arguments, const Instance& instance) {

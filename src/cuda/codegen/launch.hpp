@@ -54,6 +54,8 @@ void check_fits_index(int64_t count);
 int to_index(int64_t count);
 Divisor make_divisor(int64_t value);
 inline PixelGrid make_grid(int64_t height, int64_t width) { return {make_divisor(height), make_divisor(width)}; }
+inline Depths make_depths(int64_t walked, int64_t other) { return {make_divisor(walked), to_index(other)}; }
+/// As planes.
 Extent make_extent(const Shape& image);
 StaticWindow static_window(const Term& term);
 

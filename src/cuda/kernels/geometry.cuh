@@ -21,6 +21,7 @@ struct Divisor {
   }
 };
 
+/// Rows and volumes are batches of planes too: a row has a height of 1, and `n` counts the slices of all volumes.
 struct Pixel {
   int n;
   int h;
@@ -79,12 +80,51 @@ struct Taps {
   }
 };
 
+struct Offset {
+  int d;
+  int h;
+  int w;
+};
+
 /// The window of a convolution or a pooling, as a kernel's constant.
 struct StaticWindow {
   Taps h;
   Taps w;
   bool transposed;  ///< The output's channels are the weights' last axis.
   bool is_matrix;   ///< Its input is a plain matrix, row for row.
+  int rank = 2;     ///< How many axes it slides along.
+  Taps d{1, 1, 1, 0, 1};
+
+  [[nodiscard]] constexpr int taps() const { return d.size * h.size * w.size; }
+  [[nodiscard]] constexpr int phases() const { return d.divisor * h.divisor * w.divisor; }
+  /// Taps count along the rows, and so do phases.
+  [[nodiscard]] constexpr Offset tap(int index) const { return split(index, h.size, w.size); }
+  [[nodiscard]] constexpr Offset phase(int index) const { return split(index, h.divisor, w.divisor); }
+
+ private:
+  [[nodiscard]] constexpr Offset split(int index, int height, int width) const {
+    const int line = index / width;
+    return {rank == 3 ? line / height : 0, rank == 3 ? line % height : line, index % width};
+  }
+};
+
+/// The depths of the volumes whose slices a kernel walks, and of those that it looks up. Only a kernel with a window of
+/// rank 3 has them.
+struct Depths {
+  Divisor walked;
+  int other;
+
+  /// The volume that a slice is in, and the depth that a tap reads there; -1 if it reads none.
+  [[nodiscard]] constexpr QuotientAndRest source(int slice, Taps taps, int tap) const {
+    const auto [n, d] = walked.divide(slice);
+    const int at = d * taps.stride + tap * taps.dilation + taps.offset;
+    return {n, at >= 0 && at % taps.divisor == 0 && at / taps.divisor < other ? at / taps.divisor : -1};
+  }
+  /// The same as one of the others' slices, or -1.
+  [[nodiscard]] constexpr int source_slice(int slice, Taps taps, int tap) const {
+    const auto [n, d] = source(slice, taps, tap);
+    return d < 0 ? -1 : n * other + d;
+  }
 };
 
 }  // namespace spotweld::cuda

@@ -127,6 +127,25 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
+  /// The same in a row, and in a volume, whose corner is at `depth` in the volume `corner.n`.
+  void load_im2col(u32 to, Barrier& barrier, int channel, Pixel corner, int shift_w) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5}], [%2], {%6};"
+        :
+        : "r"(to), "l"(this), "r"(barrier.address()), "r"(channel), "r"(corner.w), "r"(corner.n), "h"(u16(shift_w))
+        : "memory");
+  }
+  void load_im2col(u32 to, Barrier& barrier, int channel, Pixel corner, int depth, Offset shift) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+        :
+        : "r"(to), "l"(this), "r"(barrier.address()), "r"(channel), "r"(corner.w), "r"(corner.h), "r"(depth),
+          "r"(corner.n), "h"(u16(shift.w)), "h"(u16(shift.h)), "h"(u16(shift.d))
+        : "memory");
+  }
+
   void store(u32 from, int column, int row) const {
     asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
                  :
@@ -135,12 +154,20 @@ struct alignas(64) TensorMap {
   }
 };
 
-/// The corner of an output pixel's window.
+/// Loads what one tap reads for the outputs from `first` on. `shift` is its distance from the window's corner.
 template <StaticWindow kWindow>
-Pixel corner_of(Pixel output) {
-  constexpr int kTop = kWindow.h.corner();
-  constexpr int kLeft = kWindow.w.corner();
-  return {output.n, output.h * kWindow.h.stride + kTop, output.w * kWindow.w.stride + kLeft};
+void load_tap(const TensorMap& map, u32 to, Barrier& barrier, int channel, Pixel first, Offset shift,
+              const auto& tiling) {
+  constexpr Offset kCorner{kWindow.d.corner(), kWindow.h.corner(), kWindow.w.corner()};
+  const Pixel corner{first.n, first.h * kWindow.h.stride + kCorner.h, first.w * kWindow.w.stride + kCorner.w};
+  if constexpr (kWindow.rank == 1) {
+    map.load_im2col(to, barrier, channel, corner, shift.w);
+  } else if constexpr (kWindow.rank == 2) {
+    map.load_im2col(to, barrier, channel, corner, shift.h, shift.w);
+  } else {
+    const auto [n, d] = tiling.depths.walked.divide(first.n);
+    map.load_im2col(to, barrier, channel, {n, corner.h, corner.w}, d * kWindow.d.stride + kCorner.d, shift);
+  }
 }
 
 inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

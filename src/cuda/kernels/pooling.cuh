@@ -8,6 +8,9 @@ namespace spotweld::cuda {
 /// Small windows are unrolled, which puts all their loads in flight together.
 constexpr int unroll_factor(int taps) { return taps <= 9 ? taps : 1; }
 
+/// How many taps of a window that starts at `start` lie in the padding before the input.
+inline int skipped(Taps taps, int start) { return max(0, taps.dilation - 1 - start) / taps.dilation; }
+
 /// Results: the sum; or the maximum and its tap. `Prologue` computes each element of the input.
 template <class Arguments, StaticWindow kWindow, bool kMaximum>
 struct Pooling : Arguments {
@@ -26,18 +29,23 @@ struct Pooling : Arguments {
       const int top = at.h * kH.stride + kH.offset;
       const int left = at.w * kW.stride + kW.offset;
       // A window of nothing but -inf chooses its first tap that is not padding.
-      const int first =
-          max(0, kH.dilation - 1 - top) / kH.dilation * kW.size + max(0, kW.dilation - 1 - left) / kW.dilation;
+      int first = skipped(kH, top) * kW.size + skipped(kW, left);
+      if constexpr (kWindow.rank == 3) {
+        const int front = core.depths.walked.divide(at.n).rest * kWindow.d.stride + kWindow.d.offset;
+        first += skipped(kWindow.d, front) * kH.size * kW.size;
+      }
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         in[0][i][0] = kMaximum ? -__int_as_float(0x7f800000) : 0;
         if constexpr (kMaximum) in[0][i][1] = first;
       }
 
-#pragma unroll unroll_factor(kH.size* kW.size)
-      for (int tap = 0; tap < kH.size * kW.size; ++tap) {
-        const Pixel source{at.n, top + tap / kW.size * kH.dilation, left + tap % kW.size * kW.dilation};
-        const bool inside = core.input.holds(source);
+#pragma unroll unroll_factor(kWindow.taps())
+      for (int tap = 0; tap < kWindow.taps(); ++tap) {
+        const Offset within = kWindow.tap(tap);
+        Pixel source{at.n, top + within.h * kH.dilation, left + within.w * kW.dilation};
+        if constexpr (kWindow.rank == 3) source.n = core.depths.source_slice(at.n, kWindow.d, within.d);
+        const bool inside = core.input.holds(source) && (kWindow.rank < 3 || source.n >= 0);
         Real operands[kWidth][kInputs<Prologue>];
         reader.read(inside ? core.input.row(source) : 0, operands);
 #pragma unroll
@@ -99,16 +107,28 @@ struct PoolingGradient : Arguments {
       static_assert(kUnroll == kPatchHeight * kPatchWidth);
       const Pixel patch = core.patches.pixel(cursor.patch);
 #pragma unroll
-      for (int u = 0; u < kUnroll; ++u) gather(patch, u, in[u]);
+      for (int u = 0; u < kUnroll; ++u) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) in[u][i][0] = 0;
+        if constexpr (kWindow.rank < 3) gather(patch, 0, u, in[u]);
+      }
+      if constexpr (kWindow.rank == 3) {
+        constexpr Taps kReaders{kWindow.d.size, 1, -kWindow.d.dilation, -kWindow.d.offset, kWindow.d.stride};
+#pragma unroll 1
+        for (int tap = 0; tap < kReaders.size; ++tap) {
+          const int slice = core.depths.source_slice(patch.n, kReaders, tap);
+          if (slice < 0) continue;
+#pragma unroll
+          for (int u = 0; u < kUnroll; ++u) gather({slice, patch.h, patch.w}, tap * kWindow.h.size, u, in[u]);
+        }
+      }
     }
 
+    /// Adds from the windows of the slice `patch.n`, whose rows of taps count from `first_line`.
     template <class Real, int kCount>
-    __forceinline__ void gather(Pixel patch, int u, Real (&in)[kWidth][kCount]) const {
+    __forceinline__ void gather(Pixel patch, int first_line, int u, Real (&in)[kWidth][kCount]) const {
       constexpr int kDown = Candidate::count(kWindow.h);
       constexpr int kAcross = Candidate::count(kWindow.w);
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) in[i][0] = 0;
-
 #pragma unroll unroll_factor(kDown* kAcross)
       for (int index = 0; index < kDown * kAcross; ++index) {
         const Candidate h(kWindow.h, patch.h, u / kPatchWidth, index / kAcross);
@@ -122,7 +142,7 @@ struct PoolingGradient : Arguments {
         int chosen[kWidth] = {};
         if constexpr (kMaximum) load_vector(core.argmax + offset, chosen);
         const bool holds = exists && h.tap >= 0 && w.tap >= 0;
-        const int tap = kMaximum ? h.tap * kWindow.w.size + w.tap : 0;
+        const int tap = kMaximum ? (first_line + h.tap) * kWindow.w.size + w.tap : 0;
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
           if (holds & (chosen[i] == tap)) in[i][0] += dy[i];

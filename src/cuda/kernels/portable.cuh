@@ -95,14 +95,22 @@ class TileProduct {
 
 /// The input that one tap of a filter reads for one output pixel, or zero.
 template <StaticWindow kWindow, class Real, class T>
-Real tap_input(const T* x, const Image& image, const PixelGrid& output, int row, int tap, int channel) {
+Real tap_input(const T* x, const auto& operand, const PixelGrid& output, int row, int tap, int channel) {
+  const Image& image = operand.image;
   if constexpr (kWindow.is_matrix) return widen<Real>(x[row * image.strides[2] + channel]);
   constexpr Taps kH = kWindow.h;
   constexpr Taps kW = kWindow.w;
   const Pixel at = output.pixel(row);
-  const int h = at.h * kH.stride + tap / kW.size * kH.dilation + kH.offset;
-  const int w = at.w * kW.stride + tap % kW.size * kW.dilation + kW.offset;
-  const Pixel source{at.n, h / kH.divisor, w / kW.divisor};
+  const Offset within = kWindow.tap(tap);
+  const int h = at.h * kH.stride + within.h * kH.dilation + kH.offset;
+  const int w = at.w * kW.stride + within.w * kW.dilation + kW.offset;
+  Pixel source{at.n, h / kH.divisor, w / kW.divisor};
+  if constexpr (kWindow.rank == 3) {
+    const auto [n, d] = operand.depths.source(at.n, kWindow.d, within.d);
+    if (d < 0) return 0;
+    source.n = n;
+    x += d * operand.slice_stride;
+  }
   if (h % kH.divisor != 0 || w % kW.divisor != 0 || !image.extent.holds(source)) return 0;
   return widen<Real>(
       x[source.n * image.strides[0] + source.h * image.strides[1] + source.w * image.strides[2] + channel]);
@@ -143,7 +151,7 @@ struct PortableConv : Arguments {
     /// Of one batch's or group's filter.
     template <StaticWindow kWindow, class Sum>
     Sum weight(const auto& product, int filter, int out, int tap, int in) const {
-      constexpr int kTaps = kWindow.h.size * kWindow.w.size;
+      constexpr int kTaps = kWindow.taps();
       const int outs = core.channels.value;
       const int ins = product.depth.value;
       return widen<Sum>(product.w[kWindow.transposed ? ((i64(filter) * ins + in) * kTaps + tap) * outs + out
@@ -152,13 +160,13 @@ struct PortableConv : Arguments {
 
     template <StaticWindow kWindow, class Sum>
     void add(TileProduct<Sum>& tile, const auto& product, const Cursor<kPortableRows>& cursor) const {
-      constexpr int kTaps = kWindow.h.size * kWindow.w.size;
+      constexpr int kTaps = kWindow.taps();
       const QuotientAndRest place = core.tiles.divide(cursor.first_row / 8);
       const auto split = [&](int k) { return kTaps == 1 ? QuotientAndRest{0, k} : product.depth.divide(k); };
       const auto input = [&](int i, int k) {
         const auto [tap, channel] = split(k);
         const int row = place.quotient * core.rows + min(place.rest * kPortableTile + i, core.rows - 1);
-        return tap_input<kWindow, Sum>(product.x, product.image, core.output, row, tap, channel);
+        return tap_input<kWindow, Sum>(product.x, product, core.output, row, tap, channel);
       };
       const auto filter = [&](int j, int k) {
         const auto [tap, channel] = split(k);
@@ -173,13 +181,13 @@ struct PortableConv : Arguments {
       const auto [group, out] = core.channels.divide(column);
       Sum sums[kPortableRows] = {};
 #pragma unroll 1
-      for (int tap = 0; tap < kWindow.h.size * kWindow.w.size; ++tap) {
+      for (int tap = 0; tap < kWindow.taps(); ++tap) {
 #pragma unroll 2
         for (int channel = 0; channel < product.depth.value; ++channel) {
           const Sum w = weight<kWindow, Sum>(product, group, out, tap, channel);
 #pragma unroll
           for (int u = 0; u < kPortableRows; ++u) {
-            sums[u] += w * tap_input<kWindow, Sum>(product.x, product.image, core.output, cursor.rows[u], tap,
+            sums[u] += w * tap_input<kWindow, Sum>(product.x, product, core.output, cursor.rows[u], tap,
                                                    group * product.depth.value + channel);
           }
         }
@@ -205,10 +213,9 @@ struct PortableWgrad : Arguments {
       const auto filter = [&](int i) { return min(cursor.first_row + i, core.filters - 1); };
       const auto gradient = [&](int i, int pixel) { return widen<Real>(core.dy[pixel * core.dy_pitch + filter(i)]); };
       const auto input = [&](int j, int pixel, int group = 0) {
-        const int columns = kWindow.h.size * kWindow.w.size * core.channels.value;
+        const int columns = kWindow.taps() * core.channels.value;
         const auto [tap, channel] = core.channels.divide(min(cursor.first_column + j, columns - 1));
-        return tap_input<kWindow, Real>(core.x, core.image, core.output, pixel, tap,
-                                        group * core.channels.value + channel);
+        return tap_input<kWindow, Real>(core.x, core, core.output, pixel, tap, group * core.channels.value + channel);
       };
       const int begin = cursor.slice * core.pixels_per_slice;
       const int end = begin + min(core.pixels_per_slice, core.pixels - begin);

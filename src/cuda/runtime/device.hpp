@@ -23,13 +23,13 @@ inline std::uint32_t box_columns(DType dtype) { return 128 / size_of(dtype); }
 struct TensorMapLayout {
   DType dtype = DType::BFloat16;
   int rank = 0;
-  std::array<std::uint64_t, 4> sizes{};
-  std::array<std::uint64_t, 3> byte_strides{};  ///< Of every axis but the first.
-  std::array<std::uint32_t, 4> steps{1, 1, 1, 1};
-  std::array<std::uint32_t, 4> box{};  ///< Of a tiled map.
+  std::array<std::uint64_t, 5> sizes{};
+  std::array<std::uint64_t, 4> byte_strides{};  ///< Of every axis but the first.
+  std::array<std::uint32_t, 5> steps{1, 1, 1, 1, 1};
+  std::array<std::uint32_t, 3> box{};  ///< Of a tiled map.
   std::uint32_t pixels = 0;            ///< If not zero, this is an im2col map that loads so many pixels at once.
-  std::array<int, 2> lower_corner{};   ///< An im2col map's corners: width, then height.
-  std::array<int, 2> upper_corner{};
+  std::array<int, 3> lower_corner{};   ///< An im2col map's corners: width, height and depth.
+  std::array<int, 3> upper_corner{};
 };
 
 /// Needs a `Device::Scope`.

@@ -23,7 +23,7 @@ std::string describe(const TensorMapLayout& layout) {
 }  // namespace
 
 void encode(TensorMap& map, const TensorMapLayout& layout, void* address) {
-  if (size_of(layout.dtype) > 2 || layout.rank < 1 || layout.rank > 4)
+  if (size_of(layout.dtype) > 2 || layout.rank < 1 || layout.rank > 5)
     fail("cuda: no tensor map for {}", describe(layout));
   const Driver& api = driver();
   const MapType type = size_of(layout.dtype) == 1 ? MapType::UInt8 : MapType::UInt16;

@@ -36,24 +36,26 @@ bool suits_hopper(const Context& context, const Operand& operand) {
   return wgmma_takes(context.hardware, dtype) && channels(operand.shape) * size_of(dtype) % kTmaAlignment == 0;
 }
 
-bool fits_im2col(const Operand& x, const StaticWindow& window, int64_t height, int64_t width) {
-  const auto fits = [](const Taps& taps, int64_t inputs, int64_t outputs) {
-    constexpr int kCornerLimit = 127;
+bool fits_im2col(const Operand& x, const StaticWindow& window, const Volume& outputs) {
+  // The axes share 16 bits for each corner.
+  const int limit = (1 << (16 / window.rank - 1)) - 1;
+  const auto fits = [&](const Taps& taps, int64_t inputs, int64_t count) {
     constexpr int kStrideLimit = 8;
-    return reach(taps) <= kCornerLimit && std::max(taps.stride, taps.divisor) <= kStrideLimit &&
-           std::abs(taps.corner()) <= kCornerLimit && std::abs(upper_corner(taps, inputs, outputs)) <= kCornerLimit;
+    return reach(taps) <= limit && std::max(taps.stride, taps.divisor) <= kStrideLimit &&
+           std::abs(taps.corner()) <= limit && std::abs(upper_corner(taps, inputs, count)) <= limit;
   };
-  return window.is_matrix || (fits(window.h, x.shape[1], height) && fits(window.w, x.shape[2], width));
+  const Volume inputs = as_volume(x.shape);
+  return window.is_matrix || (fits(window.d, inputs.d, outputs.d) && fits(window.h, inputs.h, outputs.h) &&
+                              fits(window.w, inputs.w, outputs.w));
 }
 
-std::optional<int64_t> halo_width(const Operand& x, const StaticWindow& window, int64_t height, int64_t width) {
+std::optional<Volume> with_halo(const Operand& x, const StaticWindow& window, Volume outputs) {
   const Taps& taps = window.w;
-  if (taps.size == 1 || taps.stride * taps.divisor * window.h.divisor > 1 || reach(taps) > kHalo || taps.corner() > 0)
-    return {};
+  if (taps.size == 1 || taps.stride * window.phases() > 1 || reach(taps) > kHalo || taps.corner() > 0) return {};
   // A tap that runs off the end of a row wraps into the next row's left padding, so one margin serves both sides.
   const int64_t left = -taps.corner();
-  const int64_t padded = std::max({x.shape[2] + left, width + reach(taps) - left, width});
-  return fits_im2col(x, window, height, padded) ? std::optional(padded) : std::nullopt;
+  outputs.w = std::max({as_volume(x.shape).w + left, outputs.w + reach(taps) - left, outputs.w});
+  return fits_im2col(x, window, outputs) ? std::optional(outputs) : std::nullopt;
 }
 
 MappedTensor matrix_map(const KernelPlan& plan, const Access& matrix, const Shape& shape, int box_rows) {
@@ -68,21 +70,22 @@ MappedTensor matrix_map(const KernelPlan& plan, const Access& matrix, const Shap
           matrix.offset * size_of(dtype)};
 }
 
-MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWindow& window, int64_t height,
-                        int64_t width, int pixels) {
-  TensorMapLayout layout{
-      .dtype = plan.dtype(x),
-      .rank = 4,
-      .steps = {1, static_cast<uint32_t>(window.w.stride), static_cast<uint32_t>(window.h.stride), 1},
-      .pixels = static_cast<uint32_t>(pixels),
-      .lower_corner = {window.w.corner(), window.h.corner()},
-      .upper_corner = {static_cast<int>(upper_corner(window.w, x.shape[2], width)),
-                       static_cast<int>(upper_corner(window.h, x.shape[1], height))}};
-  for (int axis = 0; axis < 4; ++axis) layout.sizes[axis] = to_index(x.shape[3 - axis]);
-  for (int axis = 0; axis < 3; ++axis) {
+MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWindow& window, const Volume& outputs,
+                        int pixels) {
+  const int rank = length(x.shape);
+  TensorMapLayout layout{.dtype = plan.dtype(x), .rank = rank, .pixels = static_cast<uint32_t>(pixels)};
+  for (int i = 0; i < rank; ++i) layout.sizes[i] = to_index(x.shape[rank - 1 - i]);
+  for (int i = 0; i < rank - 1; ++i) {
     // The plan gives an axis of size 1 no stride.
-    const int64_t stride = x.access.strides[2 - axis];
-    layout.byte_strides[axis] = size_of(layout.dtype) * (stride > 0 ? stride : product(x.shape, 3 - axis, 4));
+    const int64_t stride = x.access.strides[rank - 2 - i];
+    layout.byte_strides[i] = size_of(layout.dtype) * (stride > 0 ? stride : product(x.shape, rank - 1 - i, rank));
+  }
+  for (int i = 0; i < window.rank; ++i) {
+    const Taps taps = std::array{window.w, window.h, window.d}[i];
+    const int64_t count = std::array{outputs.w, outputs.h, outputs.d}[i];
+    layout.steps[i + 1] = taps.stride;
+    layout.lower_corner[i] = taps.corner();
+    layout.upper_corner[i] = static_cast<int>(upper_corner(taps, x.shape[rank - 2 - i], count));
   }
   return {layout, x.access.buffer, x.access.offset * size_of(layout.dtype)};
 }

@@ -17,16 +17,17 @@ bool wgmma_takes(const Hardware& hardware, DType operand);
 /// Whether wgmma takes a tensor's type, and TMA its rows.
 bool suits_hopper(const Context& context, const Operand& operand);
 
-/// Whether an im2col map can slide the window over `x`, for so many outputs down and across.
-bool fits_im2col(const Operand& x, const StaticWindow& window, int64_t height, int64_t width);
+/// Whether an im2col map can slide the window over `x`, for so many outputs along each axis.
+bool fits_im2col(const Operand& x, const StaticWindow& window, const Volume& outputs);
 
-/// The width of a row of outputs, gaps included, at which each tap of a filter's row is the same pixels shifted.
+/// The outputs with the gaps between their rows at which each tap of a filter's row is the same pixels shifted.
 /// Nothing if the window does not allow that.
-std::optional<int64_t> halo_width(const Operand& x, const StaticWindow& window, int64_t height, int64_t width);
+std::optional<Volume> with_halo(const Operand& x, const StaticWindow& window, Volume outputs);
+inline int64_t pixel_count(const Volume& grid) { return grid.n * grid.d * grid.h * grid.w; }
 
 MappedTensor matrix_map(const KernelPlan& plan, const Access& matrix, const Shape& shape, int box_rows);
-MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWindow& window, int64_t height,
-                        int64_t width, int pixels);
+MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWindow& window, const Volume& outputs,
+                        int pixels);
 
 MappedTensor filter_map(const KernelPlan& plan, const Product& product);
 /// What `Slots` reads. `type` is the program's.

@@ -31,7 +31,7 @@ bool is_narrow_layer(const Context& context, const Kernel& kernel) {
   if (convolution == nullptr || convolution->products.size() > 1) return false;
   const Product& product = only_product(kernel);
   const auto is_column = [](Route route) { return route == Route::kColumn || route == Route::kColumnVector; };
-  return product.window == Window{} && product.batches == 1 && is_half(context.plan.dtype(product.x)) &&
+  return product.window.empty() && product.batches == 1 && is_half(context.plan.dtype(product.x)) &&
          boxes_of(product.x.shape) <= kMaxChainChunks && boxes_of(kernel.shape) <= kChainBoxes &&
          kernel.reductions.empty() && kHopperConv.accepts(context, {&kernel, 1}) &&
          std::ranges::all_of(layer_routes(context, kernel).loads, is_column);

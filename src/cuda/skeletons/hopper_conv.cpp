@@ -44,9 +44,8 @@ bool is_hopper_conv(const Context& context, std::span<const Kernel> kernels) {
   const ConvProblem conv(context, kernels);
   const auto suits = [&](const Product& product) {
     const StaticWindow window = static_window(product);
-    return product.groups == 1 && suits_hopper(context, product.x) &&
-           fits_im2col(product.x, window, conv.height, conv.width) &&
-           (!window.transposed || (is_half(context.plan.dtype(product.w)) && conv.output[3] % 8 == 0));
+    return product.groups == 1 && suits_hopper(context, product.x) && fits_im2col(product.x, window, conv.grid) &&
+           (!window.transposed || (is_half(context.plan.dtype(product.w)) && conv.grid.c % 8 == 0));
   };
   const int ports = length(conv.routes.loads) + length(kernel.stores) + 4 * length(kernel.reductions);
   if (kernel.real != DType::Float32 || ports > kMaxPorts || !std::ranges::all_of(conv.products, suits)) return false;
@@ -61,7 +60,7 @@ Arguments conv_arguments(const ConvProblem& conv, const ConvCover& tile, const P
   for (const Product& product : conv.products) {
     const StaticWindow window = static_window(product);
     arguments.add("x[]", window.is_matrix ? matrix_map(plan, product.x.access, product.x.shape, pixels)
-                                          : im2col_map(plan, product.x, window, conv.height, tile.width, pixels));
+                                          : im2col_map(plan, product.x, window, tile.grid, pixels));
   }
   for (const Product& product : conv.products) arguments.add("w[]", filter_map(plan, product));
   arguments.add("epilogue", epilogue_arguments(plan, conv.kernel, conv.routes, "Program", program));
@@ -76,7 +75,8 @@ Arguments conv_arguments(const ConvProblem& conv, const ConvCover& tile, const P
 
   check_fits_index(tile.row_tiles * tile.pixels);
   Arguments tiling;
-  tiling.add("grid", make_grid(conv.height, tile.width));  // In the order of computing: one phase, with a halo's gaps.
+  tiling.add("grid", make_grid(tile.grid.h, tile.grid.w));
+  if (conv.output.size() == 5) tiling.add("depths", make_depths(tile.grid.d, conv.output[1]));
   tiling.add("output", make_extent(conv.output));
   tiling.add("channel_tiles", make_divisor(conv.channel_tiles(tile)));
   tiling.add("row_blocks", to_index(tile.row_blocks));
@@ -123,7 +123,7 @@ double hopper_conv_time(const KernelPlan& plan, const Step& step, const Launch& 
                                                                            : 1;
   // A block takes a tile's phases one by one, and looks at every tap in each.
   const StaticWindow window = static_window(product);
-  const int phases = window.h.divisor * window.w.divisor;
+  const int phases = window.phases();
   const int64_t tiles = ceil_div(elements(kernel.shape), int64_t{phases} * 128 * 128 * launch.shape.blocks);
   const double scan = phases == 1 ? 0 : 0.055 * static_cast<double>(phases * taps(product.window) * tiles);
   const Irregular moved(plan, kernel);
@@ -135,6 +135,10 @@ double hopper_conv_time(const KernelPlan& plan, const Step& step, const Launch& 
 
 ConvProblem::ConvProblem(const Context& context, std::span<const Kernel> kernels)
     : context(context), kernel(kernels[0]), products(std::get<Convolution>(kernel.core).products) {
+  const bool slides = std::ranges::any_of(products, [](const Product& product) { return !product.window.empty(); });
+  output = slides ? kernel.shape : Shape{batches, 1, rows(kernel.shape) / batches, channels(kernel.shape)};
+  const auto [n, d, h, w, c] = as_volume(output);
+  grid = {n, ceil_div(d, first.d.divisor), ceil_div(h, first.h.divisor), ceil_div(w, first.w.divisor), c};
   for (const Product& product : products) {
     steps += taps(product.window) * chunks(product);
     quarters = std::max(quarters, to_index(std::min<int64_t>(4, ceil_div(row_bytes(product.x), 32))));
@@ -145,8 +149,7 @@ ConvProblem::ConvProblem(const Context& context, std::span<const Kernel> kernels
     const Operand& narrow = is_dy ? gradient.x : gradient.dy;
     const int count = to_index(channels(narrow.shape));
     for (int channel = 0; channel < count; channel += kBox) {
-      wgrads.push_back(
-          {{channel, count, is_dy ? count : 1, is_dy ? 1 : to_index(output[3])}, &narrow, gradient.result});
+      wgrads.push_back({{channel, count, is_dy ? count : 1, is_dy ? 1 : to_index(grid.c)}, &narrow, gradient.result});
     }
   }
   const std::vector<Buffer>& buffers = context.plan.buffers;

@@ -25,19 +25,16 @@ struct ConvProblem {
   [[nodiscard]] int64_t chunks(const Product& product) const { return ceil_div(row_bytes(product.x), 128); }
   /// Whether pixels are computed in the order of memory.
   [[nodiscard]] bool is_dense(const ConvTile& tile) const { return !tile.halo && phases == 1 && batches == 1; }
-  [[nodiscard]] int64_t channel_tiles(const ConvTile& tile) const { return ceil_div(output[3], tile.channels); }
+  [[nodiscard]] int64_t channel_tiles(const ConvTile& tile) const { return ceil_div(grid.c, tile.channels); }
 
   const Context& context;
   const Kernel& kernel;
   const std::vector<Product>& products;
   StaticWindow first = static_window(products[0]);
-  int phases = first.h.divisor * first.w.divisor;
+  int phases = first.phases();
   int64_t batches = products[0].batches;
-  Shape output = kernel.shape.size() == 4 && batches == 1
-                     ? kernel.shape
-                     : Shape{batches, 1, rows(kernel.shape) / batches, channels(kernel.shape)};
-  int64_t height = ceil_div(output[1], first.h.divisor);  ///< Of one phase's pixels.
-  int64_t width = ceil_div(output[2], first.w.divisor);
+  Shape output;
+  Volume grid{};      ///< The outputs of one phase.
   int64_t steps = 0;  ///< Of a tile, over all its phases.
   int quarters = 1;
   std::vector<FusedBox> wgrads;
@@ -48,7 +45,7 @@ struct ConvProblem {
 
 /// A tile, and how blocks of it cover the output.
 struct ConvCover : ConvTile {
-  int64_t width = 0;  ///< Of the grid of pixels.
+  Volume grid{};  ///< In the order of computing: one phase, with the gaps of a halo or between batches.
   int64_t row_tiles = 0;
   int64_t row_blocks = 0;
 };

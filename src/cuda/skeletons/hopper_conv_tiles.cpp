@@ -108,8 +108,7 @@ int shared_bytes(const ConvProblem& conv, const ConvTile& tile) {
 
 std::vector<Candidate> conv_candidates(const ConvProblem& conv, int64_t bytes) {
   const Kernel& kernel = conv.kernel;
-  const auto padded =
-      conv.products.size() == 1 ? halo_width(conv.products[0].x, conv.first, conv.height, conv.width) : std::nullopt;
+  const auto padded = conv.products.size() == 1 ? with_halo(conv.products[0].x, conv.first, conv.grid) : std::nullopt;
   const int boxes = length(conv.wgrads);
   // What the epilogue keeps in registers, in no particular unit. The widest accumulator leaves it few.
   const int load = length(kernel.program.loads) + 2 * length(kernel.stores) + 3 * length(kernel.reductions);
@@ -123,19 +122,18 @@ std::vector<Candidate> conv_candidates(const ConvProblem& conv, int64_t bytes) {
   for (const bool halo : {false, true}) {
     for (const int channels : {128, 64}) {
       for (int pixels = widest; pixels > 0; pixels -= kBox) {
-        if ((halo && !padded) || (channels > kBox && conv.output[3] <= kBox)) continue;
+        if ((halo && !padded) || (channels > kBox && conv.grid.c <= kBox)) continue;
         if (boxes > 0 && (halo || channels == kBox || boxes > 2 || pixels + kBox * boxes > 256)) continue;
         ConvCover tile{{.channels = channels,
                         .pixels = pixels,
                         .halo = halo,
                         .batched = conv.batches > 1,
                         .quarters = conv.quarters,
-
                         .wgrad_boxes = boxes,
-
                         .unrolled = is_light && channels > kBox}};
-        tile.width = halo ? padded.value_or(0) : tile.batched ? round_up(conv.width, pixels) : conv.width;
-        tile.row_tiles = ceil_div(conv.output[0] * conv.height * tile.width, pixels);
+        tile.grid = halo && padded ? *padded : conv.grid;
+        if (tile.batched) tile.grid.w = round_up(tile.grid.w, pixels);
+        tile.row_tiles = ceil_div(pixel_count(tile.grid), pixels);
         tile.row_blocks =
             std::clamp<int64_t>(conv.context.hardware.multiprocessors / conv.channel_tiles(tile), 1, tile.row_tiles);
         if (!kernel.reductions.empty() || boxes > 0)

@@ -12,7 +12,7 @@ constexpr int kWgradBarrierBytes = 1024;
 
 /// A tile, and how blocks of it cover the filter and the pixels.
 struct WgradCover : WgradTile {
-  int64_t width = 0;  ///< Of the grid of pixels.
+  Volume grid{};  ///< Of `dy`, with a halo's gaps.
   int64_t row_tiles = 0;
   int64_t column_tiles = 0;
   int64_t steps = 0;
@@ -27,11 +27,10 @@ struct WgradCover : WgradTile {
 /// Covers the filter with the tile, and splits the pixels as often as pays: each split writes a whole fp32 filter.
 Candidate cover(WgradCover tile, const Context& context, const WeightGradient& gradient, int64_t bytes) {
   const Hardware& hardware = context.hardware;
-  const Shape& dy = gradient.dy.shape;
   const int64_t boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
-  tile.row_tiles = ceil_div(dy[3], int64_t{tile.warpgroups_down} * kBox);
+  tile.row_tiles = ceil_div(tile.grid.c, int64_t{tile.warpgroups_down} * kBox);
   tile.column_tiles = ceil_div(boxes, int64_t{tile.warpgroups_across} * tile.boxes);
-  tile.steps = ceil_div(dy[0] * dy[1] * tile.width, kBox);
+  tile.steps = ceil_div(pixel_count(tile.grid), kBox);
 
   const int64_t tiles = tile.row_tiles * tile.column_tiles;
   const double outputs = static_cast<double>(tile.warpgroups()) * tile.boxes * kBox * kBox;
@@ -39,7 +38,7 @@ Candidate cover(WgradCover tile, const Context& context, const WeightGradient& g
   const double multiply =
       outputs * kBox / hardware.macs_per_cycle * (0.666 + 0.932 / tile.boxes) * (tile.warpgroups() == 1 ? 1.034 : 1);
   const int x_loads = tile.warpgroups_across * (tile.halo ? 1 : tile.boxes);
-  const double issue = 101 + 120 * tile.warpgroups_down + (gradient.window == Window{} ? 120 : 146) * x_loads;
+  const double issue = 101 + 120 * tile.warpgroups_down + (gradient.window.empty() ? 120 : 146) * x_loads;
   const double compute = overlapped({multiply, tile.stage_bytes() / 103.0, issue});
   const double memory = static_cast<double>(bytes) / (hardware.bytes_per_cycle * hardware.multiprocessors);
 
@@ -49,7 +48,7 @@ Candidate cover(WgradCover tile, const Context& context, const WeightGradient& g
        ++splits) {
     const auto waves = static_cast<double>(ceil_div(tiles * splits, hardware.multiprocessors));
     const double block = static_cast<double>(ceil_div(tile.steps, splits)) * compute + 0.363 * outputs + 449;
-    const double parts = 4.0 * static_cast<double>(splits * dy[3] * boxes * kBox) /
+    const double parts = 4.0 * static_cast<double>(splits * tile.grid.c * boxes * kBox) /
                          (hardware.bytes_per_cycle * hardware.multiprocessors);
     const double cycles = overlapped({waves * block, memory}) + 0.8 * parts;
     if (cycles >= best) continue;
@@ -67,15 +66,15 @@ std::vector<Candidate> wgrad_candidates(const Context& context, const Step& step
   const auto& gradient = std::get<WeightGradient>(step.kernels[0].core);
   const StaticWindow window = static_window({gradient.window});
   const int64_t bytes = summarize(context.plan, step).bytes;
-  const Shape& dy = gradient.dy.shape;
-  const auto padded = halo_width(gradient.x, window, dy[1], dy[2]);
+  const Volume dy = as_volume(gradient.dy.shape);
+  const auto padded = with_halo(gradient.x, window, dy);
   const int64_t all_boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
   std::vector<Candidate> tiles;
   for (const auto& [down, across] : {std::pair(2, 1), {1, 2}, {1, 3}, {3, 1}, {1, 1}}) {
     // Three warpgroups have registers for three boxes each.
     for (int boxes = down * across == 3 ? 3 : 4; boxes > 0; --boxes) {
-      if (down > ceil_div(dy[3], kBox) || int64_t{across} * boxes > all_boxes) continue;
-      tiles.push_back(cover({{down, across, boxes, false}, dy[2]}, context, gradient, bytes));
+      if (down > ceil_div(dy.c, kBox) || int64_t{across} * boxes > all_boxes) continue;
+      tiles.push_back(cover({{down, across, boxes, false}, dy}, context, gradient, bytes));
       if (padded && boxes == window.w.size)
         tiles.push_back(cover({{down, across, boxes, true}, *padded}, context, gradient, bytes));
     }
@@ -87,7 +86,14 @@ bool is_hopper_wgrad(const Context& context, std::span<const Kernel> kernels) {
   const auto* gradient = std::get_if<WeightGradient>(&kernels[0].core);
   return gradient != nullptr && gradient->groups == 1 && suits_hopper(context, gradient->x) &&
          suits_hopper(context, gradient->dy) &&
-         fits_im2col(gradient->x, static_window({gradient->window}), gradient->dy.shape[1], gradient->dy.shape[2]);
+         fits_im2col(gradient->x, static_window({gradient->window}), as_volume(gradient->dy.shape));
+}
+
+/// Its rows are evenly spaced, so any axes can merge.
+Operand planes_of(Operand dy) {
+  const Shape planes = as_planes(dy.shape);
+  dy.access.strides = reshape_strides(dy.shape, dy.access.strides, planes).value_or(Strides{});
+  return {planes, dy.access};
 }
 
 Launch launch_hopper_wgrad(Context& context, const Step& step, const Candidate& candidate) {
@@ -102,17 +108,18 @@ Launch launch_hopper_wgrad(Context& context, const Step& step, const Candidate& 
   Arguments arguments;
   const int pixels = kBox + (tile.halo ? kHalo : 0);
   arguments.add("x", window.is_matrix ? matrix_map(plan, x.access, x.shape, kBox)
-                                      : im2col_map(plan, x, window, dy.shape[1], tile.width, pixels));
-  arguments.add("dy", tile.halo ? im2col_map(plan, dy, static_window({}), dy.shape[1], tile.width, kBox)
+                                      : im2col_map(plan, x, window, tile.grid, pixels));
+  arguments.add("dy", tile.halo ? im2col_map(plan, planes_of(dy), static_window({}), tile.grid, kBox)
                                 : matrix_map(plan, dy.access, dy.shape, kBox));
   arguments.add_pointer("float", "parts", result);
   Arguments tiling;
-  tiling.add("grid", make_grid(dy.shape[1], tile.width));
+  tiling.add("grid", make_grid(tile.grid.h, tile.grid.w));
+  if (window.rank == 3) tiling.add("depths", make_depths(tile.grid.d, tile.grid.d));
   tiling.add("column_tiles", make_divisor(tile.column_tiles));
   tiling.add("row_tiles", make_divisor(tile.row_tiles));
-  tiling.add("chunks", make_divisor(ceil_div(x.shape[3], kBox)));
-  tiling.add("filters", to_index(dy.shape[3]));
-  tiling.add("channels", to_index(x.shape[3]));
+  tiling.add("chunks", make_divisor(ceil_div(channels(x.shape), kBox)));
+  tiling.add("filters", to_index(channels(dy.shape)));
+  tiling.add("channels", to_index(channels(x.shape)));
   tiling.add("steps", to_index(tile.steps));
   tiling.add("splits", to_index(tile.splits));
   tiling.add("reversed", context.reversed ? 1 : 0);

@@ -21,7 +21,7 @@ bool is_contraction(const Kernel& kernel) {
 bool has_large_core(const KernelPlan& plan, const Kernel& kernel) {
   const auto* convolution = std::get_if<Convolution>(&kernel.core);
   const auto is_large = [&](const Product& product) {
-    return product.window != Window{} || is_quantized(plan.dtype(product.x));
+    return !product.window.empty() || is_quantized(plan.dtype(product.x));
   };
   return (convolution != nullptr && std::ranges::any_of(convolution->products, is_large)) ||
          (is_contraction(kernel) && kernel.real == DType::Float64);

@@ -11,23 +11,35 @@ void add_operand(Arguments& fields, std::string_view name, const KernelPlan& pla
                      operand.access.offset * size_of(dtype));
 }
 
-Image make_image(const Operand& x) {
-  const Strides& strides = x.access.strides;
-  return {make_extent(x.shape), to_index(x.shape[3]), {strides[0], strides[1], strides[2]}};
+/// What `tap_input` reads. The products of one kernel have the same fields, so the rank is that of its `output`.
+void add_image(Arguments& fields, const Operand& x, const Shape& output) {
+  const Volume size = as_volume(x.shape);
+  const Volume strides = as_volume(x.access.strides, 0);
+  check_fits_index(rows(x.shape));
+  const Extent extent{to_index(size.n), to_index(size.h), to_index(size.w)};
+  fields.add("image", Image{extent, to_index(size.c), {strides.n, strides.h, strides.w}});
+  if (output.size() != 5) return;
+  fields.add("depths", make_depths(output[1], size.d));
+  fields.add("i64", "slice_stride", strides.d);
 }
 
-PixelGrid grid_of(const Shape& shape) { return shape.size() == 4 ? make_grid(shape[1], shape[2]) : make_grid(1, 1); }
+/// Of the patches that cover a plane. A matrix product has no use for it, and any rank.
+PixelGrid grid_of(const Shape& shape, int64_t height = 1, int64_t width = 1) {
+  if (shape.size() < 3 || shape.size() > 5) return make_grid(1, 1);
+  return make_grid(ceil_div(as_volume(shape).h, height), ceil_div(as_volume(shape).w, width));
+}
 
 CoreCode code(const Context&, const Kernel&, std::monostate, int) { return {}; }
 
 CoreCode code(const Context& context, const Kernel& kernel, const Pooling& pooling, int width) {
   const Kernel inner{
       .shape = pooling.input, .real = kernel.real, .program = pooling.prologue, .stores = {{pooling.value}}};
-  const Matrix matrix{pooling.input, 3};
+  const Matrix matrix{pooling.input, length(pooling.input) - 1};
   const ProgramCode prologue(context, inner, matrix, routes_of(context, inner, matrix, width));
   Arguments fields;
   fields.add("output", grid_of(kernel.shape));
   fields.add("input", make_extent(pooling.input));
+  if (pooling.window.size() == 3) fields.add("depths", make_depths(kernel.shape[1], pooling.input[1]));
   fields.add("Prologue", "prologue", prologue.fields);
   return {.name = pooling.maximum ? "max_pool" : "sum_pool",
           .header = "pooling.cuh",
@@ -38,7 +50,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const Pooling& pooli
 }
 
 std::array<int64_t, 2> pooling_patch(const Kernel& kernel) {
-  const auto& [h, w] = std::get<PoolingGradient>(kernel.core).window;
+  const auto [d, h, w] = as_volume(std::get<PoolingGradient>(kernel.core).window);
   const bool fits = h.stride * w.stride <= 4 && h.span() * w.span() <= 9 && kernel.real == DType::Float32;
   return fits ? std::array{h.stride, w.stride} : std::array<int64_t, 2>{1, 1};
 }
@@ -46,18 +58,19 @@ std::array<int64_t, 2> pooling_patch(const Kernel& kernel) {
 CoreCode code(const Context& context, const Kernel& kernel, const PoolingGradient& gradient, int /*width*/) {
   const KernelPlan& plan = context.plan;
   const auto [height, width] = pooling_patch(kernel);
-  const bool by_patch = height == gradient.window[0].stride && width == gradient.window[1].stride;
+  const StaticWindow window = static_window({gradient.window});
+  const bool by_patch = height == window.h.stride && width == window.w.stride;
   Arguments fields;
-  fields.add("patches", make_grid(ceil_div(kernel.shape[1], height), ceil_div(kernel.shape[2], width)));
+  fields.add("patches", grid_of(kernel.shape, height, width));
   fields.add("input", make_extent(kernel.shape));
   fields.add("output", make_extent(gradient.dy.shape));
+  if (window.rank == 3) fields.add("depths", make_depths(kernel.shape[1], gradient.dy.shape[1]));
   fields.add("channels", to_index(channels(kernel.shape)));
   add_operand(fields, "dy", plan, gradient.dy);
   add_operand(fields, gradient.argmax ? "argmax" : "unused", plan, gradient.argmax.value_or(gradient.dy));
   return {.name = gradient.argmax ? "max_pool_grad" : "sum_pool_grad",
           .header = "pooling.cuh",
-          .type = fmt::format("PoolingGradient<CoreArguments, {}, {}>", to_source(static_window({gradient.window})),
-                              by_patch),
+          .type = fmt::format("PoolingGradient<CoreArguments, {}, {}>", to_source(window), by_patch),
           .fields = fields};
 }
 
@@ -81,7 +94,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const Resampling& re
                        centered, in_fp64);
   };
   Arguments fields;
-  fields.add("patches", make_grid(ceil_div(kernel.shape[1], height), ceil_div(kernel.shape[2], width)));
+  fields.add("patches", grid_of(kernel.shape, height, width));
   fields.add("output", make_extent(kernel.shape));
   fields.add("down", resampling.axes[0]);
   fields.add("across", resampling.axes[1]);
@@ -112,7 +125,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const Convolution& c
     check_fits_index(taps(product.window) * channels(product.x.shape));
     windows.push_back(to_source(static_window(product)));
     Arguments own;
-    own.add("image", make_image(product.x));
+    add_image(own, product.x, kernel.shape);
     add_operand(own, "x", plan, product.x);
     add_operand(own, "w", plan, product.w);
     own.add("depth", make_divisor(channels(product.x.shape) / product.groups));
@@ -128,7 +141,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const Convolution& c
 CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient& gradient, int /*width*/) {
   const KernelPlan& plan = context.plan;
   Arguments fields;
-  fields.add("image", make_image(gradient.x));
+  add_image(fields, gradient.x, gradient.dy.shape);
   add_operand(fields, "x", plan, gradient.x);
   add_operand(fields, "dy", plan, gradient.dy);
   fields.add("channels", make_divisor(channels(gradient.x.shape) / gradient.groups));  // Of one group.
@@ -164,7 +177,8 @@ std::optional<Patches> patches_of(const Kernel& kernel) {
   const bool resamples = std::holds_alternative<Resampling>(kernel.core);
   if (!resamples && !std::holds_alternative<PoolingGradient>(kernel.core)) return {};
   const auto [height, width] = resamples ? resampling_patch(kernel) : pooling_patch(kernel);
-  return Patches{shape[0] * ceil_div(shape[1], height) * ceil_div(shape[2], width), to_index(height * width)};
+  const auto [n, d, h, w, c] = as_volume(shape);
+  return Patches{n * d * ceil_div(h, height) * ceil_div(w, width), to_index(height * width)};
 }
 
 int64_t pixels_per_slice(const Context& context, const Kernel& kernel) {

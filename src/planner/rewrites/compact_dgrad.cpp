@@ -8,8 +8,8 @@ Graph compact_dgrad(const Graph& source, Scope /*scope*/) {
     const auto term = only_term(graph, node);
     if (!term || !term->transposed || !is_one_by_one(term->window) || !is_strided(term->window)) return {};
     const Tensor dy = graph(node.args[0]);
-    IndexMap spread = identity_map(4);
-    for (int axis = 0; axis < 2; ++axis) spread[axis + 1].divisor = term->window[axis].stride;
+    IndexMap spread = identity_map(dy.rank());
+    for (int axis = 0; axis < length(term->window); ++axis) spread[axis + 1].divisor = term->window[axis].stride;
     return gather(dgrad(dy, graph(node.args[1]), {}, with_channels(dy->shape, channels(node.shape))), node.shape,
                   spread);
   });

@@ -10,12 +10,11 @@ namespace {
 /// An upsampling, or a concatenation's channels with one as the first or the last piece.
 std::optional<NodeId> find_upsampling(const Graph& graph, NodeId id) {
   const Node& node = graph[id];
-  const bool joins_channels = node.op == Op::Concat && concat_axis(node) == 3 && node.shape.size() == 4;
+  const bool joins_channels = node.op == Op::Concat && concat_axis(node) == length(node.shape) - 1;
   for (const NodeId candidate : joins_channels ? std::array{node.args.front(), node.args.back()} : std::array{id, id}) {
     if (!repeats_pixels(graph[candidate])) continue;
     const Node& small = graph[graph[candidate].args[0]];
-    const auto& [h, w] = graph[candidate].as<Window>();
-    const bool is_exact = small.shape[1] * h.size == node.shape[1] && small.shape[2] * w.size == node.shape[2];
+    const bool is_exact = rows(small.shape) * taps(graph[candidate].as<Window>()) == rows(node.shape);
     if (is_exact && small.dtype == node.dtype) return candidate;
   }
   return {};
@@ -33,19 +32,21 @@ bool can_fold(const Graph& graph, const Node& node) {
 /// A 3x3 behind a doubling takes 4/9 of the products. With other channels beside it, its sums go through memory.
 bool pays(const Graph& graph, const Node& conv, const Node& upsampling, Scope scope) {
   const Window& window = conv.as<std::vector<Term>>()[0].window;
-  if (window == Window{} || scope.forced) return true;
+  if (window.empty() || scope.forced) return true;
   const bool is_alone = &graph[conv.args[0]] == &upsampling;
-  return scope.covers(conv.dtype) && taps(upsampling.as<Window>()) <= 4 &&
+  return scope.covers(conv.dtype) && taps(upsampling.as<Window>()) <= 1 << window.size() &&
          (is_alone || channels(upsampling.shape) >= channels(conv.shape));
 }
 
 /// The convolution of x's upsampling, as a transposed one of x. The taps that meet the same pixel are summed.
 Tensor transposed(Tensor x, const Window& factors, Tensor w, const Window& window, const Shape& shape) {
-  Window sums;
-  Window wide;
-  IndexMap turned = identity_map(4);
-  std::swap(turned[0], turned[3]);
-  for (int axis = 0; axis < 2; ++axis) {
+  Window sums(window.size());
+  Window wide(window.size());
+  IndexMap turned = identity_map(w.rank());
+  Shape swapped = w->shape;
+  std::swap(turned.front(), turned.back());
+  std::swap(swapped.front(), swapped.back());
+  for (int axis = 0; axis < length(window); ++axis) {
     const auto [size, stride, dilation, before, after] = window[axis];
     const int64_t factor = factors[axis].size;
     turned[axis + 1].steps[axis + 1] = -1;
@@ -53,7 +54,7 @@ Tensor transposed(Tensor x, const Window& factors, Tensor w, const Window& windo
     sums[axis] = {.size = factor, .before = factor - 1, .after = factor - 1};
     wide[axis] = {.size = size + factor - 1, .stride = factor, .before = size - 1 - before, .after = size - 1 - after};
   }
-  const Tensor filter = gather(master_weights(w), {w->shape[3], w->shape[1], w->shape[2], w->shape[0]}, turned);
+  const Tensor filter = gather(master_weights(w), swapped, turned);
   // Wide, or backward would round each tap's gradient before it adds them up.
   return dgrad(x, cast(sum_pool(retype(filter, accumulator(filter->dtype)), sums), w->dtype), wide, shape);
 }
@@ -88,14 +89,15 @@ Graph fold_upsampling(const Graph& source, Scope scope) {
     const int64_t others = channels(input.shape) - own;
     const bool is_first = others == 0 || &graph[input.args[0]] == &upsampling;
     const Tensor w = weights(is_first ? 0 : others, own);
-    const Tensor y = window == Window{} ? upsample(conv(small, w), {factors[0].size, factors[1].size})
-                                        : transposed(small, factors, w, window, node.shape);
+    const Tensor y = window.empty()
+                         ? small.graph->add(Op::SumPoolGrad, {conv(small, w)}, node.shape, node.dtype, factors)
+                         : transposed(small, factors, w, window, node.shape);
     if (others == 0) return y;
     std::vector<Tensor> rest;
     for (const NodeId arg : input.args) {
       if (&graph[arg] != &upsampling) rest.push_back(graph(arg));
     }
-    return y + conv(concat(rest, 3), weights(is_first ? own : 0, others), window);
+    return y + conv(concat(rest, y.rank() - 1), weights(is_first ? own : 0, others), window);
   });
 }
 

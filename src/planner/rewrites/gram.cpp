@@ -37,8 +37,8 @@ double gain(const Rates& rates, const Shape& result, int64_t input_channels, boo
 
 Tensor subsample(Tensor x, const Window& window, const Shape& result) {
   if (!is_strided(window)) return x;
-  IndexMap map = identity_map(4);
-  for (int axis = 0; axis < 2; ++axis) map[axis + 1].steps[axis + 1] = window[axis].stride;
+  IndexMap map = identity_map(x.rank());
+  for (int axis = 0; axis < length(window); ++axis) map[axis + 1].steps[axis + 1] = window[axis].stride;
   return pointwise(Op::Copy, {gather(x, with_channels(result, channels(x->shape)), map)});
 }
 

@@ -40,7 +40,7 @@ inline std::optional<Term> only_term(const Rewriter& graph, const Node& node) {
 
 /// A 1x1 filter without padding, of any stride.
 inline bool is_one_by_one(const Window& window) {
-  return taps(window) == 1 && window[0].before + window[0].after + window[1].before + window[1].after == 0;
+  return std::ranges::all_of(window, [](const WindowAxis& w) { return w.size == 1 && w.before + w.after == 0; });
 }
 
 /// A filter before its cast to a narrower type. What is computed from that is rounded only once.

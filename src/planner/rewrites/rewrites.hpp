@@ -17,6 +17,8 @@ struct Scope {
 
 // Before differentiation.
 
+/// Makes the zeros around a convolution's input its window's padding, so that they are never stored.
+Graph fold_padding(const Graph& graph, Scope scope);
 /// Rounds the pieces of an fp32 concatenation, if it is only rounded to 16 bits.
 Graph narrow_concats(const Graph& graph, Scope scope);
 /// Keeps a frozen norm's fp32 activations in 16 bits where they feed only 16-bit contractions and residual adds.

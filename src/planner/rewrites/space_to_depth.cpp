@@ -6,56 +6,81 @@
 namespace spotweld::rewrites {
 namespace {
 
+Shape joined(std::initializer_list<Shape> parts) {
+  Shape all;
+  for (const Shape& part : parts) all.insert(all.end(), part.begin(), part.end());
+  return all;
+}
+
 /// A block of stride x stride pixels becomes one pixel, and the filter's columns join its channels. So a 7x7 filter
 /// of stride 2 on 3 channels becomes a 4x1 filter of stride 1 on 64.
 class Packing {
  public:
-  Packing(const Window& window, int64_t channels, int64_t multiple)
-      : window_(window),
-        block_{window[0].stride, window[1].stride},
-        taps_{ceil_div(window[0].size, block_[0]), ceil_div(window[1].size, block_[1])},
-        depth_(round_up(channels, multiple / std::gcd(multiple, block_[0] * block_[1]))) {}
-
-  [[nodiscard]] Window window() const { return {WindowAxis{.size = taps_[0]}, WindowAxis{}}; }
-  [[nodiscard]] Shape filter_shape(int64_t filters) const {
-    return {filters, taps_[0], 1, taps_[1] * block_channels()};
+  Packing(const Window& window, int64_t channels, int64_t multiple) : rank_(length(window)) {
+    for (const WindowAxis& w : window) {
+      block_.push_back(w.stride);
+      taps_.push_back(ceil_div(w.size, w.stride));
+      before_.push_back(w.before);
+    }
+    depth_ = round_up(channels, multiple / std::gcd(multiple, elements(block_)));
   }
 
-  /// The input, for an output of N,P,Q pixels. Its pixels overlap in memory, so the filter's columns cost no copies.
+  [[nodiscard]] Window window() const {
+    Window window(rank_);
+    for (int axis = 0; axis < rank_ - 1; ++axis) window[axis].size = taps_[axis];
+    return window;
+  }
+  [[nodiscard]] Shape filter_shape(int64_t filters) const {
+    return joined({{filters}, with_channels(taps_, 1), {taps_.back() * block_channels()}});
+  }
+
+  /// The input, for an output of this shape. Its pixels overlap in memory, so the filter's columns cost no copies.
   [[nodiscard]] Tensor image(Tensor x, const Shape& output) const {
-    const int64_t height = output[1] + taps_[0] - 1;
-    const int64_t width = output[2] + taps_[1] - 1;
-    const Tensor packed = blocks(x, height, width, {window_[0].before, window_[1].before});
-    const IndexMap overlapping{{{1, 0, 0, 0}}, {{0, 1, 0, 0}}, {{0, 0, block_channels(), 1}}};
-    return gather(reshape(packed, {output[0], height, width * block_channels()}),
-                  {output[0], height, output[2], taps_[1] * block_channels()}, overlapping);
+    Shape counts = taps_;
+    for (int axis = 0; axis < rank_; ++axis) counts[axis] += output[axis + 1] - 1;
+    const Shape lines = with_channels(joined({{output[0]}, counts}), counts.back() * block_channels());
+    IndexMap overlapping = identity_map(rank_ + 2);
+    overlapping.back().steps[rank_] = block_channels();
+    overlapping.erase(overlapping.begin() + rank_);
+    const Shape shape = joined({with_channels(lines, output[rank_]), {taps_.back() * block_channels()}});
+    return gather(reshape(blocks(x, counts, before_), lines), shape, overlapping);
   }
 
   [[nodiscard]] Tensor filter(Tensor w) const {
-    return reshape(blocks(w, taps_[0], taps_[1], {0, 0}), filter_shape(w->shape[0]));
+    return reshape(blocks(w, taps_, Shape(rank_)), filter_shape(w->shape[0]));
   }
 
   [[nodiscard]] Tensor unpack_filter(Tensor packed, const Shape& shape) const {
-    const Tensor split = reshape(packed, {shape[0], taps_[0], taps_[1], block_[0], block_[1], depth_});
-    const Shape padded{shape[0], taps_[0] * block_[0], taps_[1] * block_[1], depth_};
-    return gather(reshape(transpose(split, {0, 1, 3, 2, 4, 5}), padded), shape, identity_map(4));
+    Axes interleaved{0};
+    Shape padded = with_channels(shape, depth_);
+    for (int axis = 1; axis <= rank_; ++axis) {
+      interleaved.insert(interleaved.end(), {axis, axis + rank_});
+      padded[axis] = taps_[axis - 1] * block_[axis - 1];
+    }
+    interleaved.push_back(2 * rank_ + 1);
+    const Tensor split = reshape(packed, joined({{shape[0]}, taps_, block_, {depth_}}));
+    return gather(reshape(transpose(split, interleaved), padded), shape, identity_map(rank_ + 2));
   }
 
  private:
-  [[nodiscard]] int64_t block_channels() const { return block_[0] * block_[1] * depth_; }
+  [[nodiscard]] int64_t block_channels() const { return elements(block_) * depth_; }
 
-  [[nodiscard]] Tensor blocks(Tensor x, int64_t height, int64_t width, std::array<int64_t, 2> before) const {
-    const IndexMap map{{{1, 0, 0, 0, 0, 0}},
-                       {{0, block_[0], 0, 1, 0, 0}, -before[0]},
-                       {{0, 0, block_[1], 0, 1, 0}, -before[1]},
-                       {{0, 0, 0, 0, 0, 1}}};
-    const Shape shape{x->shape[0], height, width, block_[0], block_[1], depth_};
+  /// So many blocks along each axis, and then the axes within a block.
+  [[nodiscard]] Tensor blocks(Tensor x, const Shape& counts, const Shape& before) const {
+    IndexMap map = identity_map(2 * rank_ + 2);
+    for (int axis = 1; axis <= rank_; ++axis) {
+      map[axis + rank_].steps[axis] = block_[axis - 1];
+      map[axis + rank_].offset = -before[axis - 1];
+    }
+    map.erase(map.begin() + 1, map.begin() + 1 + rank_);
+    const Shape shape = joined({{x->shape[0]}, counts, block_, {depth_}});
     return view_before_cast(x, [&](Tensor source) { return gather(source, shape, map); });
   }
 
-  Window window_;
-  std::array<int64_t, 2> block_;
-  std::array<int64_t, 2> taps_;
+  int rank_;
+  Shape block_;
+  Shape taps_;
+  Shape before_;
   int64_t depth_;  ///< A pixel's channels, padded.
 };
 

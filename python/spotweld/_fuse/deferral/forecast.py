@@ -27,7 +27,7 @@ _PROPERTIES = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 # These wait too, though PyTorch may run them: a batch that ran now would store all that the forward still holds.
 # Their sizes and errors do not depend on values, and they draw no random numbers.
 _BETWEEN_PLANS = """
-    baddbmm bmm channel_shuffle conv1d conv3d conv_transpose1d conv_transpose3d expand expand_as group_norm
+    baddbmm bmm channel_shuffle expand expand_as group_norm
     instance_norm layer_norm matmul scaled_dot_product_attention softmax transpose
 """
 _NAMED = [getattr(owner, name, None) for owner in (torch, functional, Tensor) for name in _BETWEEN_PLANS.split()]

@@ -10,7 +10,6 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-import torch
 from torch.nn import functional
 
 from spotweld._fuse import calls
@@ -18,6 +17,7 @@ from spotweld._fuse.lowering import ops
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.lowering.layout import is_channels_last
 from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS
+from spotweld._fuse.lowering.ops.contractions import TRANSPOSED
 from spotweld._fuse.program import Op
 
 SLOWER = "PyTorch is about as fast or faster at this size"
@@ -61,7 +61,7 @@ def _margin(stretch: Sequence[Op], layers: list[int], builder: Builder, theirs: 
     if layers and len(ops.work(stretch)) == 1:
         layer = stretch[layers[0]]
         y, (x, w, *bias) = builder.values[layer.writes], [builder.values[register] for register in layer.reads]
-        if not y.leaves and x.dtype == w.dtype == y.dtype and (w.rank < 4 or not bias):
+        if not y.leaves and x.dtype == w.dtype == y.dtype and (w.rank < 3 or not bias):
             return 0.75  # PyTorch too needs only one kernel, so only a clear win counts.
     return 0.95 if theirs < _SMALL_US else 1.1  # Small layers are the least predictable.
 
@@ -73,7 +73,7 @@ def _in_pytorch(op: Op, builder: Builder) -> float:
     if not ops.work([op]):
         return 0
     if ops.is_contraction(op.function):
-        return _contraction(op.function is torch.conv_transpose2d, result, *operands)
+        return _contraction(op.function in TRANSPOSED, result, *operands)
     trains = bool(result.leaves)
     if op.function is functional.interpolate:
         gathering = max(math.prod(result.shape) / _RESIZED_PER_US, _pass(result) + _pass(operands[0]))
@@ -91,7 +91,7 @@ def _contraction(is_transposed: bool, y: Value, x: Value, w: Value, bias: Value 
     outputs, inputs, taps = w.shape[0], w.shape[1 % w.rank], math.prod(w.shape[2:])
     rows = math.prod(result.shape) // outputs
     products = 1 + bool(x.leaves) + bool(w.leaves)
-    stride = math.prod(source.shape) / inputs / rows  # Of both axes together, roughly.
+    stride = math.prod(source.shape) / inputs / rows  # Of all axes together, roughly.
 
     def multiplying(input_multiple: int, output_multiple: int) -> float:
         padded = (inputs + -inputs % input_multiple) * (outputs + -outputs % output_multiple)
@@ -111,7 +111,7 @@ def _contraction(is_transposed: bool, y: Value, x: Value, w: Value, bias: Value 
     time = sum((1 + bool(value.leaves)) * (_LAUNCH_US + 1.2 * _pass(value)) for value in casts)
     if bias and bias.leaves:
         time += _LAUNCH_US + 3 * _pass(y)
-    if w.rank < 4:
+    if w.rank < 3:
         return time + products * (3.2 + 0.9 * floor)
 
     time += products * (3.5 + floor + 1.65 * max(0, multiplying(32, 32) - floor)) + 0.1 * taps * math.ceil(inputs / 64)

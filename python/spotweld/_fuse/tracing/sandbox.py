@@ -44,7 +44,7 @@ from spotweld._fuse.tracing.recorder import Recorder, Symbol, is_recording
 _PURE: list[Any] = [bool, dict, enumerate, float, frozenset, int, list, range, reversed, set, slice, str, tuple, zip]
 _PURE += [abs, all, any, divmod, filter, getattr, hasattr, iter, len, map, max, min, next, pow, round, sorted, sum]
 _PURE += [OrderedDict, functools.reduce, itertools.chain, itertools.islice, itertools.pairwise, itertools.product]
-_PURE += [operator.add, operator.index, operator.mul, *filter(callable, vars(math).values())]
+_PURE += [itertools.repeat, operator.add, operator.index, operator.mul, *filter(callable, vars(math).values())]
 _PURE += [torch.get_autocast_dtype, torch.is_autocast_enabled, torch.is_grad_enabled, _torch.is_jit_tracing]
 _PURE_IDS = {id(value) for value in _PURE if type(value) in (type, BuiltinFunctionType)} - {id(type(math.__loader__))}
 

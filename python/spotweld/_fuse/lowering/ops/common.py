@@ -11,7 +11,7 @@ import torch
 from spotweld._fuse.lowering.builder import FLOATS, Value
 from spotweld._fuse.program import Op, Refusal
 
-Pair = int | Sequence[int]
+Integers = int | Sequence[int]
 Lowering = Callable[..., Value]
 
 LOWERINGS: dict[Callable[..., Any], Lowering] = {}
@@ -28,6 +28,17 @@ def lowers(*functions: Callable[..., Any], kind: set[Lowering] | None = None) ->
         LOWERINGS.update(dict.fromkeys(functions, lowering))
         if kind is not None:
             kind.add(lowering)
+        return lowering
+
+    return register
+
+
+def lowers_by_axes(*functions: Callable[..., Any], kind: set[Lowering] | None = None) -> Callable[[Lowering], Lowering]:
+    """Functions of one, two and three spatial axes. The lowering takes that number first."""
+
+    def register(lowering: Lowering) -> Lowering:
+        for axes, function in enumerate(functions, 1):
+            lowers(function, kind=kind)(functools.partial(lowering, axes))
         return lowering
 
     return register
@@ -69,7 +80,8 @@ def common_type(*operands: object, in_place: bool = False) -> torch.dtype:
     return values[0].dtype if in_place else functools.reduce(torch.promote_types, (x.dtype for x in values))
 
 
-def pair(value: Pair) -> tuple[int, int]:
+def each(value: Integers, axes: int) -> tuple[int, ...]:
+    """An option that has one number for all axes, or one for each."""
     items = tuple(value) if isinstance(value, Sequence) else (value,)
-    require(len(items) in (1, 2) and all(type(item) is int for item in items), "an option is not a pair of integers")
-    return items[0], items[-1]
+    require(len(items) in (1, axes) and all(type(n) is int for n in items), "an option is not an integer for each axis")
+    return items * (axes // len(items))

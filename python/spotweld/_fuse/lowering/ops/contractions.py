@@ -14,9 +14,12 @@ from spotweld import _core
 from spotweld._fuse.lowering import layout
 from spotweld._fuse.lowering.builder import FLOATS, Builder, Value, type_name
 from spotweld._fuse.lowering.layout import Order
-from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, Pair, lowers, pair, require, require_float
-from spotweld._fuse.lowering.ops.formats import image_format
+from spotweld._fuse.lowering.ops.common import HEAVY, Integers, each, lowers, lowers_by_axes, require, require_float
+from spotweld._fuse.lowering.ops.formats import conv_format
 from spotweld._fuse.program import Refusal
+
+CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
 
 
 @functools.cache
@@ -29,7 +32,7 @@ def tensor_core_types(device: torch.device) -> list[str]:
         raise Refusal(str(error).removeprefix("device: ")) from None
 
 
-def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memory: Order, **window: Pair) -> Value:
+def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memory: Order, **window: Integers) -> Value:
     operands = [operand for operand in (x, w, bias) if operand is not None]
     dtypes = set(map(b.narrowed, operands))
     require(len(dtypes) == 1 and all(operand.dtype in FLOATS for operand in operands), "its operands' types differ")
@@ -48,57 +51,61 @@ def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memor
     return b.save(result, *[value for value, other in ((x, w), (w, x)) if value.dtype == dtype and other.leaves])
 
 
-@lowers(torch.conv2d, kind=HEAVY)
-def conv2d(
+@lowers_by_axes(*CONVOLUTIONS, kind=HEAVY)
+def conv(
+    axes: int,
     b: Builder,
     input: Value,
     weight: Value,
     bias: Value | None = None,
-    stride: Pair = 1,
-    padding: Pair | str = 0,
-    dilation: Pair = 1,
+    stride: Integers = 1,
+    padding: Integers | str = 0,
+    dilation: Integers = 1,
     groups: int = 1,
 ) -> Value:
     require(groups == 1, "it is grouped")
-    require_float(input, 4)
-    require_float(weight, 4)
-    stride, dilation = pair(stride), pair(dilation)
+    require_float(input, 2 + axes)
+    require_float(weight, 2 + axes)
+    stride, dilation = each(stride, axes), each(dilation, axes)
     if padding == "same":
-        require(stride == (1, 1))
+        require(set(stride) == {1})
         total = [step * (taps - 1) for step, taps in zip(dilation, weight.shape[2:], strict=True)]
         sides = [side for n in total for side in (n // 2, n - n // 2)]
         if any(n % 2 for n in total):  # PyTorch pads a copy, and saves that.
             input = replace(input, register=None, tensor=b.read(input), base=None)
     else:
-        sides = list(pair(0 if padding == "valid" else padding))  # type: ignore[arg-type]
-    memory = image_format(input, weight)
+        sides = list(each(0 if padding == "valid" else padding, axes))  # type: ignore[arg-type]
+    memory = conv_format(
+        b, input, weight, b.narrowed(input), False, stride, sides[:: len(sides) // axes], dilation, [0] * axes
+    )
     return _contract(b, "conv", input, weight, bias, memory, stride=stride, padding=sides, dilation=dilation, groups=1)
 
 
-@lowers(torch.conv_transpose2d, kind=HEAVY)
-def conv_transpose2d(
+@lowers_by_axes(*TRANSPOSED, kind=HEAVY)
+def conv_transpose(
+    axes: int,
     b: Builder,
     input: Value,
     weight: Value,
     bias: Value | None = None,
-    stride: Pair = 1,
-    padding: Pair = 0,
-    output_padding: Pair = 0,
+    stride: Integers = 1,
+    padding: Integers = 0,
+    output_padding: Integers = 0,
     groups: int = 1,
-    dilation: Pair = 1,
+    dilation: Integers = 1,
 ) -> Value:
     require(groups == 1, "it is grouped")
-    require_float(input, 4)
-    require_float(weight, 4)
-    stride, padding, extra, dilation = map(pair, (stride, padding, output_padding, dilation))
+    require_float(input, 2 + axes)
+    require_float(weight, 2 + axes)
+    stride, padding, extra, dilation = (each(option, axes) for option in (stride, padding, output_padding, dilation))
     require(min(*padding, *extra) >= 0 and min(*stride, *dilation) > 0 and input.shape[1] == weight.shape[0])
-    require(all(extra[i] < max(stride[i], dilation[i]) for i in (0, 1)))
-    spans = [(input.shape[2 + i] - 1) * stride[i] + (weight.shape[2 + i] - 1) * dilation[i] + 1 for i in (0, 1)]
-    shape = (input.shape[0], weight.shape[1], *[spans[i] - 2 * padding[i] + extra[i] for i in (0, 1)])
+    require(all(extra[i] < max(stride[i], dilation[i]) for i in range(axes)))
+    spans = [(input.shape[2 + i] - 1) * stride[i] + (weight.shape[2 + i] - 1) * dilation[i] + 1 for i in range(axes)]
+    shape = (input.shape[0], weight.shape[1], *[spans[i] - 2 * padding[i] + extra[i] for i in range(axes)])
     require(min(shape) > 0)
-    memory = image_format(input, weight)
-    if any(more := [extra[i] // stride[i] for i in (0, 1)]):  # The convolution of the result has that many more pixels.
-        padded = b.add("pad", input, before=(0, 0, 0, 0), after=(0, 0, *more))
+    memory = conv_format(b, input, weight, b.narrowed(input), True, stride, padding, dilation, extra)
+    if any(more := [extra[i] // stride[i] for i in range(axes)]):  # The result's convolution has that many more pixels.
+        padded = b.add("pad", input, before=[0] * input.rank, after=(0, 0, *more))
         input = replace(input, register=None, tensor=padded, base=input)
     window = {"stride": stride, "padding": padding, "dilation": dilation}
     return _contract(b, "dgrad", input, weight, bias, memory, shape=shape, groups=1, **window)
@@ -112,4 +119,4 @@ def linear(b: Builder, input: Value, weight: Value, bias: Value | None = None) -
 
 
 def is_contraction(function: Callable[..., Any]) -> bool:
-    return LOWERINGS[function] in (conv2d, conv_transpose2d, linear)
+    return function in (*CONVOLUTIONS, *TRANSPOSED, functional.linear)

@@ -27,7 +27,25 @@ class _Layout(NamedTuple):
 def image_format(*images: Value) -> Order:
     """The memory order of a result that follows its operands' format."""
     last = any(layout.is_channels_last(image.shape, image.strides) for image in images)
-    return IMAGE if last else layout.row_major(images[0].rank)
+    return (layout.channels_last if last else layout.row_major)(images[0].rank)
+
+
+def conv_format(
+    b: Builder, x: Value, w: Value, dtype: torch.dtype, is_transposed: bool, *window: Sequence[int]
+) -> Order:
+    """The memory order of a convolution's result. `window` is stride, padding, dilation and output padding."""
+    if x.rank == 3:  # It runs as a plane of height 1, from a contiguous input.
+        (filters, channels, taps), (*outer, step) = w.shape, w.strides
+        last = layout.is_channels_last((filters, channels, 1, taps), (*outer, taps * step, step))
+        return (layout.channels_last if last else layout.row_major)(3)
+    order = image_format(x, w)
+    if x.rank == 4 or b.device.type == "cuda" or order == layout.row_major(5):
+        return order
+    # Of the CPU's kernels for volumes, only oneDNN's keeps the channels last.
+    with _torch.without_torch_function(), _torch.without_torch_dispatch():
+        like = [torch.empty((), dtype=dtype).expand(value.shape) for value in (x, w)]
+        backend = _torch.conv_backend(*like, None, *window[:3], is_transposed, window[3], 1)
+    return order if backend.name.startswith("Mkldnn") else layout.row_major(5)
 
 
 def probe(b: Builder, image: Value, function: Callable[..., Any], *options: Any) -> tuple[torch.dtype, Order]:
@@ -40,7 +58,7 @@ def _probe(
     device: torch.device, _autocast: object, dtype: torch.dtype, order: Order, function: Any, options: tuple[Any, ...]
 ) -> tuple[torch.dtype, Order]:
     with _torch.without_torch_function(), _torch.without_torch_dispatch():
-        y = function(torch.empty_permuted((2, 8, 4, 4), order, dtype=dtype, device=device), *options)
+        y = function(torch.empty_permuted((2, 8, 4, 4, 4)[: len(order)], order, dtype=dtype, device=device), *options)
         return y.dtype, layout.order_of(tuple(y.shape), y.stride())
 
 

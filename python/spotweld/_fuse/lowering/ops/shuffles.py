@@ -10,22 +10,25 @@ from torch.nn import functional
 from spotweld import _torch
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.lowering.ops.common import lowers, require, require_float
-from spotweld._fuse.lowering.ops.formats import IMAGE, image_format, probe
+from spotweld._fuse.lowering.ops.formats import IMAGE, elementwise_order, image_format, probe
 from spotweld.graph import Tensor
 
 
 @lowers(functional.pad, _torch.pad)
 def pad(b: Builder, input: Value, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Value:
-    require_float(input, 4)
+    require_float(input, 3, 4, 5)
     require(not value, "it pads with another number than zero")
-    require(len(pad) in ((2, 4, 6) if mode == "constant" else (4,)) and all(type(amount) is int for amount in pad))
-    require(min(pad) >= 0 and max(pad) > 0, "it cuts elements off, or adds none")
-    amounts = (*pad, *[0] * 6)[7::-1]
+    sides = 2 * (input.rank - 2)
+    require(len(pad) in (range(2, 2 * input.rank + 1, 2) if mode == "constant" else [sides]))
+    require(all(type(amount) is int for amount in pad))
+    require(min(pad) >= 0, "it cuts elements off")
+    amounts = (*pad, *[0] * (2 * input.rank - len(pad)))[::-1]
     if mode == "constant":
-        return b.result(b.add("pad", input, before=amounts[1::2], after=amounts[::2]), image_format(input), input)
+        order = image_format(input) if any(pad) else elementwise_order(input)  # That is a clone.
+        return b.result(b.add("pad", input, before=amounts[1::2], after=amounts[::2]), order, input)
     require(mode in ("reflect", "replicate", "circular"))
     y = b.add("pad", input, before=amounts[1::2], after=amounts[::2], mode=mode)
-    dtype, order = probe(b, input, functional.pad, (1, 1, 1, 1), mode)
+    dtype, order = probe(b, input, functional.pad, (1,) * sides, mode)
     return b.result(y if dtype == input.dtype else b.add("copy", y, dtype=dtype), order, input)
 
 
