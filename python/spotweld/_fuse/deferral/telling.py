@@ -54,17 +54,17 @@ class Survey:
 
     def __init__(self, root: nn.Module) -> None:
         self.guard = Guard()  # The survey is good while it holds.
-        self._modules = list(root.modules())
-        self._of_modules = next(filter(None, map(self._look_at, self._modules)), None)
+        self._members = list(root.modules())
+        self._of_modules = next(filter(None, map(self._look_at, self._members)), None)
         self._next_hook = -1  # Hooks are numbered in the order of their registration. Those before it are harmless.
 
     def objection(self) -> str | None:
         if self._of_modules or self._next_hook == (next_hook := RemovableHandle.next_id):
             return self._of_modules
         # The root's own hooks run outside its forward.
-        tables = itertools.chain(_GLOBAL_HOOKS(vars(nn.modules.module)), *map(_HOOKS, map(vars, self._modules[1:])))
+        tables = itertools.chain(_GLOBAL_HOOKS(vars(nn.modules.module)), *map(_HOOKS, map(vars, self._members[1:])))
         hooks = [table[number] for table in filter(None, tables) for number in table if number >= self._next_hook]
-        if hooks and any(map(_torch.has_node_hook, self._modules)):
+        if hooks and any(map(_torch.has_node_hook, self._members)):
             return NODE_HOOK
         if not (objection := _objection(hooks, object)):
             self._next_hook = next_hook
