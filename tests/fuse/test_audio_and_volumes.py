@@ -149,4 +149,4 @@ def test_a_saved_graph_needs_version_2(axes, tmp_path):
     assert json.loads((tmp_path / "graph.json").read_text())["version"] == 2
     x, w = randn(*x.shape, grad=False), randn(*w.shape, grad=False)
     want = layer("MaxPool", axes, 2)(getattr(F, f"conv{axes}d")(F.pad(x, [1, 0] * axes), w))
-    torch.testing.assert_close(spotweld.Graph.load(tmp_path / "graph.json").compile("cpu")(x=x, w=w), want)
+    torch.testing.assert_close(spotweld.Graph.load(tmp_path / "graph.json").compile("cpu")(x=x, w=w)["y"], want)
