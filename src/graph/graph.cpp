@@ -86,7 +86,7 @@ void Graph::update(Tensor input, Tensor value) {
   updated_.insert(input.id);
 }
 
-Tensor Graph::add(Op op, const std::vector<Tensor>& args, const Shape& shape, DType dtype, Attribute attribute) {
+Tensor Graph::add(Op op, const std::vector<Tensor>& args, const Shape& shape, DType dtype, const Attribute& attribute) {
   check_shape(name(op), shape);
   std::vector<NodeId> ids;
   ids.reserve(args.size());
@@ -94,16 +94,20 @@ Tensor Graph::add(Op op, const std::vector<Tensor>& args, const Shape& shape, DT
     check(arg.graph == this, "{}: its operands belong to different graphs", name(op));
     ids.push_back(arg.id);
   }
-  const std::size_t hash = hash_node(op, ids, shape, attribute);
+  return {this, insert(op, std::move(ids), shape, dtype, attribute)};
+}
+
+NodeId Graph::insert(Op op, std::vector<NodeId> args, const Shape& shape, DType dtype, const Attribute& attribute) {
+  const std::size_t hash = hash_node(op, args, shape, attribute);
   for (auto [known, end] = known_.equal_range(hash); known != end; ++known) {
     const Node& node = nodes_[known->second];
-    if (node.op == op && node.args == ids && node.shape == shape && node.dtype == dtype && node.attribute == attribute)
-      return {this, known->second};
+    if (node.op == op && node.args == args && node.shape == shape && node.dtype == dtype && node.attribute == attribute)
+      return known->second;
   }
   check(size() < max_ops_, "{}: the graph has reached its limit of {} ops", name(op), max_ops_);
   known_.emplace(hash, size());
-  nodes_.push_back({op, std::move(ids), shape, dtype, std::move(attribute), label_});
-  return {this, size() - 1};
+  nodes_.push_back({op, std::move(args), shape, dtype, attribute, label_});
+  return size() - 1;
 }
 
 void Graph::claim(const std::string& name) {

@@ -143,10 +143,10 @@ class Graph {
   void mark_fleeting(const std::string& name) { fleeting_.insert(name); }
 
   /// Appends a node, or returns its equal. The ops in ops.hpp infer their results and then call this.
-  Tensor add(Op op, const std::vector<Tensor>& args, const Shape& shape, DType dtype, Attribute attribute = {});
+  Tensor add(Op op, const std::vector<Tensor>& args, const Shape& shape, DType dtype, const Attribute& attribute = {});
 
   /// Labels the nodes added from now on.
-  void set_label(std::string label) { label_ = std::move(label); }
+  void set_label(const std::string& label) { label_ = label; }
 
   [[nodiscard]] int size() const { return length(nodes_); }
   const Node& operator[](NodeId id) const { return nodes_[id]; }
@@ -159,6 +159,7 @@ class Graph {
  private:
   friend class Rewriter;  // It copies what has been checked once.
 
+  NodeId insert(Op op, std::vector<NodeId> args, const Shape& shape, DType dtype, const Attribute& attribute);
   void claim(const std::string& name);
 
   int max_ops_;

@@ -16,15 +16,16 @@ std::vector<int> count_uses(const Graph& graph) {
 }
 
 Tensor Rewriter::copy(const Node& node) {
-  std::vector<Tensor> args;
-  args.reserve(node.args.size());
-  for (const NodeId arg : node.args) args.push_back(copies_[arg]);
-  return result_.add(node.op, args, node.shape, node.dtype, node.attribute);
+  std::vector<NodeId> args = node.args;
+  for (NodeId& arg : args) arg = copies_[arg].id;
+  return {&result_, result_.insert(node.op, std::move(args), node.shape, node.dtype, node.attribute)};
 }
 
 Graph Rewriter::apply(const Graph& source, const Rule& rule, int max_ops) {
   Rewriter rewriter(source, max_ops);
   Graph& result = rewriter.result_;
+  result.known_.reserve(source.size());
+  result.outputs_.reserve(source.outputs().size());
   for (NodeId id = 0; id < source.size(); ++id) {
     const Node& node = source[id];
     Tensor& copy = rewriter.copies_[id];

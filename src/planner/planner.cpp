@@ -45,14 +45,17 @@ constexpr std::array kLate{
     Rewrite{"join_products", rewrites::join_products},
 };
 
-Graph apply(Graph graph, std::span<const Rewrite> list, const PlannerOptions& options) {
+/// Nothing if no rewrite ran.
+std::optional<Graph> apply(const Graph& source, std::span<const Rewrite> list, const PlannerOptions& options) {
+  std::optional<Graph> result;
   for (const Rewrite& rewrite : list) {
+    const Graph& graph = result ? *result : source;
     const auto choice = options.rewrites.find(std::string(rewrite.name));
     const bool chosen = choice != options.rewrites.end();
     if ((chosen && !choice->second) || (rewrite.needs && std::ranges::none_of(graph.nodes(), rewrite.needs))) continue;
-    graph = rewrite.apply(graph, {.target = options.target, .forced = chosen});
+    result = rewrite.apply(graph, {.target = options.target, .forced = chosen});
   }
-  return graph;
+  return result;
 }
 
 }  // namespace
@@ -70,9 +73,10 @@ KernelPlan make_plan(const Graph& graph, const PlannerOptions& options) {
     check(contains(rewrite_names(), name), "planner: there is no rewrite named \"{}\"; there are {}", name,
           fmt::join(rewrite_names(), ", "));
   }
-  const Graph primitives =
-      rewrites::split_reductions(rewrites::decompose(differentiate(apply(graph, kEarly, options))));
-  KernelPlan plan = partition(apply(primitives, kLate, options), options.target);
+  const std::optional<Graph> early = apply(graph, kEarly, options);
+  const Graph primitives = rewrites::split_reductions(rewrites::decompose(differentiate(early ? *early : graph)));
+  const std::optional<Graph> late = apply(primitives, kLate, options);
+  KernelPlan plan = partition(late ? *late : primitives, options.target);
   schedule(plan, options.target);
   return plan;
 }

@@ -139,12 +139,10 @@ class Builder:
         """Any op of the graph's table. Each new size is planned anew, so this skips the conversions of `Graph`."""
         if "dtype" in parameters:
             parameters["dtype"] = type_name(parameters["dtype"])
-        positions = [self._tensor(x)._id for x in operands]
+        positions = [(x if isinstance(x, Tensor) else self._tensor(x))._id for x in operands]
         return Tensor(self.graph, self.graph._recording.add(op, positions, parameters, self.label))
 
-    def _tensor(self, x: Operand) -> Tensor:
-        if isinstance(x, Tensor):
-            return x
+    def _tensor(self, x: Value | float) -> Tensor:
         if isinstance(x, Value):
             return self.read(x)
         # Numbers are floating, since PyTorch's promotion has been worked out. Their bits tell 0 from -0.
