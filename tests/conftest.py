@@ -85,6 +85,7 @@ def plans(monkeypatch):
 def any_speed(monkeypatch):
     """Keeps a plan on a GPU even if PyTorch is faster."""
     monkeypatch.setattr("spotweld._fuse.lowering.speed.first_slow_op", lambda *_: None)
+    monkeypatch.setattr("spotweld._fuse.lowering.speed.is_clear_gain", lambda *_: True)
 
 
 @pytest.fixture(autouse=True)

@@ -201,10 +201,26 @@ class Graph {
   Tensor frozen_norm(const Tensor& x, const Operand& gain, const Operand& bias, const Operand& mean,
                      const Operand& variance, double eps = 1e-5);
 
+  // Norms within each sample.
+
+  /// Over the pixels and each of `groups` ranges of axis 1. With a group for each channel it is an instance norm.
+  Tensor group_norm(const Tensor& x, std::int64_t groups, const Operand& gain = 1, const Operand& bias = 0,
+                    double eps = 1e-5);
+  /// Here the gain and the bias broadcast as in pointwise ops.
+  Tensor layer_norm(const Tensor& x, const Axes& axes, const Operand& gain = 1, const Operand& bias = 0,
+                    double eps = 1e-5);
+  Tensor rms_norm(const Tensor& x, const Axes& axes, const Operand& gain = 1, double eps = 1e-5);
+
+  Tensor softmax(const Tensor& x, std::int64_t axis = -1);
+  /// The softmax of `scale` times q times the transpose of k, times v.
+  Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale);
+
   // Shapes, as in NumPy.
 
   Tensor reshape(const Tensor& x, const Shape& shape);
   Tensor transpose(const Tensor& x, const Axes& axes);
+  /// Broadcasts.
+  Tensor expand(const Tensor& x, const Shape& shape);
   /// `start:stop:step` along one axis.
   Tensor slice(const Tensor& x, std::int64_t axis, std::int64_t start, std::int64_t stop, std::int64_t step = 1);
   Tensor concat(const std::vector<Tensor>& xs, std::int64_t axis);

@@ -44,7 +44,7 @@ _PARAMETERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     **dict.fromkeys(("before", "after", "factor"), (_list, "64-bit integers")),
     **dict.fromkeys(("axis", "start", "stop", "step", "groups", "workspace_limit"), (_integer, "a 64-bit integer")),
     **dict.fromkeys(("propagate_nan", "count_padding", "align_corners"), (bool, "true or false")),
-    "eps": (float, "a number"),
+    **dict.fromkeys(("eps", "scale"), (float, "a number")),
     **dict.fromkeys(("name", "mode"), (_text, "a string")),
     "dtype": (_type_name, "a type"),
 }
@@ -480,6 +480,28 @@ class Graph:
     ) -> Tensor:
         return self._add("frozen_norm", [x, gain, bias, mean, variance], eps=eps)
 
+    # Norms within each sample.
+
+    def group_norm(self, x: Tensor, groups: int, gain: Operand = 1, bias: Operand = 0, eps: float = 1e-5) -> Tensor:
+        """Over the pixels and each of `groups` ranges of axis 1. With one for each channel it is an instance norm."""
+        return self._add("group_norm", [x, gain, bias], groups=groups, eps=eps)
+
+    def layer_norm(
+        self, x: Tensor, axes: Sequence[int], gain: Operand = 1, bias: Operand = 0, eps: float = 1e-5
+    ) -> Tensor:
+        """Here the gain and the bias broadcast as in pointwise ops."""
+        return self._add("layer_norm", [x, gain, bias], axes=axes, eps=eps)
+
+    def rms_norm(self, x: Tensor, axes: Sequence[int], gain: Operand = 1, eps: float = 1e-5) -> Tensor:
+        return self._add("rms_norm", [x, gain], axes=axes, eps=eps)
+
+    def softmax(self, x: Tensor, axis: int = -1) -> Tensor:
+        return self._add("softmax", [x], axis=axis)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """The softmax of `scale` times q times the transpose of k, times v."""
+        return self._add("attention", [q, k, v], scale=scale)
+
     # Shapes, as in NumPy.
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -487,6 +509,10 @@ class Graph:
 
     def transpose(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return self._add("transpose", [x], axes=axes)
+
+    def expand(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        """Broadcasts."""
+        return self._add("expand", [x], shape=shape)
 
     def slice(self, x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
         """`start:stop:step` along one axis."""

@@ -241,11 +241,29 @@ Tensor Graph::frozen_norm(const Tensor& x, const Operand& gain, const Operand& b
   return record(recording_, "frozen_norm", {x, gain, bias, mean, variance}, {{"eps", eps}});
 }
 
+Tensor Graph::group_norm(const Tensor& x, int64_t groups, const Operand& gain, const Operand& bias, double eps) {
+  return record(recording_, "group_norm", {x, gain, bias}, {{"groups", groups}, {"eps", eps}});
+}
+Tensor Graph::layer_norm(const Tensor& x, const Axes& axes, const Operand& gain, const Operand& bias, double eps) {
+  return record(recording_, "layer_norm", {x, gain, bias}, {{"axes", axes}, {"eps", eps}});
+}
+Tensor Graph::rms_norm(const Tensor& x, const Axes& axes, const Operand& gain, double eps) {
+  return record(recording_, "rms_norm", {x, gain}, {{"axes", axes}, {"eps", eps}});
+}
+
+Tensor Graph::softmax(const Tensor& x, int64_t axis) { return record(recording_, "softmax", {x}, {{"axis", axis}}); }
+Tensor Graph::attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale) {
+  return record(recording_, "attention", {q, k, v}, {{"scale", scale}});
+}
+
 Tensor Graph::reshape(const Tensor& x, const Shape& shape) {
   return record(recording_, "reshape", {x}, {{"shape", shape}});
 }
 Tensor Graph::transpose(const Tensor& x, const Axes& axes) {
   return record(recording_, "transpose", {x}, {{"axes", axes}});
+}
+Tensor Graph::expand(const Tensor& x, const Shape& shape) {
+  return record(recording_, "expand", {x}, {{"shape", shape}});
 }
 Tensor Graph::slice(const Tensor& x, int64_t axis, int64_t start, int64_t stop, int64_t step) {
   return record(recording_, "slice", {x}, {{"axis", axis}, {"start", start}, {"stop", stop}, {"step", step}});

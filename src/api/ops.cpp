@@ -210,6 +210,13 @@ std::map<std::string_view, OpEntry> make_table() {
       {"frozen_norm", 5, lower_frozen_norm, image, {"eps"}, {"dtype"}, 2},
       {"sync_norm", 3, lower_sync_norm, image, {"eps", "ranks", "tag", "average_gradients"}, {}, 2},
       {"sync_statistic", 1, lower_sync_statistic, {}, {"name"}, {}, 2},
+      {"group_norm", 3, lower_group_norm, image, {"groups", "eps"}, {"dtype"}, 2},
+      {"group_statistic", 1, lower_group_statistic, {}, {"name"}, {}, 2},
+      {"layer_norm", 3, lower_layer_norm, {}, {"axes", "eps"}, {"dtype"}, 2},
+      {"rms_norm", 2, lower_rms_norm, {}, {"axes", "eps"}, {"dtype"}, 2},
+      {"softmax", 1, lower_softmax, {}, {"axis"}, {"dtype"}, 2},
+      {"attention", 3, lower_attention, row_major, {"scale"}, {}, 2},
+      {"expand", 1, lower_expand, {}, {"shape"}, {}, 2},
   };
   const std::vector<std::string_view> pointwise_of_version_1{
       "neg", "abs", "sign", "floor", "ceil", "reciprocal", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "erf",
@@ -254,6 +261,17 @@ const Shape& read_shape(const Record& record) {
 
 std::optional<DType> read_dtype(const Record& record) {
   return record.has("dtype") ? std::optional(parse_dtype(record.text("dtype"))) : std::nullopt;
+}
+
+std::pair<Value, AxisRange> with_neighbours(const Value& x, const Order& axes) {
+  Order order = x.order;
+  std::ranges::copy_if(axes, std::back_inserter(order), [&](int axis) { return !contains(x.order, axis); });
+  const auto is_other = [&](int axis) { return !contains(axes, axis); };
+  auto first = std::ranges::find_if_not(order, is_other);
+  if (std::any_of(first, first + length(axes), is_other))
+    first = std::ranges::stable_partition(order, is_other).begin();
+  const auto begin = static_cast<int>(first - order.begin());
+  return {{arrange(x, order), x.shape, order}, {begin, begin + length(axes)}};
 }
 
 const OpEntry& find_op(std::string_view name) {

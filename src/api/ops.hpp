@@ -56,6 +56,9 @@ const Shape& read_shape(const Record& record);
 /// Its option "dtype".
 std::optional<DType> read_dtype(const Record& record);
 
+/// The same value, with some of its axes side by side in the core, and their place there.
+std::pair<Value, AxisRange> with_neighbours(const Value& x, const Order& axes);
+
 // norm_ops.cpp
 
 Value lower_batch_norm(const Call& call);
@@ -64,11 +67,21 @@ Value lower_batch_variance(const Call& call);
 Value lower_frozen_norm(const Call& call);
 Value lower_sync_norm(const Call& call);
 Value lower_sync_statistic(const Call& call);
+Value lower_group_norm(const Call& call);
+Value lower_group_statistic(const Call& call);
+Value lower_layer_norm(const Call& call);
+Value lower_rms_norm(const Call& call);
+
+// softmax_ops.cpp
+
+Value lower_softmax(const Call& call);
+Value lower_attention(const Call& call);
 
 // shape_ops.cpp
 
 Value lower_reshape(const Call& call);
 Value lower_transpose(const Call& call);
+Value lower_expand(const Call& call);
 Value lower_slice(const Call& call);
 Value lower_concat(const Call& call);
 Value lower_pad(const Call& call);

@@ -31,6 +31,18 @@ Value lower_transpose(const Call& call) {
   return {x.tensor, permute(x.shape, axes), order};
 }
 
+Value lower_expand(const Call& call) {
+  const Shape& shape = read_shape(call.record);
+  check(broadcast_shapes("expand", call.x[0].shape, shape) == shape, "expand: shape {} is larger than {}",
+        call.x[0].shape, shape);
+  Shape padded = call.x[0].shape;
+  padded.insert(padded.begin(), shape.size() - padded.size(), 1);
+  const Value x = reshaped(call.x[0], padded);
+  const Order usual = (call.wanted ? call.wanted : default_order)(x.rank());
+  const Order order = length(x.order) == x.rank() ? x.order : usual;
+  return from_core(broadcast_to(arrange(x, order), permute(shape, order)), order);
+}
+
 Value lower_slice(const Call& call) {
   const auto& [record, operands, lowered, wanted] = call;
   Value x = operands[0];

@@ -5,27 +5,16 @@
 #include "base/check.hpp"
 #include "graph/gradient_rules.hpp"
 #include "graph/gram.hpp"
+#include "graph/group_norm.hpp"
 #include "graph/norm.hpp"
 #include "graph/ops.hpp"
 #include "graph/rewriter.hpp"
 #include "graph/slicing.hpp"
+#include "graph/softmax.hpp"
 #include "graph/sync_norm.hpp"
 
 namespace spotweld {
 namespace {
-
-/// Undoes a broadcast.
-Tensor sum_to(Tensor g, const Shape& shape) {
-  Shape padded(g.rank() - length(shape), 1);
-  padded.insert(padded.end(), shape.begin(), shape.end());
-  for (int end = g.rank(); end > 0; --end) {
-    int begin = end;
-    while (begin > 0 && padded[begin - 1] == 1) --begin;
-    if (product(g->shape, begin, end) > 1) g = sum(g, {begin, end});
-    end = begin + (begin == end ? 0 : 1);
-  }
-  return reshape(g, shape);
-}
 
 /// Solves each coordinate for the one axis that drives it. Axes that drive none were broadcast.
 Tensor gather_gradient(Tensor y, Tensor g) {
@@ -79,6 +68,12 @@ Gradients operand_gradients(Tensor y, Tensor g) {
       return sync_norm_gradients(y, g);
     case Op::GramNorm:
       return gram_norm_gradients(y, g);
+    case Op::GroupNorm:
+      return group_norm_gradients(y, g);
+    case Op::Softmax:
+      return {softmax_gradient(y, g)};
+    case Op::Attention:
+      return attention_gradients(y, g);
     default:
       fail("gradient: {} has no derivative", name(y->op));
   }
@@ -98,8 +93,7 @@ class Sweep {
       // A gradient passes a cast unrounded, so that fp32 weights get their gradients in full.
       const Tensor g = y->op == Op::Cast ? total : retype(total, arithmetic(y->dtype));
       if (y->op == Op::Second) {
-        const Tensor x = y.arg(0).arg(0);
-        accumulate(x, (x - y.arg(0)) * (g * (2 / static_cast<double>(rows(x->shape)))));
+        accumulate(y.arg(0).arg(0), variance_gradient(y.arg(0), g));
         continue;
       }
       const Gradients gradients = operand_gradients(y, g);
@@ -125,6 +119,18 @@ class Sweep {
 };
 
 }  // namespace
+
+Tensor sum_to(Tensor g, const Shape& shape) {
+  Shape padded(g.rank() - length(shape), 1);
+  padded.insert(padded.end(), shape.begin(), shape.end());
+  for (int end = g.rank(); end > 0; --end) {
+    int begin = end;
+    while (begin > 0 && padded[begin - 1] == 1) --begin;
+    if (product(g->shape, begin, end) > 1) g = sum(g, {begin, end});
+    end = begin + (begin == end ? 0 : 1);
+  }
+  return reshape(g, shape);
+}
 
 Graph differentiate(const Graph& graph) {
   std::map<std::vector<NodeId>, Sweep> sweeps;

@@ -32,6 +32,9 @@
   X(BatchNorm,   "batch_norm")       \
   X(SyncNorm,    "sync_norm")        \
   X(GramNorm,    "gram_norm")        \
+  X(GroupNorm,   "group_norm")       \
+  X(Softmax,     "softmax")          \
+  X(Attention,   "attention")        \
   X(Gradient,    "gradient")
 // clang-format on
 

@@ -66,10 +66,12 @@ Tensor pad(Tensor x, int axis, int64_t before, int64_t after, Padding mode);
 
 enum class Reduce : std::uint8_t { Sum, Mean, Max, Min, AbsMax };
 
-/// Drops any axes, given in rising order. NaN propagates, and equal extremes share their gradient evenly.
-Tensor reduce(Reduce kind, Tensor x, const Axes& axes);
+/// Of any axes, given in rising order. NaN propagates, and equal extremes share their gradient evenly.
+Tensor reduce(Reduce kind, Tensor x, const Axes& axes, bool keep = false);
 /// Drops the axes.
 Tensor sum(Tensor x, AxisRange axes);
+/// The sums in any `shape` that has as many elements. Unlike a reshape, that takes no trip through memory.
+Tensor sum(Tensor x, AxisRange axes, const Shape& shape);
 /// The sum over all axes but the last.
 inline Tensor sum_rows(Tensor x) { return sum(x, {0, x.rank() - 1}); }
 
@@ -79,6 +81,10 @@ struct Moments {
 };
 /// Per channel, without the cancellation that a sum of squares has.
 Moments moments(Tensor x);
+/// Over any neighbouring axes, in any `shape` that has as many elements.
+Moments moments(Tensor x, AxisRange axes, const Shape& shape);
+/// A tensor in the shape of a reduction's result, such that it broadcasts over the reduction's operand.
+Tensor over_operand(Tensor value, Tensor reduction);
 
 // Contractions. Without a window they are matrix products: `x` may then have any rank, and `w` be K,C.
 // The operands have one floating type, which the result takes; or any two FP8 types, for fp32; or int8, for int32.
@@ -131,6 +137,14 @@ Tensor sync_norm(Tensor x, Tensor gain, Tensor bias, double eps, const Peers& pe
 
 /// A norm whose statistics are given: eval mode, or frozen. By default the result has the type of `x`.
 Tensor frozen_norm(Tensor x, Tensor gain, Tensor bias, Moments statistics, double eps, std::optional<DType> dtype = {});
+
+/// The axes of x before `pixels` count its images, and those behind them its channels. Each image has statistics for
+/// each of `groups` equal ranges of channels. The gain and the bias may also have no axes.
+Tensor group_norm(Tensor x, AxisRange pixels, int64_t groups, Tensor gain, Tensor bias, double eps, DType dtype);
+
+Tensor softmax(Tensor x, int axis, DType dtype);
+/// `softmax(scale * q @ k.T) @ v` for stacks of matrices, of rank 3. Its memory is linear in the queries and the keys.
+Tensor attention(Tensor q, Tensor k, Tensor v, double scale);
 
 /// The gradient for `x`, given the gradient `seeds[i]` of each `outputs[i]`. It has the shape and the type of `x`
 /// (fp32 for FP8). The planner expands it, once its rewrites have seen the forward graph.

@@ -14,6 +14,12 @@ NodeId scaled_down(const Graph& graph, NodeId core, const Cone& cone) {
   return user == cone.inner.end() ? core : *user;
 }
 
+/// The mean of each image and channel, or a view of it.
+bool is_image_mean(const Graph& graph, NodeId id) {
+  const Node& node = graph[is_view(graph[id].op) ? graph[id].args[0] : id];
+  return node.op == Op::Moments && node.shape.size() > 1;
+}
+
 }  // namespace
 
 Cone Placer::walk(NodeId root, const std::function<bool(NodeId)>& ends) {
@@ -61,6 +67,10 @@ int Placer::host(const Cone& cone, const Shape& shape, std::optional<AxisRange> 
 int Placer::place(NodeId root, std::optional<AxisRange> reduced) {
   const Node& node = graph_[root];
   Cone behind = cone(root);
+  if (reduced && std::ranges::any_of(behind.edge, [&](NodeId id) { return is_image_mean(graph_, id); })) {
+    store_norm_gradient(root);
+    behind = cone(root);
+  }
   if (!behind.cores.empty() && reduced && !by_channel(*reduced, node.shape)) {
     view(root);
     behind = cone(root);
@@ -85,6 +95,26 @@ int Placer::place(NodeId root, std::optional<AxisRange> reduced) {
     }
   }
   return fusion;
+}
+
+// Two passes read the gradient, and both read x too. So they compute again whatever is wider than the core's result, or
+// needs a value for each image, as an activation's slope does.
+void Placer::store_norm_gradient(NodeId root) {
+  const auto is_per_image = [&](NodeId id) {
+    return graph_[id].shape != graph_[root].shape && rows(graph_[id].shape) > 1;
+  };
+  for (Cone behind = cone(root); !behind.cores.empty(); behind = cone(root)) {
+    const NodeId core = std::ranges::min(behind.cores);
+    NodeId last = core;
+    const auto uses_last = [&](NodeId id) { return contains(graph_[id].args, last); };
+    while (std::ranges::count_if(behind.inner, uses_last) == 1) {
+      const NodeId user = *std::ranges::find_if(behind.inner, uses_last);
+      const bool is_wider = size_of(graph_[user].dtype) > size_of(graph_[core].dtype);
+      if (user == root || is_wider || std::ranges::any_of(cone(user).edge, is_per_image)) break;
+      last = user;
+    }
+    view(last);
+  }
 }
 
 void Placer::load(NodeId id, Body& body) {

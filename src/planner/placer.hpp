@@ -76,6 +76,8 @@ class Placer {
   int host(const Cone& cone, const Shape& shape, std::optional<AxisRange> reduced);
   /// Returns a fusion that has the root's value, and that can reduce it over `reduced`.
   int place(NodeId root, std::optional<AxisRange> reduced = {});
+  /// Stores the cores behind a sum of a group norm's backward pass, or what little can follow in their epilogues.
+  void store_norm_gradient(NodeId root);
   void load(NodeId id, Body& body);
   /// The operands' kernels must exist first: fusions run in the order of their making.
   int add_core_fusion(NodeId id);

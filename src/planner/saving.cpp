@@ -4,6 +4,16 @@
 #include "planner/placer.hpp"
 
 namespace spotweld {
+namespace {
+
+/// Made by `stored`.
+bool is_stored_operand(const Graph& graph, NodeId id) {
+  const Node& node = graph[id];
+  return node.op == Op::Gather && node.shape == graph[node.args[0]].shape &&
+         node.as<IndexMap>() == identity_map(length(node.shape));
+}
+
+}  // namespace
 
 void Placer::forget_fleeting_memory() {
   for (State& state : states_) {
@@ -37,7 +47,9 @@ void Placer::forget_cheap_values(const std::vector<NodeId>& ids) {
       const auto& view = states_[arg].view;
       // The caller may overwrite an external buffer that this segment would not otherwise read.
       const bool is_own_vector = view && view->buffer >= plan_.externals && graph_[arg].shape != node.shape;
-      return states_[arg].is_free || is_own_vector || (view && earlier.contains(arg));
+      // A group norm's operand is saved as a copy if it is fleeting.
+      const bool is_kept = view || (states_[arg].lost && node.op == Op::Fma && is_stored_operand(graph_, arg));
+      return states_[arg].is_free || is_own_vector || (is_kept && earlier.contains(arg));
     };
     const bool is_cheap = is_pointwise(node.op) && rows(node.shape) > 1 && std::ranges::all_of(node.args, is_at_hand);
     if (is_cheap && !states_[id].view) states_[id].home = -1;

@@ -11,6 +11,11 @@ import spotweld
 MODES = ["nearest", "nearest-exact", "bilinear", "bilinear", "area"]
 
 
+def standardized(t, axes):
+    centred = t - t.mean(axes, True)
+    return centred * (centred.square().mean(axes, True) + 0.1).rsqrt()
+
+
 class Pair:
     """The same graph in Spotweld and in PyTorch. A value is a tensor of each."""
 
@@ -21,7 +26,7 @@ class Pair:
         self.inputs, self.values = {}, []
         x = self.input([self.random.choice([1, 2, 3, 4]) for _ in range(self.random.choice([1, 2, 3, 4, 4, 4, 5]))])
         steps = [self.unary, self.binary, self.binary, self.reduce, self.transpose, self.reshape, self.matmul]
-        steps += [self.concat, self.slice, self.split]
+        steps += [self.concat, self.slice, self.split, self.norm, self.softmax, self.attention, self.expand]
         for _ in range(self.random.randint(2, 8)):
             on_images = [self.conv, self.dgrad, self.pool, self.pad, self.upsample, self.interpolate]
             x = self.random.choice(steps + on_images * (x[1].dim() == 4))(*x)
@@ -50,6 +55,34 @@ class Pair:
         axes = self.random.sample(range(t.dim()), self.random.randint(1, t.dim()))
         op = self.random.choice(["sum", "mean"])
         return getattr(self.g, op)(x, axes), getattr(torch, op)(t, axes, True)
+
+    def norm(self, x, t):
+        kind, axes = self.random.choice(["group", "layer", "rms"]), self.random.sample(range(t.dim()), t.dim())
+        if kind == "group" and t.dim() > 1:
+            groups = self.random.choice([n for n in (1, 2, t.shape[1]) if t.shape[1] % n == 0])
+            (gain, u), (bias, v) = (self.input([t.shape[1], *[1] * (t.dim() - 2)]) for _ in range(2))
+            normal = standardized(t.reshape(len(t), groups, -1), [2]).view(t.shape)
+            return self.g.group_norm(x, groups, gain, bias, eps=0.1), normal * u + v
+        axes, (gain, u) = axes[: self.random.randint(1, t.dim())], self.input(t.shape[-1:])
+        if kind == "rms":
+            return self.g.rms_norm(x, axes, gain, eps=0.1), t * (t.square().mean(axes, True) + 0.1).rsqrt() * u
+        return self.g.layer_norm(x, axes, gain, 2, eps=0.1), standardized(t, axes) * u + 2
+
+    def softmax(self, x, t):
+        axis = self.random.randrange(-t.dim(), t.dim())
+        return self.g.softmax(x, axis), t.softmax(axis)
+
+    def attention(self, x, t):
+        if t.dim() < 2:
+            return self.softmax(x, t)
+        (k, u), (v, w) = (self.input([*t.shape[:-2], 3, width]) for width in (t.shape[-1], 2))
+        if self.random.random() < 0.3:
+            k, u = v, w = x, t
+        return self.g.attention(x, k, v, 0.7), (t @ u.mT * 0.7).softmax(-1) @ w
+
+    def expand(self, x, t):
+        shape = [2] * (t.dim() < 4) + [size if size > 1 else self.random.randint(1, 3) for size in t.shape]
+        return self.g.expand(x, shape), t.expand(shape)
 
     def transpose(self, x, t):
         axes = self.random.sample(range(t.dim()), t.dim())
@@ -124,7 +157,7 @@ class Pair:
 
 @pytest.mark.parametrize("order", [1, 2])
 def test_random_gradients(order):
-    for seed in range(60):
+    for seed in range(80):
         pair = Pair(seed)
         y, want = pair.values[-1]
         for _ in range(order):

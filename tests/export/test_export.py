@@ -130,6 +130,14 @@ def test_it_takes_what_fuse_leaves_to_pytorch(monkeypatch):
     assert spotweld.export(model, x).device == "sm_90"
 
 
+def test_norms_within_a_sample_are_exported_at_any_speed(monkeypatch):
+    norms = nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, affine=True), nn.LayerNorm(5), nn.Softmax(1)
+    model, x = disturb(nn.Sequential(*norms)).double().eval(), image()
+    torch.testing.assert_close(spotweld.export(model, x)(input=x)["output"], model(x), **EXACT)
+    plan_for_h100(monkeypatch)
+    assert spotweld.export(model, x).device == "sm_90"
+
+
 Pair = namedtuple("Pair", "near far")
 
 

@@ -131,10 +131,10 @@ def test_an_op_that_pytorch_runs_stores_nothing_that_the_forward_only_holds():
     def forward(m, x):
         features = [m.first(x).to(x.dtype)]
         features.append(m.last(features[0]))
-        return torch.matmul(features[0], features[1].transpose(2, 3))
+        return functional.scaled_dot_product_attention(*features, features[0])
 
     plans, unfused = check_mixed(Net(forward, first=block(), last=block()), randn(*X))
-    assert (plans, unfused) == ([f"{BLOCK} {BLOCK}"], ["transpose", "matmul"])
+    assert (plans, unfused) == ([f"{BLOCK} {BLOCK}"], ["scaled_dot_product_attention"])
 
 
 class Reversed(torch.autograd.Function):
@@ -215,8 +215,8 @@ def test_an_op_in_pytorch_keeps_the_backends_of_its_place(device):
     def forward(m, x):
         y = m.block(x)
         with torch.backends.cudnn.flags(enabled=False):
-            y = functional.group_norm(y, 2)
-        return functional.group_norm(y, 2)
+            y = functional.group_norm(y, 2, eps=-1e-9)
+        return functional.group_norm(y, 2, eps=-1e-9)
 
     seen = []
     for model in twins(Net(forward, block=nn.BatchNorm2d(4)).to(device)):

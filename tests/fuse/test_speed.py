@@ -8,6 +8,7 @@ from torchvision.models import resnet18
 import spotweld
 from spotweld._fuse.lowering.speed import SLOWER
 from support.h100 import plan_for_h100
+from support.modules import Call
 
 
 @pytest.fixture
@@ -55,6 +56,19 @@ def test_a_layer_whose_time_is_mostly_its_cast(device):
     with torch.no_grad(), torch.autocast(device, torch.bfloat16):
         report = spotweld.explain(layers, torch.zeros(256, 11008, device=device, dtype=torch.bfloat16))
     assert [item.module for item in report.unfused if item.reason == SLOWER][:1] == ["0"]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_reductions_along_the_channels(device, training):
+    layers = [nn.LayerNorm(384), nn.Linear(384, 1536), nn.GELU(), nn.RMSNorm(1536), nn.Softmax(-1)]
+    with torch.set_grad_enabled(training):
+        assert left_to_pytorch(device, layers, 2048, 384) == ["0", "3", "4"]
+
+
+@pytest.mark.parametrize(("pixels", "left"), [(16, ["0"]), (4096, [])])
+def test_wide_attention_over_enough_pixels(device, pixels, left):
+    layer = Call(lambda x: nn.functional.scaled_dot_product_attention(x, x, x))
+    assert left_to_pytorch(device, [layer], 2, pixels, 512) == left
 
 
 def test_beside_a_norm_over_ranks(device, one_rank):

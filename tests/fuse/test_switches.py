@@ -34,7 +34,7 @@ def patched(conv):
 
 STRAYS = {
     "an op that is refused": (lambda: nn.ConvTranspose2d(4, 4, 1, groups=2), "conv_transpose2d"),
-    "a norm": (lambda: nn.GroupNorm(2, 4), "group_norm"),
+    "a norm": (lambda: nn.GroupNorm(2, 4, eps=-1e-9), "group_norm"),
     "a forward that is not plain": (lambda: Untraceable(4, 4, 1, groups=2), "conv2d"),
     "a replaced forward": (lambda: patched(nn.Conv2d(4, 4, 1, groups=2)), "conv2d"),
 }
@@ -54,7 +54,7 @@ def test_strict_names_what_stays_in_pytorch_and_keeps_the_buffers(stray):
 
 
 def test_strict_allows_other_ops_and_hooks():
-    fused, plain = twins(nn.Sequential(block(), nn.Softmax(1), block()), strict=True)
+    fused, plain = twins(nn.Sequential(block(), nn.LogSoftmax(1), block()), strict=True)
     assert_same_step(fused, plain, randn(*X))
     for model in (fused, plain):
         model[2][0].register_forward_hook(lambda _, x, y: 2 * y)
@@ -65,7 +65,7 @@ def test_strict_allows_other_ops_and_hooks():
 def test_strict_sees_a_later_change_and_survives_a_copy():
     model = spotweld.fuse(block().double(), strict=True)
     assert is_fused(model)
-    model.append(nn.GroupNorm(2, 4).double())
+    model.append(nn.GroupNorm(2, 4, eps=-1e-9).double())
     for subject in (model, pickle.loads(pickle.dumps(model))):
         with pytest.raises(spotweld.Error, match="group_norm"):
             subject(randn(*X))

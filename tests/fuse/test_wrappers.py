@@ -125,7 +125,7 @@ def test_fuse_after_unwrap(accelerator):
 
 
 def test_new_options_reach_behind_the_wrapper(accelerator):
-    model = accelerator.prepare(spotweld.fuse(nn.Sequential(nn.GroupNorm(2, 4))))
+    model = accelerator.prepare(spotweld.fuse(nn.Sequential(nn.GroupNorm(2, 4, eps=-1e-9))))
     assert model(torch.randn(X)).shape == X
     with pytest.raises(spotweld.Error, match="strict=True"):
         copy.deepcopy(spotweld.fuse(model, strict=True))(torch.randn(X))

@@ -140,6 +140,8 @@ AWKWARD = [
     "with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):\n    y = self.other(y).tanh() * 1",
     "y = self.body(y) + torch.from_dlpack(torch.utils.dlpack.to_dlpack(self.other(y).detach()))",
     "y = F.interpolate(F.group_norm(self.conv(y), 2), x.shape[2:])",
+    "y = F.layer_norm(self.conv(y), y.shape[-1:]).softmax(1) @ y.transpose(2, 3) @ y + torch.ones_like(y)",
+    "z = self.conv(y)\nv = z[:, :1].expand_as(z)\nz.tanh_()\ny = F.instance_norm(z) + v",
     "y = self.other(self.conv(y).as_subclass(Tagged)).as_subclass(torch.Tensor)",
     "z = self.conv(y)\ny = torch.vmap(lambda t: t * z[0])(x.as_subclass(torch.Tensor))",
 ]

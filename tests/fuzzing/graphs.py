@@ -143,6 +143,22 @@ class _Drawing:
         y = self.norm(self.image())
         self.finish(self.pick(lambda: y, y.relu, lambda: layers.add_relu(self.name(), y))())
 
+    def within_images(self) -> None:
+        """A group, instance or layer norm, or a softmax, with or without a core on either side."""
+        x = self.pick(self.conv, self.conv, lambda y: y)(self.image())
+        width, pixels = x.shape[3], x.shape[1] * x.shape[2]
+        # As in `norm`, each mean needs enough values.
+        groups = [n for n in range(1, width + 1) if width % n == 0 and pixels * width >= 16 * n]
+        kind = self.choices.note("statistics", self.pick("group", "group", "group", "instance", "layer", "softmax"))
+        if kind == "softmax":
+            y = (x * 0.125).softmax(self.pick(1, 3, 3))
+        elif kind == "layer":
+            y = layers.group_norm("norm", x, None) if width >= 16 else x
+        else:
+            y = layers.group_norm("norm", x, self.pick(*groups[-(kind == "instance") :])) if groups else x
+        y = self.pick(lambda: y, y.relu, lambda: layers.add_relu(self.name(), y))()
+        self.finish(self.conv(y) if self.chance(0.6) else y)
+
     def branches(self) -> None:
         """Two that meet, and a residual behind them."""
         x, width, stride = self.image(), self.choices.width(), self.pick(1, 1, 2)
@@ -238,7 +254,7 @@ def run_graph(choices: Choices, device: str) -> list[_core.Executable]:
     drawing = _Drawing(choices, device)
     kinds = {"sequence": 8, "raw_sums": 5, "lone_norm": 2, "branches": 3, "layers": 2, "gram": 1, "quantized": 2}
     kinds |= {"pieces": 4, "stage": 2, "border": 1, "upsampled": 2, "transposed": 3, "resizing": 3}
-    kinds |= {"other_axes": 7}
+    kinds |= {"other_axes": 7, "within_images": 4}
     getattr(drawing, choices.pick(*[kind for kind, weight in kinds.items() for _ in range(weight)]))()
     choices.note_rewrites(
         drawing.case.graph.recording, drawing.switches, device != "cpu" and drawing.case.dtype.itemsize == 2

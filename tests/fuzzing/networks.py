@@ -1,6 +1,7 @@
 """Small networks through `fuse`, against PyTorch in the same types and in fp64."""
 
 import copy
+import math
 from contextlib import contextmanager
 from unittest import mock
 
@@ -31,14 +32,27 @@ _KINKED_FORMULAS = [
 ]
 
 
+def _over_channels(norm: nn.Module) -> nn.Module:
+    return Net(lambda m, x: m.norm(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), norm=norm)
+
+
 class _Drawing:
     def __init__(self, choices: Choices) -> None:
         self.choices, self.pick, self.chance = choices, choices.pick, choices.chance
         # A ReLU that rounds the other way moves some of a gradient's elements as far as a fault would.
         self.is_smooth = self.chance(0.6)
         self.norms = self.pick(
-            (nn.BatchNorm2d,), (FrozenBatchNorm2d,), (nn.BatchNorm2d, lambda c: nn.BatchNorm2d(c).eval())
+            (nn.BatchNorm2d,),
+            (FrozenBatchNorm2d,),
+            (nn.BatchNorm2d, lambda c: nn.BatchNorm2d(c).eval()),
+            (self.group_norm, self.group_norm, lambda c: _over_channels(nn.LayerNorm(c, 0.1))),
         )
+
+    def group_norm(self, channels: int) -> nn.Module:
+        """Its eps keeps a group of few values well conditioned."""
+        if ("pixels", "tiny") not in self.choices.features and self.chance(0.3):
+            return nn.InstanceNorm2d(channels, 0.1, affine=self.chance(0.7), track_running_stats=self.chance(0.3))
+        return nn.GroupNorm(math.gcd(channels, self.pick(1, 4, 32)), channels, 0.1)
 
     def activation(self) -> nn.Module:
         if self.is_smooth:
@@ -149,6 +163,7 @@ def _compare(ours, theirs, exact, eps, is_smooth):
 
 
 @mock.patch.object(speed, "first_slow_op", lambda *_: None)  # A slow kernel must be right too.
+@mock.patch.object(speed, "is_clear_gain", lambda *_: True)
 def run_network(choices: Choices, device: str) -> list[_core.Executable]:
     torch.manual_seed(choices.seed)
     narrow, has_autocast = choices.pick(bfloat16, bfloat16, float16, float16, float32), choices.chance(0.6)

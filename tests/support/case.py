@@ -135,6 +135,17 @@ class Value:
         nodes = oracle.batch_norm(self.node, self.case.node(gain or 1), self.case.node(bias or 0), eps)
         return [Value(self.case, core, node) for core, node in zip(cores, nodes, strict=True)]
 
+    def group_norm(self, groups: int, gain: Value, bias: Value, eps: float = 1e-5) -> Value:
+        core = records.norm("group_norm", self.core, gain.core, bias.core, groups=groups, eps=eps)
+        return Value(self.case, core, oracle.group_norm(self.node, groups, gain.node, bias.node, eps))
+
+    def layer_norm(self, gain: Value, bias: Value, eps: float = 1e-5) -> Value:
+        core = self.core.add("layer_norm", gain.core, bias.core, axes=[-1], eps=eps)
+        return Value(self.case, core, oracle.layer_norm(self.node, gain.node, bias.node, eps))
+
+    def softmax(self, axis: int) -> Value:
+        return Value(self.case, self.core.add("softmax", axis=axis), oracle.softmax(self.node, axis))
+
     def frozen_norm(self, gain: Value | None, bias: Value | None, mean: Value, variance: Value, eps: float) -> Value:
         operands = (x and x.core for x in (self, gain, bias, mean, variance))
         core = records.norm("frozen_norm", *operands, eps=eps)

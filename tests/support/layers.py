@@ -58,6 +58,14 @@ def norm(name: str, x: Value, running: bool = False) -> Value:
     return y
 
 
+def group_norm(name: str, x: Value, groups: int | None) -> Value:
+    """Without groups it is a layer norm."""
+    case, noise = x.case, x.case.randn(x.shape[-1:])
+    gain = case.input(f"{name}.gain", noise + noise.sign() / 2, case.real)
+    bias = case.normal(f"{name}.bias", x.shape[-1:], case.real)
+    return x.group_norm(groups, gain, bias) if groups else x.layer_norm(gain, bias)
+
+
 def frozen_norm(name: str, x: Value) -> Value:
     """Its scales are powers of two and its shifts integers, so that folding it into weights rounds nothing."""
     case, shape = x.case, x.shape[-1:]

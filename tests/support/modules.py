@@ -1,5 +1,6 @@
 """Compares a layer, on some device and in some type, with plain PyTorch in fp64."""
 
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -23,7 +24,9 @@ class Precision(NamedTuple):
 FP64 = Precision("cpu", torch.float64)
 _GPU = [Precision("cuda", dtype) for dtype in (torch.float16, torch.bfloat16, torch.float32)]
 _ALL = [FP64, Precision("cpu", torch.bfloat16), *(pytest.param(p, marks=pytest.mark.gpu) for p in _GPU)]
-precisions = pytest.mark.parametrize("precision", _ALL, ids=lambda p: f"{p.device}-{str(p.dtype)[6:]}")
+_on = partial(pytest.mark.parametrize, "precision", ids=lambda p: f"{p.device}-{str(p.dtype)[6:]}")
+precisions = _on(_ALL)
+halves = _on(_ALL[1:-1])
 
 
 class Call(nn.Module):

@@ -281,6 +281,39 @@ def batch_norm(x: Node, gain: Node, bias: Node, eps: float) -> tuple[Node, Node,
     return Node(normal * gain.seen + bias.seen, x.dtype, operands), Node(mean, wide), Node(variance, wide)
 
 
+def standardized(x: Node, to_columns: Map, eps: float) -> Node:
+    """`to_columns` moves the elements into a matrix, with a column for each mean and variance."""
+    columns, wide = view(x, to_columns), accumulator(x.dtype)
+    one, zero = (Node(Ball.exactly(x.ball.value.new_tensor(n), x.ball.real), wide) for n in (1, 0))
+    normal, *_ = batch_norm(columns, one, zero, eps)
+    dx = normal.operands[0][1]
+    return Node(normal.ball.view(transposed(to_columns, x.shape)), wide, [(columns, lambda g: dx(g.view(to_columns)))])
+
+
+def group_norm(x: Node, groups: int, gain: Node, bias: Node, eps: float) -> Node:
+    def to_columns(t: Tensor) -> Tensor:
+        return t.reshape(len(t), -1, groups, t.shape[-1] // groups).permute(1, 3, 0, 2).reshape(-1, len(t) * groups)
+
+    return pointwise("fma", [standardized(x, to_columns, eps), gain, bias], x.dtype)
+
+
+def layer_norm(x: Node, gain: Node, bias: Node, eps: float) -> Node:
+    return pointwise("fma", [standardized(x, lambda t: t.reshape(-1, t.shape[-1]).T, eps), gain, bias], x.dtype)
+
+
+def softmax(x: Node, axis: int) -> Node:
+    def total(ball: Ball) -> Ball:
+        return ball.sum(lambda t: t.sum(axis, keepdim=True), x.shape[axis])
+
+    shifted = x.seen - Ball.exactly(x.seen.value.amax(axis, keepdim=True), x.seen.real)
+    # A GPU's exponential rounds its argument once more.
+    value, error = shifted.value.exp(), shifted.radius + ulp(shifted.real) * (4 + shifted.value.abs())
+    weights = shifted.result(value, value * error.expm1())
+    y = Node(weights * total(weights).power(-1), x.dtype)
+    y.operands = [(x, lambda g: y.seen * (g - total(g * y.seen)))]
+    return y
+
+
 def frozen_norm(x: Node, gain: Node, bias: Node, mean: Node, variance: Node, eps: Node) -> Node:
     def op(name: str, *args: Node) -> Node:
         return pointwise(name, args, accumulator(x.dtype))

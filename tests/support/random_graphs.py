@@ -18,6 +18,8 @@ class RandomGraph:
             self.block: 3,
             self.norm: 3,
             self.frozen_norm: 2,
+            self.group_norm: 2,
+            self.softmax: 1,
             Value.relu: 4,
             self.join: 4,
             self.arithmetic: 2,
@@ -85,6 +87,14 @@ class RandomGraph:
             running = self.case.buffer(self.name(), self.case.randn(statistic.shape))
             self.case.update(running, running * 0.9 + statistic * 0.1)
         return y
+
+    def group_norm(self, x: Value) -> Value:
+        gain, bias, width = self.data(x.shape[-1:]), self.data(x.shape[-1:]), x.shape[-1]
+        groups = self.random.choice([0, *(n for n in range(1, width + 1) if width % n == 0)])
+        return x.group_norm(groups, gain, bias, 0.1) if groups else x.layer_norm(gain, bias, 0.1)
+
+    def softmax(self, x: Value) -> Value:
+        return x.softmax(self.random.randrange(4))
 
     def frozen_norm(self, x: Value) -> Value:
         variance = self.case.input(self.name(), self.case.randn(x.shape[-1:]).abs() + 0.5)

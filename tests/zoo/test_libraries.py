@@ -45,10 +45,10 @@ def lora():
 
 
 # What else may run in PyTorch: the ops that Spotweld lacks, and the views and lone ops between those.
-DIFFUSERS = {"group_norm", "scaled_dot_product_attention", "transpose", "view", "cat", "__getitem__"}
+DIFFUSERS = {"scaled_dot_product_attention"}
 LACKING = {
-    autoencoder: DIFFUSERS | {"chunk"},
-    diffusion_unet: DIFFUSERS | {"float", "mul", "ones_like", "to"},
+    autoencoder: DIFFUSERS,
+    diffusion_unet: DIFFUSERS,
     segmentation_unet: {"cat"},
     retinanet_head: {"cat"},
     lora: set(),

@@ -76,7 +76,7 @@ def sync_norm_layer(module: nn.Module, input: Tensor, *state: Tensor | None) -> 
 LAYERS = {batch_norm_layer, frozen_norm_layer, sync_norm_layer}
 # Ops whose result has the shape of their first operand, so that a trace need not run them to learn it.
 KEEP_SHAPE = {*LAYERS, norm.normalize, rows.add_row, functional.batch_norm, functional.relu}
-KEEP_SHAPE |= {operands.autocast, operands.check_residual}
+KEEP_SHAPE |= {operands.autocast, operands.check_residual, functional.group_norm, functional.instance_norm}
 
 
 def norm_layer(module: nn.Module) -> Callable[..., Any] | None:
@@ -85,7 +85,7 @@ def norm_layer(module: nn.Module) -> Callable[..., Any] | None:
     home = getattr(kind.forward, "__globals__", {}).get("__name__")  # A patch may have copied `__module__`.
     if home != kind.__module__:
         return None
-    if kind in (nn.BatchNorm1d, nn.BatchNorm2d):
+    if kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
         return batch_norm_layer
     if kind is nn.SyncBatchNorm:
         return sync_norm_layer

@@ -27,7 +27,7 @@ Graph split_moments(const Graph& source, Scope /*scope*/) {
   std::map<NodeId, Moments> known;
   return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
     const Node& mean = node.op == Op::Second ? graph[node.args[0]] : node;
-    if (mean.op != Op::Moments || !joins_channels(graph[mean.args[0]])) return {};
+    if (mean.op != Op::Moments || mean.shape.size() > 1 || !joins_channels(graph[mean.args[0]])) return {};
     const Moments all = moments_by_piece(graph(mean.args[0]), known);
     return node.op == Op::Second ? all.variance : all.mean;
   });

@@ -53,6 +53,12 @@ TEST(Graph, EachMethodAndOperatorRecordsItsOp) {
   expect(g.frozen_norm(rows, a, b, b, a, 0.5), "frozen_norm(" + own + ", %0, %1, %1, %0, eps=0.5)");
   expect(g.batch_mean(rows), "batch_mean(");
   expect(g.batch_variance(rows), "batch_variance(");
+  expect(g.group_norm(rows, 2, a, b, 0.5), "group_norm(" + own + ", %0, %1, eps=0.5, groups=2)");
+  expect(g.layer_norm(a, {0}, b, a, 0.5), "layer_norm(%0, %1, %0, axes=[0], eps=0.5)");
+  expect(g.rms_norm(a, {0}, b, 0.5), "rms_norm(%0, %1, axes=[0], eps=0.5)");
+  expect(g.softmax(a), "softmax(%0, axis=-1)");
+  expect(g.attention(rows, rows, rows, 0.5), "attention(" + own + ", " + own + ", " + own + ", scale=0.5)");
+  expect(g.expand(a, {3, 2}), "expand(%0, shape=[3, 2])");
   expect(g.slice(a, 0, 1, 2), "slice(%0, axis=0, start=1, step=1, stop=2)");
   expect(g.concat({a, b, a}, -1), "concat(%0, %1, %0, axis=-1)");
   expect(g.pad(a, {1}, {0}, "reflect"), "pad(%0, after=[0], before=[1], mode=reflect)");

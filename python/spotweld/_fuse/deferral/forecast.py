@@ -24,14 +24,9 @@ from spotweld._fuse.program import ALONE, UNKNOWN, Op, Program, Refusal, argumen
 _MAX_FORECASTS, _MAX_LIKENESSES = 1024, 8
 _PROPERTIES = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
-# These wait too, though PyTorch may run them: a batch that ran now would store all that the forward still holds.
-# Their sizes and errors do not depend on values, and they draw no random numbers.
-_BETWEEN_PLANS = """
-    baddbmm bmm channel_shuffle expand expand_as group_norm
-    instance_norm layer_norm matmul scaled_dot_product_attention softmax transpose
-"""
-_NAMED = [getattr(owner, name, None) for owner in (torch, functional, Tensor) for name in _BETWEEN_PLANS.split()]
-DEFERRABLE = set(filter(calls.is_pytorchs, (*ops.LOWERINGS, *_NAMED)))
+# A channel shuffle waits too, though PyTorch runs it: a batch that ran now would store all that the forward still
+# holds. Its size and errors do not depend on values, and it draws no random numbers.
+DEFERRABLE = set(filter(calls.is_pytorchs, (*ops.LOWERINGS, torch.channel_shuffle)))
 HEAVY = {function for function, lowering in ops.LOWERINGS.items() if lowering in ops.HEAVY}
 
 

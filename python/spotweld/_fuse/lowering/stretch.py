@@ -14,7 +14,7 @@ from spotweld._fuse import modes
 from spotweld._fuse.lowering import ops, overlap, speed
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.node import FusedNode
-from spotweld._fuse.outline import Outline
+from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline
 from spotweld._fuse.primitives.dropout import Draw, with_noise
 from spotweld._fuse.program import ALONE, Op, Program, Refusal, arguments
 from spotweld._fuse.replay import Replay
@@ -126,6 +126,26 @@ def preview(op: Op, operands: Any) -> Outline:
 
 
 def _lower(builder: Builder, op: Op) -> Value:
+    result = _apply(builder, op)
+    if ops.LOWERINGS[op.function] in ops.CONTESTED and not (modes.thread.is_exporting or _gains_alone(builder, op)):
+        raise Refusal(speed.SLOWER)
+    return result
+
+
+def _gains_alone(builder: Builder, op: Op) -> bool:
+    operands: Any = {
+        register: Outline(
+            x.shape, x.strides, x.dtype, builder.device, bool(x.leaves), TENSOR_ALIGNMENT * (1 + register)
+        )
+        for register in op.reads
+        for x in [builder.values[register]]
+    }
+    alone = Builder(operands, builder.device)
+    alone.values[op.writes] = _apply(alone, op)
+    return speed.is_clear_gain(op, alone, alone.finish([op.writes], {}).executable.estimate())
+
+
+def _apply(builder: Builder, op: Op) -> Value:
     lowering = ops.LOWERINGS[op.function]
     args, kwargs = arguments(op, builder.value)
     builder.label = op.label
@@ -143,4 +163,8 @@ def _add(builder: Builder, program: Program, position: int) -> None:
     # Inside a plan no two tensors share memory. Where someone could tell the difference, PyTorch does the op.
     if op.writes == op.reads[0] and operand.is_input and result is not operand:
         raise Refusal("it overwrites a tensor from outside the plan")
+    if op.writes == op.reads[0] and any(
+        size > 1 and not step for size, step in zip(operand.shape, operand.strides, strict=True)
+    ):
+        raise Refusal("it overwrites a tensor that repeats its elements")
     builder.values[op.writes] = result

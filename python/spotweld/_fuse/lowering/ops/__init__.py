@@ -7,11 +7,13 @@ same names in `primitives`.
 from spotweld._fuse.lowering.ops import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     casts,
     conditions,
     contractions,
     dropout,
     functions,
+    group_norms,
     interpolation,
     norms,
     operands,
@@ -22,7 +24,7 @@ from spotweld._fuse.lowering.ops import (  # noqa: F401
     views,
 )
 from spotweld._fuse.lowering.ops.aliases import end_without_aliases
-from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS, work
+from spotweld._fuse.lowering.ops.common import CONTESTED, HEAVY, LOWERINGS, work
 from spotweld._fuse.lowering.ops.contractions import is_contraction, tensor_core_types
 
-__all__ = ["HEAVY", "LOWERINGS", "end_without_aliases", "is_contraction", "tensor_core_types", "work"]
+__all__ = ["CONTESTED", "HEAVY", "LOWERINGS", "end_without_aliases", "is_contraction", "tensor_core_types", "work"]

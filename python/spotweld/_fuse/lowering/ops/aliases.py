@@ -23,7 +23,7 @@ def _first_noticed(program: Program, start: int, end: int) -> int | None:
     last_use = program.last_use
     made: dict[int, int] = {}  # For each register that the stretch makes, the position of its op.
     bases: dict[int, int] = {}  # For each view, the register that owns its memory.
-    slices: dict[int, int] = {}  # For each view that has gaps, which a plan's output would not, the slice's position.
+    slices: dict[int, int] = {}  # For each view with gaps or repeats, which an output would not have, its position.
     noticed: list[int] = []
 
     def notice(register: int, position: int) -> None:
@@ -58,7 +58,7 @@ def _first_noticed(program: Program, start: int, end: int) -> int | None:
 
 def _is_slice(op: Op) -> bool:
     if op.function is not Tensor.__getitem__:
-        return op.function in calls.SPLITS or op.name == "narrow"
+        return op.function in calls.SPLITS or op.name in ("narrow", "expand", "expand_as")
     return any(
         item not in (None, ..., slice(None)) for item in (op.args[1] if type(op.args[1]) is tuple else op.args[1:])
     )

@@ -1,4 +1,4 @@
-"""Casts and copies. A cast counts as a view, since it gives its operand itself if there is nothing to change."""
+"""Casts, copies and constants. A cast counts as a view, since it gives its operand if there is nothing to change."""
 
 from __future__ import annotations
 
@@ -67,6 +67,21 @@ def type_(b: Builder, input: Value, dtype: torch.dtype, non_blocking: bool = Fal
 def type_as(b: Builder, input: Value, other: Value) -> Value:
     require_float(other)
     return to(b, input, other)
+
+
+def _filled(number: float) -> Lowering:
+    def lowering(b: Builder, input: Value, **options: Any) -> Value:
+        require_float(input)
+        require(options.keys() <= {"dtype", "device", "memory_format"}, "it has an option that Spotweld does not know")
+        like = to(b, input, copy=True, **options)
+        y = b.add("expand", b.add("constant", value=number, dtype=like.dtype), shape=like.shape)
+        return Value(like.shape, like.strides, like.dtype, 0, None, y)
+
+    return lowering
+
+
+lowers(torch.zeros_like)(_filled(0.0))
+lowers(torch.ones_like)(_filled(1.0))
 
 
 @lowers(torch.clone, Tensor.clone)

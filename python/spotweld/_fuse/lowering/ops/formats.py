@@ -14,6 +14,7 @@ from spotweld._fuse.lowering.builder import Builder, Operand, Value
 from spotweld._fuse.lowering.layout import Order, Sizes
 from spotweld._fuse.lowering.ops.common import require
 from spotweld._fuse.primitives import norm
+from spotweld._fuse.program import Refusal
 from spotweld.graph import Tensor
 
 IMAGE = layout.channels_last(4)
@@ -22,6 +23,12 @@ IMAGE = layout.channels_last(4)
 class _Layout(NamedTuple):
     shape: Sizes
     strides: Sizes
+
+
+class _Tiny(NamedTuple):
+    shape: Sizes
+    order: Order
+    dtype: torch.dtype
 
 
 def image_format(*images: Value) -> Order:
@@ -62,10 +69,38 @@ def _probe(
         return y.dtype, layout.order_of(tuple(y.shape), y.stride())
 
 
+def rehearse(b: Builder, function: Any, x: Value, order: Order, *others: Any) -> tuple[torch.dtype, Order]:
+    """The same of a result like `x`, from a call on tiny tensors. Refuses types that PyTorch does not combine."""
+
+    def tiny(value: Value, order: Order) -> _Tiny:
+        return _Tiny(tuple(min(size, 2) for size in value.shape), order, value.dtype)
+
+    rest = [tiny(other, layout.row_major(other.rank)) if isinstance(other, Value) else other for other in others]
+    return _rehearse(b.device, b.autocast, function, tiny(x, order), *rest)
+
+
+@layout.remembered
+def _rehearse(device: torch.device, _autocast: object, function: Any, *operands: Any) -> tuple[torch.dtype, Order]:
+    def made(x: Any) -> Any:
+        return torch.empty_permuted(x.shape, x.order, dtype=x.dtype, device=device) if type(x) is _Tiny else x
+
+    with _torch.without_torch_function(), _torch.without_torch_dispatch():
+        try:
+            y = function(*map(made, operands))
+        except (IndexError, RuntimeError):
+            raise Refusal("PyTorch rejects its operands") from None
+        return y.dtype, layout.order_of(tuple(y.shape), y.stride())
+
+
+def suggested_order(x: Value) -> Order:
+    """The one of the two memory formats that PyTorch takes a tensor to have."""
+    return (layout.channels_last if layout.is_channels_last(x.shape, x.strides) else layout.row_major)(x.rank)
+
+
 def norm_strides(device: torch.device, x: Value, vectors: Sequence[Value | None], options: norm.Options) -> Sizes:
     """Those of a batch norm's result. The backends agree on the usual layouts only."""
     rows, last = layout.row_major(x.rank), layout.channels_last(x.rank)
-    suggested = last if layout.is_channels_last(x.shape, x.strides) else rows
+    suggested = suggested_order(x)
     if x.strides == layout.dense_strides(x.shape, rows):
         return x.strides
     if device.type == "cpu":

@@ -20,14 +20,16 @@ from spotweld._fuse.primitives import norm
 from spotweld._fuse.program import is_constant
 from spotweld.graph import Tensor
 
+_RANKS: dict[type, tuple[int, ...]] = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 
-def _per_channel(x: Value, *vectors: Value | None) -> None:
+
+def per_channel(x: Value, *vectors: Value | None) -> None:
     for vector in filter(None, vectors):
         require_float(vector)
         require(vector.shape == x.shape[1:2])
 
 
-def _track(b: Builder, state: Value, batch: Tensor, scale: float, momentum: float | Tensor) -> None:
+def track(b: Builder, state: Value, batch: Tensor, scale: float, momentum: float | Tensor) -> None:
     """Moves a running statistic toward `batch * scale`."""
     if isinstance(momentum, Tensor):
         keep, take = b.add("sub", 1, momentum), b.add("mul", momentum, scale)
@@ -83,7 +85,7 @@ def normalize(
 ) -> Value:
     options = norm.Options(*settings)
     require_float(input, 2, 3, 4, 5)
-    _per_channel(input, running_mean, running_var, weight, bias)
+    per_channel(input, running_mean, running_var, weight, bias)
     dtypes = {vector.dtype for vector in (running_mean, running_var, weight, bias) if vector}
     require(dtypes <= {input.dtype} or (input.dtype in HALVES and dtypes == {torch.float32}), "its types differ")
     require((running_mean is None) == (running_var is None) and (options.training or running_mean))
@@ -95,8 +97,8 @@ def normalize(
         y, mean, variance, correction = _train(b, input, gain, shift, options)
         momentum = _momentum(b, options.momentum, batches, mean.dtype)
         if running_mean and running_var:
-            _track(b, running_mean, mean, 1, momentum)
-            _track(b, running_var, variance, correction, momentum)
+            track(b, running_mean, mean, 1, momentum)
+            track(b, running_var, variance, correction, momentum)
     else:
         assert running_mean and running_var
         y = b.add("frozen_norm", input, gain, shift, running_mean, running_var, eps=options.eps)
@@ -118,7 +120,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Value:
-    require_float(input, 2, 3, 4)
+    require_float(input, 2, 3, 4, 5)
     require(eps > 0, "its eps is not positive")
     require(momentum is not None)
     return normalize(b, input, weight, bias, running_mean, running_var, None, training, momentum, eps)
@@ -142,7 +144,7 @@ def torch_batch_norm(
 
 @lowers(calls.batch_norm_layer, kind=HEAVY)
 def batch_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Value | None) -> Value:
-    require_float(x, *((4,) if type(module) is nn.BatchNorm2d else (2, 3)))
+    require_float(x, *_RANKS[type(module)])
     require(not is_constant(module.eps) or module.eps > 0, "its eps is not positive")
     return normalize(b, x, *norm.operands(module, state))
 
@@ -159,7 +161,7 @@ def frozen_norm_layer(b: Builder, module: nn.BatchNorm2d, x: Value, *state: Valu
     require(is_constant(module.eps), "its eps is not a Python number")
     require_float(x, 4)
     require(all(vector and not vector.leaves for vector in vectors), "its buffers require gradients")
-    _per_channel(x, *vectors)
+    per_channel(x, *vectors)
     # It is written with plain arithmetic, which promotes.
     dtype = functools.reduce(torch.promote_types, (vector.dtype for vector in vectors), x.dtype)
     # The scale is worked out in the precision of the operand's statistics.

@@ -64,6 +64,27 @@ def permute(b: Builder, input: Value, *axes: Any, dims: Sequence[int] | None = N
     return as_view(input, view, b.add("transpose", input, axes=given))
 
 
+@lowers(torch.transpose, Tensor.transpose, kind=VIEWS)
+def transpose(b: Builder, input: Value, dim0: int, dim1: int) -> Value:
+    preview(torch.transpose, input, [dim0, dim1], {})
+    axes = list(range(input.rank))
+    axes[dim0], axes[dim1] = axes[dim1], axes[dim0]
+    return permute(b, input, axes)
+
+
+@lowers(Tensor.expand, kind=VIEWS)
+def expand(b: Builder, input: Value, *args: Any, **kwargs: Any) -> Value:
+    view, _ = preview(Tensor.expand, input, args, kwargs)
+    return as_view(input, view, b.add("expand", input, shape=view.shape))
+
+
+@lowers(Tensor.expand_as, kind=VIEWS)
+def expand_as(b: Builder, input: Value, other: Value) -> Value:
+    require_float(other)
+    b.read(other)  # So that another shape gets another plan.
+    return expand(b, input, other.shape)
+
+
 # These give their operand itself, or a tensor with its memory, if there is nothing to change.
 
 
