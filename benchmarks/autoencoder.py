@@ -1,0 +1,63 @@
+#!/usr/bin/env python3
+"""Reconstructs photographs with a pretrained VAE in 16 bits, fused and unfused, and compares each with fp32.
+
+It prints each PSNR against the fp32 reconstruction, and fails if Spotweld's is more than 0.5 dB below PyTorch's.
+Without a GPU it runs on the CPU engine, with the rewrites that a GPU's plan has.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import sys
+
+import torch
+from diffusers import AutoencoderKL
+from skimage import data
+from torchvision.transforms import v2
+
+import spotweld
+
+PHOTOGRAPHS = ("astronaut", "chelsea", "coffee")
+FOR_TENSOR_CORES = dict.fromkeys(("fold_upsampling", "space_to_depth", "pad_channels"), True)
+MARGIN_DB = 0.5
+
+
+def photographs(size: int) -> torch.Tensor:
+    prepare = v2.Compose([v2.ToImage(), v2.CenterCrop(size), v2.ToDtype(torch.float32, scale=True)])
+    return torch.stack([prepare(getattr(data, name)()) for name in PHOTOGRAPHS]) * 2 - 1
+
+
+def psnr(image: torch.Tensor, reference: torch.Tensor) -> float:
+    """Of values from -1 to 1."""
+    return 10 * torch.log10(4 / (image.double() - reference).square().mean()).item()
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="stabilityai/sd-vae-ft-mse", help="a name on the Hugging Face hub")
+    parser.add_argument("--size", default=256, type=int, choices=(32, 64, 128, 256), help="of the central crop")
+    options = parser.parse_args()
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.allow_tf32 = False
+    model, x = AutoencoderKL.from_pretrained(options.model).eval().to(device), photographs(options.size).to(device)
+    reference, losses = model(x).sample, []
+    print("| Type | Weights | PyTorch, dB | Spotweld, dB |\n|---|---|---|---|")
+    for dtype in (torch.bfloat16, torch.float16):
+        for weights in (dtype, torch.float32):
+            plain = copy.deepcopy(model).to(weights)
+            rewrites = FOR_TENSOR_CORES if device == "cpu" else None
+            fused = spotweld.fuse(copy.deepcopy(plain), strict=True, rewrites=rewrites)
+            with torch.autocast(device, dtype, enabled=weights != dtype):
+                theirs, ours = (psnr(each(x.to(weights)).sample, reference) for each in (plain, fused))
+            kind = "converted" if weights == dtype else "fp32, under autocast"
+            print(f"| {str(dtype).removeprefix('torch.')} | {kind} | {theirs:.2f} | {ours:.2f} |", flush=True)
+            losses.append(theirs - ours)
+    if not all(loss <= MARGIN_DB for loss in losses):
+        sys.exit(f"Spotweld's PSNR is more than {MARGIN_DB} dB below PyTorch's")
+
+
+if __name__ == "__main__":
+    main()
