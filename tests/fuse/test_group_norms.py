@@ -112,12 +112,11 @@ def test_a_large_mean_over_a_million_pixels(device, any_speed):
 
 @pytest.mark.parametrize("make", [partial(nn.GroupNorm, 2, 6), partial(nn.InstanceNorm2d, 6)])
 def test_an_operand_that_pytorch_copies_may_be_overwritten(make):
-    x, gradients = randn(2, 6, 4, 4), []
-    for model in twins(nn.Sequential(make(), nn.SiLU())):
-        y = model(strided := (x * 1).mT)
-        strided.zero_()
-        gradients.append(torch.autograd.grad(y.square().sum(), x))
-    torch.testing.assert_close(*gradients, **EXACT)
+    """PyTorch 2.11 saves a dense copy. In later versions a group norm saves the operand, and would raise."""
+    x, (fused, plain) = randn(2, 6, 4, 4), twins(nn.Sequential(make(), nn.SiLU()))
+    y = fused(strided := (x * 1).mT)
+    strided.zero_()
+    torch.testing.assert_close(*[torch.autograd.grad(each.square().sum(), x) for each in (y, plain(x.mT))], **EXACT)
 
 
 @pytest.mark.parametrize(

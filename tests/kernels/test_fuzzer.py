@@ -25,18 +25,34 @@ def test_few_fp16_channels_before_a_norm(device, filters):
     assert device == "cpu" or {("route", "Element"), ("reduction", "Moments")} <= features_of(*kernels[0][:2])
 
 
+def meets_a_pixel(x, window):
+    """A long stride can leave a filter only the padding."""
+    axes = zip(x.shape[1:-1], window.size, window.stride, window.dilation, window.before, window.after, strict=True)
+    return all(
+        any(
+            0 <= start + tap * dilation < extent
+            for start in range(-before, extent + after - (size - 1) * dilation, stride)
+            for tap in range(size)
+        )
+        for extent, size, stride, dilation, before, after in axes
+    )
+
+
 @pytest.mark.parametrize("seed", range(0, 96, 8))
 def test_a_wrong_filter_is_found(monkeypatch, seed):
-    convs, plain = [], records.conv
-    monkeypatch.setattr(
-        records, "conv", lambda x, w, *rest: convs.append(w) or plain(x, records.pointwise("abs", [w], w.dtype), *rest)
-    )
+    matters, plain = [], records.conv
+
+    def wrong(x, w, window=records.MATRIX, *rest):
+        matters.append(window == records.MATRIX or meets_a_pixel(x, window))
+        return plain(x, records.pointwise("abs", [w], w.dtype), window, *rest)
+
+    monkeypatch.setattr(records, "conv", wrong)
     try:
         fuzzing.run(seed, "cpu")
     except AssertionError:
-        assert convs
+        assert any(matters)
     else:
-        assert not convs
+        assert not any(matters)
 
 
 def test_an_early_read_is_found_on_any_path():

@@ -95,11 +95,10 @@ def test_monais_metadata(monai, plans):
 
 
 def test_strict_under_fsdp2(one_rank):
-    model = spotweld.fuse(nn.Sequential(block(), nn.Sequential(nn.ConvTranspose1d(1, 1, 1))), strict=True)
-    model[1].insert(0, nn.Sequential(nn.Flatten(), nn.Unflatten(1, (1, -1))))
+    model = spotweld.fuse(nn.Sequential(block(), nn.Sequential(nn.ConvTranspose2d(4, 4, 1, groups=2))), strict=True)
     for module in (*model, model):
         fully_shard(module, mesh=init_device_mesh("cpu", (1,)))
-    with pytest.raises(spotweld.Error, match=r"strict=True.*\n.*\n *1\.1 +conv_transpose1d[^\n]*$"):
+    with pytest.raises(spotweld.Error, match=r"strict=True.*\n.*\n *1\.0 +conv_transpose2d[^\n]*$"):
         model(torch.randn(2, 4, 5, 5))
 
 
