@@ -118,7 +118,7 @@ def _filled_memory(byte: int, executables: set[_core.Executable]):
         yield
 
 
-def _step(model, x, autocast, part):
+def _step(model, x, autocast, part, is_fused=False):
     """Named results. `part` takes the outputs and the leaves, and says which of each a partial backward pass has."""
     with torch.autocast(x.device.type, autocast, autocast is not None):
         outputs = model(x)
@@ -128,11 +128,12 @@ def _step(model, x, autocast, part):
     generator = torch.Generator().manual_seed(0)
     seeds = [(torch.randint(-8, 9, y.shape, generator=generator) / 8).to(y) for y in outputs]
     used, names = part(len(outputs), list(leaves))
-    some = [leaves[name] for name in names]
-    partial = torch.autograd.grad(outputs[used], some, seeds[used], retain_graph=True, allow_unused=True)
+    # On the CPU, PyTorch 2.11's channels-last group norm crashes if its operand's gradient is not asked for.
+    some = {name: leaves[name] for name in names} if is_fused else leaves
+    partial = torch.autograd.grad(outputs[used], list(some.values()), seeds[used], retain_graph=True, allow_unused=True)
     seeds = [seed * (i == used or used is None) for i, seed in enumerate(seeds)]
     whole = torch.autograd.grad(outputs, list(leaves.values()), seeds, allow_unused=True)
-    results |= {f"partial {name}": g for name, g in zip(names, partial, strict=True) if g is not None}
+    results |= {f"partial {name}": g for name, g in zip(some, partial, strict=True) if name in names and g is not None}
     return results | {f"gradient {name}": g for name, g in zip(leaves, whole, strict=True) if g is not None}
 
 
@@ -186,7 +187,7 @@ def run_network(choices: Choices, device: str) -> list[_core.Executable]:
     theirs, runs, executables = _step(copy.deepcopy(model), x, autocast, part), [], set()
     for byte in (POISON, 0):
         with _filled_memory(byte, executables):
-            runs.append(_step(spotweld.fuse(copy.deepcopy(model), rewrites=switches), x, autocast, part))
+            runs.append(_step(spotweld.fuse(copy.deepcopy(model), rewrites=switches), x, autocast, part, True))
     _compare(
         runs[0],
         theirs,
