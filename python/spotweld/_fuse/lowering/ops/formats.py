@@ -57,16 +57,8 @@ def conv_format(
 
 def probe(b: Builder, image: Value, function: Callable[..., Any], *options: Any) -> tuple[torch.dtype, Order]:
     """The type and the memory order of a result, where those differ among PyTorch's devices and versions."""
-    return _probe(b.device, b.autocast, image.dtype, image_format(image), function, options)
-
-
-@layout.remembered
-def _probe(
-    device: torch.device, _autocast: object, dtype: torch.dtype, order: Order, function: Any, options: tuple[Any, ...]
-) -> tuple[torch.dtype, Order]:
-    with _torch.without_torch_function(), _torch.without_torch_dispatch():
-        y = function(torch.empty_permuted((2, 8, 4, 4, 4)[: len(order)], order, dtype=dtype, device=device), *options)
-        return y.dtype, layout.order_of(tuple(y.shape), y.stride())
+    tiny = _Tiny((2, 8, 4, 4, 4)[: image.rank], image_format(image), image.dtype)
+    return _call_on_tiny(b.device, b.autocast, function, tiny, *options)
 
 
 def rehearse(b: Builder, function: Any, x: Value, order: Order, *others: Any) -> tuple[torch.dtype, Order]:
@@ -76,31 +68,26 @@ def rehearse(b: Builder, function: Any, x: Value, order: Order, *others: Any) ->
         return _Tiny(tuple(min(size, 2) for size in value.shape), order, value.dtype)
 
     rest = [tiny(other, layout.row_major(other.rank)) if isinstance(other, Value) else other for other in others]
-    return _rehearse(b.device, b.autocast, function, tiny(x, order), *rest)
+    try:
+        return _call_on_tiny(b.device, b.autocast, function, tiny(x, order), *rest)
+    except (IndexError, RuntimeError):
+        raise Refusal("PyTorch rejects its operands") from None
 
 
 @layout.remembered
-def _rehearse(device: torch.device, _autocast: object, function: Any, *operands: Any) -> tuple[torch.dtype, Order]:
+def _call_on_tiny(device: torch.device, _autocast: object, function: Any, *operands: Any) -> tuple[torch.dtype, Order]:
     def made(x: Any) -> Any:
         return torch.empty_permuted(x.shape, x.order, dtype=x.dtype, device=device) if type(x) is _Tiny else x
 
     with _torch.without_torch_function(), _torch.without_torch_dispatch():
-        try:
-            y = function(*map(made, operands))
-        except (IndexError, RuntimeError):
-            raise Refusal("PyTorch rejects its operands") from None
+        y = function(*map(made, operands))
         return y.dtype, layout.order_of(tuple(y.shape), y.stride())
-
-
-def suggested_order(x: Value) -> Order:
-    """The one of the two memory formats that PyTorch takes a tensor to have."""
-    return (layout.channels_last if layout.is_channels_last(x.shape, x.strides) else layout.row_major)(x.rank)
 
 
 def norm_strides(device: torch.device, x: Value, vectors: Sequence[Value | None], options: norm.Options) -> Sizes:
     """Those of a batch norm's result. The backends agree on the usual layouts only."""
     rows, last = layout.row_major(x.rank), layout.channels_last(x.rank)
-    suggested = suggested_order(x)
+    suggested = image_format(x)
     if x.strides == layout.dense_strides(x.shape, rows):
         return x.strides
     if device.type == "cpu":

@@ -12,7 +12,7 @@ from spotweld._fuse.lowering import layout
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.lowering.layout import Order
 from spotweld._fuse.lowering.ops.common import CONTESTED, HEAVY, lowers, require, require_float, require_number
-from spotweld._fuse.lowering.ops.formats import elementwise_order, is_dense, rehearse, suggested_order
+from spotweld._fuse.lowering.ops.formats import elementwise_order, image_format, is_dense, rehearse
 from spotweld._fuse.lowering.ops.norms import per_channel, track
 
 
@@ -50,7 +50,7 @@ def group_norm(
     _require_eps(eps)
     require(type(num_groups) is int and num_groups > 0 and input.shape[1] % num_groups == 0)
     require(math.prod(input.shape) > num_groups, "it has one value per group")
-    dtype, order = rehearse(b, _one_group, input, suggested_order(input), weight, bias)
+    dtype, order = rehearse(b, _one_group, input, image_format(input), weight, bias)
     y = b.add("group_norm", input, weight or 1, bias or 0, groups=num_groups, eps=eps, dtype=dtype)
     return _save(b, b.result(y, order, input, weight, bias), _if_dense(input, order), _if_dense(weight, (0,)))
 
@@ -76,7 +76,7 @@ def instance_norm(
     pixels = math.prod(input.shape[2:])
     require(pixels > 1 or not use_input_stats, "it has one value per channel")
     state = running_mean, running_var, weight, bias
-    dtype, order = rehearse(b, functional.instance_norm, input, suggested_order(input), *state, bool(use_input_stats))
+    dtype, order = rehearse(b, functional.instance_norm, input, image_format(input), *state, bool(use_input_stats))
     gain, shift = weight or 1, bias or 0
     if use_input_stats:
         y = b.add("group_norm", input, gain, shift, groups=input.shape[1], eps=eps, dtype=dtype)
