@@ -9,6 +9,11 @@
 namespace spotweld::cpu {
 namespace {
 
+template <class Real>
+Real logistic(Real x) {
+  return 1 / (1 + exp(-x));
+}
+
 template <int Arity, class T, class Formula>
 void map(const Instruction& instruction, const T* const* registers, int64_t count, T* __restrict y, Formula formula) {
   const T* a = registers[instruction.args[0]];

@@ -1,6 +1,6 @@
 #include "cuda/chaining.hpp"
 
-#include "cuda/skeletons/table.hpp"
+#include "cuda/skeletons/streaming.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -67,7 +67,7 @@ bool feeds(const Step& from, const Step& to) {
   });
 }
 
-bool is_plain(const Step& step) { return !step.kernels.empty() && !step.kernels[0].has_core(); }
+bool is_plain(const Step& step) { return !step.kernels.empty() && !step.kernels[0].has_core() && !step.chained; }
 
 /// A step between two layers that only prepares weights moves in front of their chain.
 std::vector<Step> chain_layers(const Context& context, std::vector<Step> old) {
@@ -134,15 +134,72 @@ std::vector<Step> join_passes(const Context& context, std::vector<Step> steps) {
   return steps;
 }
 
+/// A reduction, with the kernels of the next steps that can follow it row by row. They leave their steps.
+std::optional<Step> take_rows(const Context& context, const Kernel& first, std::span<Step> next) {
+  std::optional<Step> rows = chain(context, kRowwise, {}, {&first, 1});
+  std::vector<const Kernel*> taken;
+  std::vector<const Kernel*> left;
+  for (const Step& step : next) {
+    for (const Kernel& kernel : rows ? step.kernels : std::span<const Kernel>()) {
+      const auto is_large = [&](BufferId id) {
+        return elements(context.plan.buffers[id].shape) >= elements(first.shape);
+      };
+      const auto shares = [&](const Kernel& member) {
+        return feeds(member, kernel) || std::ranges::any_of(reads(kernel), [&](BufferId id) {
+                 return is_large(id) && contains(reads(member), id);
+               });
+      };
+      const bool waits = std::ranges::any_of(left, [&](const Kernel* other) { return feeds(*other, kernel); });
+      auto longer = waits || step.chained || std::ranges::none_of(rows->kernels, shares)
+                        ? std::nullopt
+                        : chain(context, kRowwise, rows->kernels, {&kernel, 1});
+      (longer ? taken : left).push_back(&kernel);
+      if (longer) rows = std::move(longer);
+    }
+  }
+  // The results of a row exist only inside the launch.
+  const auto is_finished = [&](const Kernel& kernel) {
+    return !reduces_along_rows(kernel) || std::ranges::all_of(kernel.reductions, [&](const Reduction& reduction) {
+      return std::ranges::any_of(taken,
+                                 [&](const Kernel* member) { return contains(reads(*member), reduction.buffer); });
+    });
+  };
+  if (!rows || std::ranges::none_of(rows->kernels, reduces_along_rows) ||
+      !std::ranges::all_of(rows->kernels, is_finished))
+    return {};
+  for (Step& step : next) std::erase_if(step.kernels, [&](const Kernel& kernel) { return contains(taken, &kernel); });
+  return rows;
+}
+
+std::vector<Step> join_rows(const Context& context, std::vector<Step> steps) {
+  constexpr int kReach = 8;
+  const auto has_rows = [](const Step& step) { return std::ranges::any_of(step.kernels, reduces_along_rows); };
+  for (int at = 0; at < length(steps); ++at) {
+    for (int i = length(steps[at].kernels) - 1; i >= 0 && !steps[at].chained; --i) {
+      const auto near = std::span(steps).subspan(at, std::min(kReach, length(steps) - at));
+      if (steps[at].kernels[i].reductions.empty() || std::ranges::none_of(near, has_rows)) continue;
+      std::optional<Step> rows = take_rows(context, steps[at].kernels[i], near.subspan(1));
+      if (!rows) continue;
+      steps[at].kernels.erase(steps[at].kernels.begin() + i);
+      steps.insert(steps.begin() + at + 1, *std::move(rows));
+    }
+  }
+  std::erase_if(steps, [](const Step& step) { return step.kernels.empty(); });
+  return steps;
+}
+
 /// The convolution alone, which leaves its sums in a buffer. Nothing if that does not help.
 std::optional<Kernel> without_epilogue(Context& context, const Kernel& kernel) {
   const auto* convolution = std::get_if<Convolution>(&kernel.core);
-  if (convolution == nullptr || !is_half(context.plan.dtype(convolution->products[0].x))) return {};
-  if (skeleton_for(context, {&kernel, 1}).multiplies) return {};
+  if (convolution == nullptr || skeleton_for(context, {&kernel, 1}).multiplies) return {};
   Kernel bare{.shape = kernel.shape, .core = kernel.core, .program = {.core_results = 1}, .label = kernel.label};
-  if (!skeleton_for(context, {&bare, 1}).multiplies) return {};
+  if (!is_half(context.plan.dtype(convolution->products[0].x)) || !skeleton_for(context, {&bare, 1}).multiplies) {
+    if (kernel.reduced.begin == 0) return {};  // The portable contraction does all but reduce each image.
+    bare.real = kernel.real;
+  }
   bare.stores = {{0, length(context.plan.buffers)}};
-  context.plan.buffers.push_back({.shape = kernel.shape, .bytes = elements(kernel.shape) * size_of(DType::Float32)});
+  context.plan.buffers.push_back(
+      {.shape = kernel.shape, .dtype = bare.real, .bytes = elements(kernel.shape) * size_of(bare.real)});
   context.layouts.emplace_back();
   return bare;
 }
@@ -168,6 +225,7 @@ void split_epilogues(Context& context) {
 void chain_kernels(Context& context) {
   for (Segment& segment : context.plan.segments) {
     segment.steps = chain_layers(context, fuse_wgrads(context, std::move(segment.steps)));
+    segment.steps = join_rows(context, std::move(segment.steps));
     if (!context.hardware.is_shared) segment.steps = join_passes(context, std::move(segment.steps));
   }
 }

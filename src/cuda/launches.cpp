@@ -113,7 +113,10 @@ Selection select_launches(const KernelPlan& plan, const Hardware& hardware, cons
 }
 
 TargetInfo target_info(const Hardware& hardware) {
-  TargetInfo info{.operand_alignment = kTmaAlignment, .argument_bytes = kMaxArgumentBytes, .rates = hardware.rates};
+  TargetInfo info{.operand_alignment = kTmaAlignment,
+                  .argument_bytes = kMaxArgumentBytes,
+                  .reduces_images = hardware.has_wgmma() && !hardware.portable,
+                  .rates = hardware.rates};
   for (int type = 0; type <= static_cast<int>(DType::Float64); ++type) {
     const auto dtype = static_cast<DType>(type);
     const auto multiplies = [&](const Skeleton* row) { return row->multiplies && row->multiplies(hardware, dtype); };

@@ -2,20 +2,19 @@
 // - The result's type is a `Result`.
 // - The cost is 16 for an add. The Hopper cost models are fitted to these, so a change moves their choice of tiles.
 // - The value is an expression of the numbers a, b, c of type Real, which both engines compile. A condition is 0 or 1.
-//   It may repeat a call, which the compilers make only once.
+//   It may repeat a call, which the compilers make only once. Besides <math.h>, each engine has `logistic`.
 // - The gradients, one per operand, are expressions of the tensors a, b, c, the result y and its gradient g. At a kink
 //   they are PyTorch 2.11's. pointwise_gradient.cpp has the functions that they call.
 // A backward op takes dy, then the operands of its forward op.
 #pragma once
 
 // clang-format off
-#define SPOTWELD_SIGMOID(x)          (1 / (1 + exp(-x)))
 #define SPOTWELD_CLAMP(x, low, high) (low != low || high != high ? low + high : \
                                       (x < low ? low : x) > high ? high : x < low ? low : x)
 // The normal distribution, and its tanh form. That is a sigmoid of a cubic, which takes just one exp.
 #define SPOTWELD_PHI(x)              (Real(0.5) + Real(0.5) * erf(x * Real(0.7071067811865476)))
 #define SPOTWELD_CUBIC(x, k)         (x * (Real(1.5957691216057308) + Real(k * 0.07135481627260025) * x * x))
-#define SPOTWELD_PHI_TANH(x)         SPOTWELD_SIGMOID(SPOTWELD_CUBIC(x, 1))
+#define SPOTWELD_PHI_TANH(x)         logistic(SPOTWELD_CUBIC(x, 1))
 // tanh(softplus(x)) with one exp. Above 20 it rounds to 1, and the exp would soon overflow.
 #define SPOTWELD_MISH_GATE(x)        (x > 20 ? 1 : exp(x) * (exp(x) + 2) / (exp(x) * (exp(x) + 2) + 2))
 
@@ -61,9 +60,9 @@
   X(Elu,          "elu",           2, Float,  80, a <= 0 ? b * expm1(a) : a,                                           \
                                                   (call(EluBackward, g, a, b), if_left(a, g * call(Elu, a, 1))))       \
   X(Clamp,        "clamp",         3, Common, 68, SPOTWELD_CLAMP(a, b, c),    (clamp_gradients(g, a, b, c)))           \
-  X(Sigmoid,      "sigmoid",       1, Float,  19, SPOTWELD_SIGMOID(a),        (g * y * (-y + 1)))                      \
+  X(Sigmoid,      "sigmoid",       1, Float,  19, logistic(a),                (g * y * (-y + 1)))                      \
   X(Tanh,         "tanh",          1, Float,  16, tanh(a),                    (g * (-y * y + 1)))                      \
-  X(Silu,         "silu",          1, Float,  17, a / (1 + exp(-a)),          (call(SiluBackward, g, a)))              \
+  X(Silu,         "silu",          1, Float,  17, a * logistic(a),            (call(SiluBackward, g, a)))              \
   X(Gelu,         "gelu",          1, Float,  63, a * SPOTWELD_PHI(a),        (call(GeluBackward, g, a)))              \
   X(GeluTanh,     "gelu_tanh",     1, Float,  94, a * SPOTWELD_PHI_TANH(a),   (call(GeluTanhBackward, g, a)))          \
   X(Hardswish,    "hardswish",     1, Float,  61, a * (a <= -3 ? 0 : a < 3 ? a * Real(1.0 / 6) + Real(0.5) : 1),       \
@@ -81,13 +80,13 @@
     b <= 0 ? a * c * exp(b) : a,                                                                                       \
     (call(EluBackward, g, b, c), if_left(b, g * y), if_left(b, g * call(EluBackward, a, b, 1))))                       \
   X(SigmoidBackward, "sigmoid_backward", 2, Float, 51,                                                                 \
-    a * SPOTWELD_SIGMOID(b) * (1 - SPOTWELD_SIGMOID(b)),                                                               \
+    a * logistic(b) * (1 - logistic(b)),                                                                               \
     (call(SigmoidBackward, g, b), -g * y * call(Tanh, b * 0.5)))                                                       \
   X(TanhBackward, "tanh_backward", 2, Float, 27,                                                                       \
     a * (1 - tanh(b) * tanh(b)),                                                                                       \
     (call(TanhBackward, g, b), g * y * call(Tanh, b) * -2))                                                            \
   X(SiluBackward, "silu_backward", 2, Float, 61,                                                                       \
-    a * SPOTWELD_SIGMOID(b) * (1 + b * (1 - SPOTWELD_SIGMOID(b))),                                                     \
+    a * logistic(b) * (1 + b * (1 - logistic(b))),                                                                     \
     (call(SiluBackward, g, b), g * a * silu_curvature(b)))                                                             \
   X(GeluBackward, "gelu_backward", 2, Float, 122,                                                                      \
     a * (SPOTWELD_PHI(b) + b * Real(0.3989422804014327) * exp(Real(-0.5) * b * b)),                                    \
@@ -96,10 +95,10 @@
     a * SPOTWELD_PHI_TANH(b) * (1 + (1 - SPOTWELD_PHI_TANH(b)) * SPOTWELD_CUBIC(b, 3)),                                \
     (call(GeluTanhBackward, g, b), g * a * gelu_tanh_curvature(b)))                                                    \
   X(SoftplusBackward, "softplus_backward", 2, Float, 27,                                                               \
-    a * SPOTWELD_SIGMOID(b),                                                                                           \
+    a * logistic(b),                                                                                                   \
     (call(SoftplusBackward, g, b), call(SigmoidBackward, g * a, b)))                                                   \
   X(MishBackward, "mish_backward", 2, Float, 122,                                                                      \
-    a * (SPOTWELD_MISH_GATE(b) + b * SPOTWELD_SIGMOID(b) * (1 - SPOTWELD_MISH_GATE(b) * SPOTWELD_MISH_GATE(b))),       \
+    a * (SPOTWELD_MISH_GATE(b) + b * logistic(b) * (1 - SPOTWELD_MISH_GATE(b) * SPOTWELD_MISH_GATE(b))),               \
     (call(MishBackward, g, b), g * a * mish_curvature(b)))                                                             \
   X(HardswishBackward, "hardswish_backward", 2, Float, 61,                                                             \
     b <= -3 ? 0 : b < 3 ? a * (b * Real(1.0 / 3) + Real(0.5)) : a,                                                     \

@@ -40,7 +40,12 @@ class Chunk {
  private:
   [[nodiscard]] Tensor scores_of(Tensor q) const {
     const Tensor scale = q.graph->constant(attention_->number());
-    return pointwise(Op::Mul, {matmul(q, flipped(attention_.arg(1))), scale}, accumulator(q->dtype));
+    const Tensor k = flipped(attention_.arg(1));
+    const Tensor product = matmul(q, k);
+    // The product itself is wide, or the planner would store it in place of the scores.
+    return q.graph->add(Op::Conv, {product.arg(0), product.arg(1)}, product->shape, accumulator(q->dtype),
+                        product->attribute) *
+           scale;
   }
 
   Tensor attention_;

@@ -40,6 +40,11 @@ std::vector<BufferId> touches(const Step& step) {
   return buffers;
 }
 
+bool has_large_images(const Shape& shape) {
+  const int64_t pixels = shape.size() < 3 ? 1 : rows(shape) / shape[0];
+  return pixels >= 1024 || pixels % 256 == 0;
+}
+
 bool merges_parts(const KernelPlan& plan, const Kernel& kernel) {
   return std::ranges::any_of(kernel.program.loads,
                              [&](const Access& load) { return plan.buffers[load.buffer].partial; });

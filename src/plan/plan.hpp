@@ -174,7 +174,8 @@ struct Kernel {
   Program program;
   std::vector<Store> stores;
   std::vector<Reduction> reductions;
-  AxisRange reduced;  ///< The axes of every reduction. Behind a core they are all but the last.
+  /// The axes of every reduction. Behind a core they are all the rows; behind a convolution also those of each image.
+  AxisRange reduced;
   /// The kernel has no core, at most `kMaxDirect` elements, and reduces them to one. So one block can do it all: the
   /// reductions' buffers are not partial, and take the final values, rounded to their types.
   bool direct = false;
@@ -253,6 +254,9 @@ std::vector<BufferId> reads(const Kernel& kernel);
 std::vector<BufferId> writes(const Kernel& kernel);
 /// Both, for a step; each buffer once.
 std::vector<BufferId> touches(const Step& step);
+
+/// Whether each image of a convolution's result can have tiles of its own, with little waste.
+bool has_large_images(const Shape& shape);
 
 /// Whether a kernel loads a partial buffer.
 bool merges_parts(const KernelPlan& plan, const Kernel& kernel);

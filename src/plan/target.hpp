@@ -20,6 +20,7 @@ struct TargetInfo {
   std::vector<DType> tensor_core_types;  ///< The operands for which a contraction has a skeleton on tensor cores.
   int operand_alignment = 16;            ///< Of each row of a core's operand, in bytes.
   int argument_bytes = std::numeric_limits<int>::max();  ///< The most that one launch can be passed.
+  bool reduces_images = true;  ///< Whether a convolution's epilogue can reduce each image apart.
   Rates rates;
 
   [[nodiscard]] bool uses_tensor_cores(DType operand) const { return contains(tensor_core_types, operand); }

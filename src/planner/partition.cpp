@@ -60,6 +60,11 @@ class Partitioner : Placer {
     forget_cheap_values(ids);
     reserve_pieces(ids);
     for (const NodeId id : ids) {
+      const Node& node = graph_[id];
+      if (!is_reduction(node.op) || node.as<Axes>().front() == 0) continue;
+      states_[node.args[0]].has_row_sums |= node.as<Axes>().back() == length(graph_[node.args[0]].shape) - 1;
+    }
+    for (const NodeId id : ids) {
       if (!std::exchange(states_[id].visited, true)) visit(id);
       for (const Destination& output : states_[id].outputs) {
         if (output.segment != segment_) continue;
@@ -117,9 +122,10 @@ class Partitioner : Placer {
       std::get<WeightGradient>(fusions_[fusion].core).result = result;
       finish(fusion, id, result);
     } else if (is_pooling(node.op)) {
-      // A prologue runs at every tap, so it is only for what no other kernel could have finished.
-      const Cone behind = cone(node.args[0]);
-      if (!behind.cores.empty() || host(behind, graph_[node.args[0]].shape, {}) >= 0) view(node.args[0]);
+      // A prologue runs at every tap, so it is only for what no other kernel could have finished, or must write.
+      const NodeId x = node.args[0];
+      const Cone behind = cone(x);
+      if (!behind.cores.empty() || states_[x].piece || host(behind, graph_[x].shape, {}) >= 0) view(x);
     } else {
       for (const NodeId arg : node.args) view(arg);
     }

@@ -45,6 +45,14 @@ Cone Placer::cone(NodeId root) {
   return walk(root, [&](NodeId id) { return states_[id].home >= 0 || hoist(id); });
 }
 
+bool Placer::can_reduce(NodeId core, AxisRange reduced) const {
+  const Node& node = graph_[core];
+  if (by_channel(reduced, node.shape)) return true;
+  if (!target_.reduces_images || node.op != Op::Conv || reduced != AxisRange{1, length(node.shape) - 1}) return false;
+  const Term& term = node.as<std::vector<Term>>()[0];
+  return term.groups == 1 && term.batches == 1 && has_large_images(node.shape);
+}
+
 int Placer::host(const Cone& cone, const Shape& shape, std::optional<AxisRange> reduced) {
   int last = -1;
   for (const NodeId id : cone.edge) {
@@ -53,8 +61,8 @@ int Placer::host(const Cone& cone, const Shape& shape, std::optional<AxisRange> 
   if (last < 0 || !cone.cores.empty()) return -1;
   const Fusion& fusion = fusions_[last];
   if (fusion.segment != segment_ || fusion.is_full()) return -1;
-  if (reduced &&
-      (fusion.reduced.value_or(*reduced) != *reduced || (fusion.core_node >= 0 && !by_channel(*reduced, shape)))) {
+  if (reduced && (fusion.reduced.value_or(*reduced) != *reduced ||
+                  (fusion.core_node >= 0 && !can_reduce(fusion.core_node, *reduced)))) {
     return -1;
   }
   const auto is_ready = [&](NodeId id) {
@@ -67,11 +75,18 @@ int Placer::host(const Cone& cone, const Shape& shape, std::optional<AxisRange> 
 int Placer::place(NodeId root, std::optional<AxisRange> reduced) {
   const Node& node = graph_[root];
   Cone behind = cone(root);
-  if (reduced && std::ranges::any_of(behind.edge, [&](NodeId id) { return is_image_mean(graph_, id); })) {
-    store_norm_gradient(root);
+  // The passes of a norm along the channels share a launch, and move wide values faster than an epilogue does.
+  const bool sees_rows = reduced && has_row_values(behind, node.shape);
+  const auto ends_before = [&](NodeId core) {
+    return core >= 0 &&
+           (sees_rows || (states_[root].has_row_sums && size_of(graph_[core].dtype) < size_of(node.dtype)));
+  };
+  const auto is_mean = [&](NodeId id) { return is_image_mean(graph_, id); };
+  if (std::ranges::any_of(behind.cores, ends_before) || (reduced && std::ranges::any_of(behind.edge, is_mean))) {
+    store_before_norm(root);
     behind = cone(root);
   }
-  if (!behind.cores.empty() && reduced && !by_channel(*reduced, node.shape)) {
+  if (!behind.cores.empty() && reduced && !can_reduce(std::ranges::max(behind.cores), *reduced)) {
     view(root);
     behind = cone(root);
   }
@@ -80,7 +95,8 @@ int Placer::place(NodeId root, std::optional<AxisRange> reduced) {
     behind = cone(root);
   }
   int fusion = host(behind, node.shape, reduced);
-  if (fusion < 0) fusion = behind.cores.empty() ? add_fusion(node) : add_core_fusion(behind.cores[0]);
+  if (fusion < 0 || ends_before(fusions_[fusion].core_node))
+    fusion = behind.cores.empty() ? add_fusion(node) : add_core_fusion(behind.cores[0]);
 
   for (const NodeId id : behind.inner) {
     fusions_[fusion].body.computed.insert(id);
@@ -97,9 +113,16 @@ int Placer::place(NodeId root, std::optional<AxisRange> reduced) {
   return fusion;
 }
 
-// Two passes read the gradient, and both read x too. So they compute again whatever is wider than the core's result, or
-// needs a value for each image, as an activation's slope does.
-void Placer::store_norm_gradient(NodeId root) {
+bool Placer::has_row_values(const Cone& cone, const Shape& shape) const {
+  const auto is_per_row = [&](NodeId id) {
+    return !states_[id].is_free && graph_[id].shape == with_channels(shape, 1);
+  };
+  return rows(shape) > 1 && channels(shape) > 1 && std::ranges::any_of(cone.edge, is_per_row);
+}
+
+// The passes compute again whatever is wider than the core's result, or needs a value for each image, as an
+// activation's slope does.
+void Placer::store_before_norm(NodeId root) {
   const auto is_per_image = [&](NodeId id) {
     return graph_[id].shape != graph_[root].shape && rows(graph_[id].shape) > 1;
   };

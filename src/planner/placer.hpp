@@ -55,7 +55,8 @@ class Placer {
     bool visited = false;
     bool is_leaf = false;  ///< Cones end here: it is free, or can only be read from memory.
     bool is_free = false;
-    bool is_uniform = false;  ///< Free, and the same for every element.
+    bool is_uniform = false;    ///< Free, and the same for every element.
+    bool has_row_sums = false;  ///< It is reduced along its channels.
     int cone_size = 0;
     int home = -1;               ///< The first fusion that computes the node.
     int last_reader = -1;        ///< The last fusion that has it, element for element.
@@ -71,13 +72,17 @@ class Placer {
   Cone walk(NodeId root, const std::function<bool(NodeId)>& ends);
   /// All that is unplaced behind a node, once `hoist` has placed what it can.
   Cone cone(NodeId root);
+  /// Whether a core's epilogue can reduce over these axes.
+  [[nodiscard]] bool can_reduce(NodeId core, AxisRange reduced) const;
   /// The fusion that can take a cone without a core: the last that has one of its values at hand, provided that all
   /// else it needs is ready by then. Otherwise -1.
   int host(const Cone& cone, const Shape& shape, std::optional<AxisRange> reduced);
   /// Returns a fusion that has the root's value, and that can reduce it over `reduced`.
   int place(NodeId root, std::optional<AxisRange> reduced = {});
-  /// Stores the cores behind a sum of a group norm's backward pass, or what little can follow in their epilogues.
-  void store_norm_gradient(NodeId root);
+  /// Stores the cores behind one of a norm's passes, or what little can follow in their epilogues.
+  void store_before_norm(NodeId root);
+  /// Whether a cone loads a value for each row, which an epilogue would do element by element.
+  [[nodiscard]] bool has_row_values(const Cone& cone, const Shape& shape) const;
   void load(NodeId id, Body& body);
   /// The operands' kernels must exist first: fusions run in the order of their making.
   int add_core_fusion(NodeId id);

@@ -59,10 +59,15 @@ def test_a_layer_whose_time_is_mostly_its_cast(device):
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_reductions_along_the_channels(device, training):
+def test_reductions_along_the_channels_are_taken(device, training):
     layers = [nn.LayerNorm(384), nn.Linear(384, 1536), nn.GELU(), nn.RMSNorm(1536), nn.Softmax(-1)]
     with torch.set_grad_enabled(training):
-        assert left_to_pytorch(device, layers, 2048, 384) == ["0", "3", "4"]
+        assert left_to_pytorch(device, layers, 2048, 384) == []
+
+
+def test_rows_that_are_too_long_for_one_launch(device):
+    with torch.no_grad():
+        assert left_to_pytorch(device, [nn.RMSNorm(5001)], 4096, 5001) == ["0"]
 
 
 @pytest.mark.parametrize(("pixels", "left"), [(16, ["0"]), (4096, [])])

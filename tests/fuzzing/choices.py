@@ -34,23 +34,27 @@ class Choices:
         widths = {
             "few": (1, 2, 3, 7, 12),
             "odd": (19, 35, 67),
-            "eighths": (8, 16, 24, 40, 72, 136),
+            "eighths": (8, 16, 16, 24, 32, 32, 40, 72, 96, 136),
             "boxes": (64, 64, 128, 192, 256),
         }
         return self.pick(*widths[kind])
 
     def pixels(self, may_be_large: bool) -> list[int]:
         """N, H and W. A large tensor gives every block several tiles."""
-        kind, size = self.pick("tiny", "ragged", "ragged", "ragged", "whole", "large", "large"), self._sizes.randint
+        kind, size = (
+            self.pick("tiny", "ragged", "ragged", "ragged", "whole", "whole", "large", "large"),
+            self._sizes.randint,
+        )
         kind = self.note("pixels", kind if may_be_large or kind != "large" else "ragged")
         if kind == "whole":
-            return [size(1, 4), 8 * size(1, 2), 16 * size(1, 2)]
+            return [size(1, 4), 8 * size(1, 4), 16 * size(1, 3)]
         ranges = {
             "tiny": ((2, 5), (3, 5), (3, 5)),
             "ragged": ((2, 4), (7, 25), (9, 35)),
             "large": ((9, 30), (40, 57), (40, 60)),
         }
-        return [size(*ends) for ends in ranges[kind]]
+        batch, height, width = (size(*ends) for ends in ranges[kind])
+        return [batch, height, width + -width % self.pick(1, 1, 8)]  # Pixels pack only if their rows are whole.
 
     def switches(self) -> dict[str, bool]:
         """Each rewrite is mostly left to the planner."""

@@ -12,6 +12,9 @@ _IN_SOURCE = {
     "skeleton": r'#include "(\w+)\.cuh"',
     "route": r"Route::k(\w+)",
     "reduction": r"(Sum|Max|Min|Moments)<Real>",
+    "walk": r"Walk::k(\w+)",
+    "images": r"\.(by_image|ragged|reduces_images) = true",
+    "packing": r"\.packing = {(\.x = \d, \.y = \d)",
     "type": r"(?:Port|Conv|Wgrad|Chain)<(\w+)",
 }
 

@@ -37,7 +37,7 @@ class _Drawing:
     def window(self, x: Value) -> Window:
         if self.chance(0.8):
             size, stride, dilation = self.pick(
-                *[(1, 1, 1), (3, 1, 1)] * 4, (1, 2, 1), (3, 2, 1), (3, 2, 1), (3, 1, 2), (5, 1, 1), (7, 2, 1)
+                *[(1, 1, 1), (3, 1, 1)] * 4, (1, 2, 1), (3, 2, 1), (3, 2, 1), (3, 1, 2), (5, 1, 1), (7, 2, 1), (7, 1, 3)
             )
             return Window.square(size, stride, dilation=dilation, axes=len(x.shape) - 2)
         axes = []

@@ -1,9 +1,10 @@
-"""Statistics within each image, which the streaming skeleton takes as several matrices of rows."""
+"""Statistics within each image: in a convolution's epilogue, or in passes of their own."""
 
 import pytest
 import torch
 from torch import bfloat16, float16, float32, float64
 
+from fuzzing.choices import tile_rank
 from support import Case, Window
 from support.layers import add_relu, conv, group_norm
 from support.marks import named, sanitized
@@ -46,6 +47,30 @@ def test_between_convolutions(device, images, groups):
     x = conv("w1", case.integers("x", (images, 9, 11, 32)), 64, Window.square(3))
     case.train(conv("w2", group_norm("norm", x, groups).relu(), 32, Window.square(3)))
     case.check()
+
+
+@pytest.mark.parametrize("rank", [0, 1, 4])
+@pytest.mark.parametrize(
+    ("shape", "filters", "window"),
+    named(
+        whole_tiles=((3, 16, 16, 64), 128, Window.square(1)),
+        ragged=sanitized((3, 33, 35, 64), 72, Window.square(3)),
+        packed=((2, 32, 40, 32), 32, Window.square(3)),
+        strided=((2, 67, 65, 64), 64, Window.square(3, 2)),
+        more_tiles_than_blocks=((3, 200, 184, 64), 64, Window.square(3)),
+        more_images_than_blocks=((150, 16, 16, 64), 128, Window.square(3)),
+        volume=((2, 9, 11, 12, 16), 32, Window.square(3, axes=3)),
+    ),
+)
+def test_in_the_epilogues(device, shape, filters, window, rank):
+    case = Case(device, bfloat16)
+    x = conv("w1", case.integers("x", (case.batch(shape[0]), *shape[1:])), filters, window)
+    x = x + case.integers("time", (x.shape[0], *[1] * (len(shape) - 2), filters), float32)
+    case.train(conv("w2", add_relu("residual", group_norm("norm", x, 8)), 64, window), case.inputs[:2])
+    with tile_rank(rank):
+        steps = case.check().steps()
+    assert any({"conv", "moments"} <= set(step["ops"]) for step in steps)
+    assert any({"dgrad", "sum"} <= set(step["ops"]) for step in steps)
 
 
 @pytest.mark.parametrize(("mean", "dtype"), named(fp16=(200, float16), fp32=(1e5, float32)))

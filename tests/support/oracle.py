@@ -209,7 +209,12 @@ def avg_pool(x: Node, window: Window, ceil_mode: bool, count_padding: bool) -> N
     assert window.before == window.after and set(window.dilation) == {1}
     arguments = window.size, window.stride, window.before, ceil_mode, count_padding
     pool = getattr(F, f"avg_pool{len(window.size)}d")
-    return average(x, lambda t: pool(planes(t), *arguments).movedim(1, -1), math.prod(window.size))
+
+    def pooled(t: Tensor) -> Tensor:
+        # Without a batch, since PyTorch 2.11's gradient on a GPU forgets the padding of what may be channels-last.
+        return pool(planes(t).flatten(0, 1), *arguments).unflatten(0, (len(t), -1)).movedim(1, -1)
+
+    return average(x, pooled, math.prod(window.size))
 
 
 def sampling_matrix(old: int, new: int, mode: str, dtype: torch.dtype) -> Tensor:

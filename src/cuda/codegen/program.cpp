@@ -103,12 +103,18 @@ Route load_route(const Context& context, const Access& access, const Matrix& mat
     return access.offset == 0 ? context.layouts[access.buffer].merge : Route::kVariance;
   }
   bool by_row = access.buffer >= 0 && context.plan.buffers[access.buffer].is_bits;
-  for (int axis = 0; axis < matrix.split; ++axis) by_row |= depends_on(access, axis);
+  for (int axis = matrix.sliced; axis < matrix.split; ++axis) by_row |= depends_on(access, axis);
   if (moves_as_vector(context, access, matrix, width)) return by_row ? Route::kVector : Route::kColumnVector;
   return by_row ? Route::kElement : Route::kColumn;
 }
 
 }  // namespace
+
+std::optional<Access> flattened(const Access& access, const Matrix& matrix) {
+  const auto strides = reshape_strides(matrix.shape, access.strides, {matrix.rows(), matrix.columns()});
+  if (!strides || !access.guards.empty()) return {};
+  return Access{access.buffer, access.offset, *strides};
+}
 
 std::vector<Access> sources(const Kernel& kernel) {
   std::vector<Access> all = kernel.program.loads;
@@ -117,6 +123,13 @@ std::vector<Access> sources(const Kernel& kernel) {
     all.back().strides[axis] = kernel.shape[axis] > 1 ? 1 : 0;
   }
   return all;
+}
+
+bool has_image_loads(const Kernel& kernel) {
+  return kernel.shape.size() > 2 && std::ranges::any_of(kernel.program.loads, [&](const Access& load) {
+           const auto varies = [&](int axis) { return depends_on(load, axis); };
+           return varies(0) && std::ranges::none_of(AxisRange{1, length(kernel.shape) - 1}.axes(), varies);
+         });
 }
 
 Routes routes_of(const Context& context, const Kernel& kernel, const Matrix& matrix, int width) {

@@ -10,6 +10,7 @@ namespace spotweld::cuda {
 struct Matrix {
   Shape shape;
   int split = 0;
+  int sliced = 0;  ///< So many axes count slices. A thread reads anew for each what is the same in all of its rows.
 
   [[nodiscard]] int64_t rows() const { return product(shape, 0, split); }
   [[nodiscard]] int64_t columns() const { return product(shape, split, length(shape)); }
@@ -18,6 +19,9 @@ struct Matrix {
 /// With the channels as its columns.
 inline Matrix matrix_of(const Kernel& kernel) { return {kernel.shape, length(kernel.shape) - 1}; }
 
+/// The same access with one axis for the rows and one for the columns, if it has no guards and strides can say that.
+std::optional<Access> flattened(const Access& access, const Matrix& matrix);
+
 struct Routes {
   std::vector<Route> loads;  ///< Of `sources`.
   std::vector<Route> stores;
@@ -25,6 +29,9 @@ struct Routes {
 
 /// A program's loads, then its indices as accesses without a buffer.
 std::vector<Access> sources(const Kernel& kernel);
+
+/// Whether a kernel loads a value for each image and channel.
+bool has_image_loads(const Kernel& kernel);
 
 /// The fastest routes for a thread that has `width` neighbouring columns.
 Routes routes_of(const Context& context, const Kernel& kernel, const Matrix& matrix, int width);

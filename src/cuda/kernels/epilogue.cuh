@@ -30,15 +30,19 @@ class Epilogue {
   using Stores = typename Program::Stores;
   using In = typename Slots::In;
   using Out = typename Slots::Out;
+  static constexpr Columns kColumns = Slots::kColumns;
   static constexpr int kReductions = Program::Reductions::kSize;
   static_assert(kSame<typename Program::Real, float>);
 
  public:
-  explicit Epilogue(const Slots& slots) : slots_(slots), program_(slots.args.program) {
+  explicit Epilogue(const Slots& slots) : slots_(slots), program_(slots.args.program) { load_columns(0); }
+
+  /// The values that hold for all rows, or for the image that has this one.
+  __forceinline__ void load_columns(int row) {
     unrolled<Loads::kSize>([&]<int I>() {
       if constexpr (Loads::template At<I>::kIsColumn) {
 #pragma unroll
-        for (int h = 0; h < 2; ++h) columns_[I][h] = load_element<I>(program_, 0, clamped_channel(h));
+        for (int h = 0; h < 2; ++h) columns_[I][h] = load_element<I>(program_, row, clamped_channel(h));
       }
     });
   }
@@ -53,7 +57,7 @@ class Epilogue {
     unrolled<Loads::kSize>([&]<int I>() {
       if constexpr (Loads::template At<I>::kIsBit) {
         const auto& mask = slots_.template mask<In, I>(use_);
-        bits_in[I] = transpose_bits(mask[2 * lane_index()][warp()] | mask[2 * lane_index() + 1][warp()] << 16);
+        bits_in[I] = transpose_bits(mask[2 * lane_index()][own_bits()] | mask[2 * lane_index() + 1][own_bits()] << 16);
       }
     });
 
@@ -88,7 +92,7 @@ class Epilogue {
         const u32 by_pixel = transpose_bits(bits_out[I][0] | bits_out[I][1]);
 #pragma unroll
         for (int e = 0; e < 2; ++e)
-          slots_.template mask<Out, I>(use_)[2 * lane_index() + e][warp()] = u16(by_pixel >> 16 * e);
+          slots_.template mask<Out, I>(use_)[2 * lane_index() + e][own_bits()] = u16(by_pixel >> 16 * e);
       }
     });
   }
@@ -116,18 +120,21 @@ class Epilogue {
     if constexpr (Slots::kAreUsed) slots_.shared.ring.release(use_++);
   }
 
-  /// Writes the warpgroup's part of each reduction.
-  void close(int part, int parts) {
+  /// Writes the warpgroup's part of each reduction, and starts afresh. Each pixel of the columns makes a part.
+  __forceinline__ void close(int part, int parts, int image = 0) {
     unrolled<kReductions>([&]<int I>() {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         auto result = get<I>(results_)[h].result();
         merge_lanes(result, 2);
         if (lane_index() % 4 == 0 && own_channel(h) < program_.columns) {
-          store_part(result, partials_pointer<I>(program_), own_channel(h), part, parts);
+          const auto [pixel, channel] = kColumns.split(own_channel(h));
+          store_part(result, partials_pointer<I>(program_), i64(image) * (program_.columns / kColumns.pixels) + channel,
+                     part * kColumns.pixels + pixel, parts * kColumns.pixels);
         }
       }
     });
+    results_ = {};
   }
 
  private:
@@ -143,6 +150,11 @@ class Epilogue {
   };
 
   static int warp() { return threadIdx.x / 32 % 4; }
+  /// Where the warp's 16 columns are among a row's masks.
+  static int own_bits() {
+    const auto [pixel, channel] = kColumns.split(16 * warp());
+    return 4 * pixel + channel / 16;
+  }
   int own_channel(int h) const { return slots_.channel + 16 * warp() + 8 * h + lane_index() / 4; }
   int clamped_channel(int h) const { return min(own_channel(h), program_.columns - 1); }
 

@@ -28,6 +28,7 @@ struct ChainSlot {
   using Program = decltype(Arguments::program);
   using In = Slotted<typename Program::Loads>;
   using Out = Slotted<typename Program::Stores>;
+  static constexpr Columns kColumns{};
   static constexpr bool kAreUsed = false;  // Nobody moves it, so there is nothing to wait for.
   static_assert(In::kTiles + In::kMasks + Program::Reductions::kSize == 0);
 

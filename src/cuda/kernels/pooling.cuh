@@ -5,8 +5,8 @@
 
 namespace spotweld::cuda {
 
-/// Small windows are unrolled, which puts all their loads in flight together.
-constexpr int unroll_factor(int taps) { return taps <= 9 ? taps : 1; }
+/// A small window is unrolled, or else a short row of it, which puts those loads in flight together.
+constexpr int unroll_factor(int taps, int in_row) { return taps <= 9 ? taps : in_row <= 5 ? in_row : 1; }
 
 /// How many taps of a window that starts at `start` lie in the padding before the input.
 inline int skipped(Taps taps, int start) { return max(0, taps.dilation - 1 - start) / taps.dilation; }
@@ -40,7 +40,7 @@ struct Pooling : Arguments {
         if constexpr (kMaximum) in[0][i][1] = first;
       }
 
-#pragma unroll unroll_factor(kWindow.taps())
+#pragma unroll unroll_factor(kWindow.taps(), kW.size)
       for (int tap = 0; tap < kWindow.taps(); ++tap) {
         const Offset within = kWindow.tap(tap);
         Pixel source{at.n, top + within.h * kH.dilation, left + within.w * kW.dilation};
@@ -129,7 +129,7 @@ struct PoolingGradient : Arguments {
     __forceinline__ void gather(Pixel patch, int first_line, int u, Real (&in)[kWidth][kCount]) const {
       constexpr int kDown = Candidate::count(kWindow.h);
       constexpr int kAcross = Candidate::count(kWindow.w);
-#pragma unroll unroll_factor(kDown* kAcross)
+#pragma unroll unroll_factor(kDown* kAcross, kAcross)
       for (int index = 0; index < kDown * kAcross; ++index) {
         const Candidate h(kWindow.h, patch.h, u / kPatchWidth, index / kAcross);
         const Candidate w(kWindow.w, patch.w, u % kPatchWidth, index % kAcross);

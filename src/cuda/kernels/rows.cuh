@@ -13,10 +13,12 @@ class Reader {
   using Real = typename Program::Real;
   using Loads = typename Program::Loads;
 
-  Reader(const Program& program, const Sweep& sweep, int column) : program_(program), sweep_(sweep), column_(column) {
+  /// What is the same in every row of a slice is read from `row`.
+  Reader(const Program& program, const Sweep& sweep, int column, int row = 0)
+      : program_(program), sweep_(sweep), column_(column) {
     unrolled<Loads::kSize>([&]<int I>() {
       using Load = typename Loads::template At<I>;
-      if constexpr (Load::kIsColumn && Load::kRoute != Route::kHanded) load<I>(0, columns_[I]);
+      if constexpr (Load::kIsColumn && Load::kRoute != Route::kHanded) load<I>(row, columns_[I]);
     });
   }
 
@@ -179,6 +181,22 @@ __forceinline__ void reduce_rows(Results<Reductions, kWidth>& results, const Rea
       get<I>(results)[i].add(values, valid, count);
     }
   });
+}
+
+/// Merges the threads of a streaming block that share columns, as a tree. The top one has the answer.
+template <class Reduction, int kWidth>
+void merge_down(Reduction (&mine)[kWidth], int down, int threads_down, int row_threads) {
+  auto& exchange = shared_as<Reduction[kWidth][kStreamingThreads]>();
+  for (int remaining = threads_down; remaining > 1; remaining = (remaining + 1) / 2) {
+    const int half = (remaining + 1) / 2;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) exchange[i][threadIdx.x] = mine[i];
+    __syncthreads();
+    if (down + half >= remaining) continue;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) mine[i].merge(exchange[i][threadIdx.x + half * row_threads]);
+  }
 }
 
 }  // namespace spotweld::cuda

@@ -50,12 +50,13 @@ struct Slotted<List<Ports...>> {
 };
 
 /// One warpgroup's slots. `epilogue_arguments` declares their arguments.
-template <class Arguments, int kCount>
+template <class Arguments, int kCount, Columns kOwnColumns>
 struct Slots {
   using Program = decltype(Arguments::program);
   using In = Slotted<typename Program::Loads>;
   using Out = Slotted<typename Program::Stores>;
-  using Mask = u16[kBox][4];
+  static constexpr Columns kColumns = kOwnColumns;
+  using Mask = u16[kBox][4 * kColumns.mask_words()];
   static constexpr int kSlots = kCount;
   static constexpr int kTilesEach = In::kTiles > Out::kTiles ? In::kTiles : Out::kTiles;
   static constexpr int kMasksEach = In::kMasks > Out::kMasks ? In::kMasks : Out::kMasks;
@@ -93,6 +94,7 @@ class Mover {
   using Program = typename Slots::Program;
   using In = typename Slots::In;
   using Out = typename Slots::Out;
+  static constexpr Columns kColumns = Slots::kColumns;
 
  public:
   explicit Mover(const Slots& slots) : slots_(slots), program_(slots.args.program) {}
@@ -119,19 +121,29 @@ class Mover {
  private:
   [[nodiscard]] bool has_piece() const { return slots_.channel + lane_index() % 8 * 8 < program_.columns; }
 
+  /// Calls `move(in the slot, offset in memory, valid)` for each word of a mask in this lane's two rows.
+  template <class Move>
+  __forceinline__ void for_each_word(typename Slots::Mask& mask, const ChunkRows& chunk, Move move) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kColumns.mask_words(); ++i) {
+      const int column = slots_.channel + i / 2 * kColumns.channels;
+      const auto [pixel, channel] = kColumns.split(column);
+      const int row = chunk.rows[i % 2];
+      move(mask[2 * lane_index() + i % 2] + i / 2 * 4,
+           Bit::byte_offset(row * kColumns.pixels + pixel, channel, program_.rows * kColumns.pixels),
+           row >= 0 && column < program_.columns);
+    }
+  }
+
   __forceinline__ void fetch(u32 use, const ChunkRows& chunk) const {
     Barrier& full = slots_.shared.ring.full[use % Slots::kSlots];
     if (lane_index() == 0) full.expect(In::kMaps * kBoxBytes);
     unrolled<Program::Loads::kSize>([&]<int I>() {
       using Load = typename Program::Loads::template At<I>;
       if constexpr (Load::kIsBit) {
-#pragma unroll
-        for (int e = 0; e < 2; ++e) {
-          const bool valid = chunk.rows[e] >= 0 && slots_.channel < program_.columns;
-          const i64 offset = valid ? Bit::byte_offset(chunk.rows[e], slots_.channel, program_.rows) : 0;
-          copy_async<8>(shared_address(slots_.template mask<In, I>(use)[2 * lane_index() + e]),
-                        load_pointer<I>(program_) + offset, valid);
-        }
+        for_each_word(slots_.template mask<In, I>(use), chunk, [&](const u16* word, i64 offset, bool valid) {
+          copy_async<8>(shared_address(word), load_pointer<I>(program_) + (valid ? offset : 0), valid);
+        });
       } else if constexpr (Load::kRoute == Route::kTile) {
         const TensorMap& map = slots_.args.loads[In::template kMapIndex<I>];
         if (lane_index() == 0) map.load(slots_.template tile<In, I>(use).address(), full, slots_.channel, chunk.first);
@@ -146,13 +158,9 @@ class Mover {
     unrolled<Program::Stores::kSize>([&]<int I>() {
       using Store = typename Program::Stores::template At<I>;
       if constexpr (Store::kIsBit) {
-#pragma unroll
-        for (int e = 0; e < 2; ++e) {
-          if (chunk.rows[e] < 0 || slots_.channel >= program_.columns) continue;
-          const i64 offset = Bit::byte_offset(chunk.rows[e], slots_.channel, program_.rows);
-          *reinterpret_cast<u64*>(store_pointer<I>(program_) + offset) =
-              *reinterpret_cast<const u64*>(slots_.template mask<Out, I>(use)[2 * lane_index() + e]);
-        }
+        for_each_word(slots_.template mask<Out, I>(use), chunk, [&](const u16* word, i64 offset, bool valid) {
+          if (valid) *reinterpret_cast<u64*>(store_pointer<I>(program_) + offset) = *reinterpret_cast<const u64*>(word);
+        });
       } else if constexpr (Store::kRoute == Route::kTile) {
         const TensorMap& map = slots_.args.stores[Out::template kMapIndex<I>];
         if (lane_index() == 0) map.store(slots_.template tile<Out, I>(use).address(), slots_.channel, chunk.first);
@@ -166,6 +174,11 @@ class Mover {
   template <int I>
   __forceinline__ void gather(const SwizzledTile<kBox>& tile, const ChunkRows& chunk) const {
     const int piece = lane_index() % 8;
+    // The pixels of a row may lie apart, but as far in every row.
+    const auto in_first_row = [&](int column) {
+      return program_.template locate<I>(0, slots_.channel + column).offset;
+    };
+    const int within = kColumns.pixels > 1 ? int(in_first_row(8 * piece) - in_first_row(0)) / 8 : piece;
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       const Location at = program_.template locate<I>(max(chunk.rows[e], 0), slots_.channel);
@@ -176,7 +189,7 @@ class Mover {
         const int start = __shfl_sync(kAllLanes, mine, owner);
         const bool valid = start >= 0 && has_piece();
         copy_async<16>(tile.address(lane_index() / 8 * 2 + e, piece) + i * 1024,
-                       load_pointer<I>(program_) + i64(valid ? start + piece : 0) * 8, valid);
+                       load_pointer<I>(program_) + i64(valid ? start + within : 0) * 8, valid);
       }
     }
   }

@@ -40,7 +40,9 @@ struct Job : Arguments {
 
   __forceinline__ void run() const {
     const auto [line, column_block] = sweep.column_blocks.divide(blockIdx.x - (sweep.end_block - sweep.blocks));
-    const auto [slice, row_block] = sweep.row_blocks.divide(line);
+    const int lines = sweep.column_blocks.divide(sweep.blocks).quotient;
+    auto [slice, row_block] = sweep.row_blocks.divide(line);
+    if (kTile.by_image && sweep.reversed) slice = sweep.row_blocks.divide(lines - 1 - line).quotient;
     const auto [down, across] = sweep.threads_across.divide(threadIdx.x >> sweep.lanes_log2);
     const int first_column = column_block * sweep.threads_across.value * kWidth;
     const int column = min(first_column + across * kWidth, program.columns - kWidth);
@@ -48,7 +50,7 @@ struct Job : Arguments {
                            (threadIdx.x & ((1 << sweep.lanes_log2) - 1)) == 0;
 
     await_previous_kernel();
-    const Reader<Program, kWidth, kUnroll> reader(program, sweep, column);
+    const Reader<Program, kWidth, kUnroll> reader(program, sweep, column, slice * sweep.rows);
     const typename Core::template Thread<kWidth> core_thread(core, sweep, column);
     Results<typename Program::Reductions, kWidth> results;
 
@@ -82,37 +84,20 @@ struct Job : Arguments {
       typename Program::Reductions::template At<I> mine[kWidth];
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) mine[i] = get<I>(results)[i].result();
-      merge_down(mine, down);
+      merge_down(mine, down, sweep.threads_down, sweep.threads_across.value << sweep.lanes_log2);
       if (!is_active || down != 0) return;
       using Final = typename Program::Finals::template At<Program::Finals::kSize == 0 ? 0 : I>;
       if constexpr (kSame<Final, void>) {
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          store_part(mine[i], partials_pointer<I>(program), i64(slice) * program.columns + column + i, row_block,
-                     sweep.row_blocks.value);
+          const i64 element = (kTile.by_image ? 0 : i64(slice) * program.columns) + column + i;
+          store_part(mine[i], partials_pointer<I>(program), element, kTile.by_image ? line : row_block,
+                     kTile.by_image ? lines : sweep.row_blocks.value);
         }
       } else {
         *static_cast<Final*>(partials_pointer<I>(program)) = narrow<Final>(mine[0].fields[0]);
       }
     });
-  }
-
- private:
-  /// Merges the threads that share columns, as a tree. The top one has the answer.
-  template <class Reduction>
-  void merge_down(Reduction (&mine)[kWidth], int down) const {
-    auto& exchange = shared_as<Reduction[kWidth][kStreamingThreads]>();
-    const int row_threads = sweep.threads_across.value << sweep.lanes_log2;
-    for (int remaining = sweep.threads_down; remaining > 1; remaining = (remaining + 1) / 2) {
-      const int half = (remaining + 1) / 2;
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) exchange[i][threadIdx.x] = mine[i];
-      __syncthreads();
-      if (down + half >= remaining) continue;
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) mine[i].merge(exchange[i][threadIdx.x + half * row_threads]);
-    }
   }
 };
 

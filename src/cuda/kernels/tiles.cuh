@@ -22,10 +22,25 @@ enum class Route : unsigned char {
   kVarianceOfLast,  ///< Of the same parts as the load before it.
 };
 
+/// A program's columns: the channels of so many neighbouring pixels.
+struct Columns {
+  int pixels = 1;
+  int channels = 0;  ///< Known only if there are several pixels.
+
+  /// A column's pixel and channel.
+  [[nodiscard]] constexpr QuotientAndRest split(int column) const {
+    return pixels > 1 ? QuotientAndRest{column / channels, column % channels} : QuotientAndRest{0, column};
+  }
+  /// How many of a mask's words hold 64 columns.
+  [[nodiscard]] constexpr int mask_words() const { return pixels > 1 && channels < 64 ? 64 / channels : 1; }
+};
+
 /// What a thread of the streaming skeleton takes at once.
 struct StreamingTile {
   int columns;
   int rows;
+  /// The sweep's slices are images only so that a thread keeps their values. Reductions still take all rows.
+  bool by_image = false;
 };
 
 /// How the streaming skeleton's blocks cover slices x rows x columns. A reduction runs over a slice's rows.
@@ -47,9 +62,43 @@ struct Sweep {
 /// The first argument of a kernel with a grid barrier. Where its blocks cannot all run at once, it is launched twice.
 enum class Halves : int { kBoth, kBeforeBarrier, kAfterBarrier };
 
+/// How the threads of the rowwise skeleton share a row.
+struct RowTile {
+  int lanes;    ///< Threads.
+  int vectors;  ///< Of each,
+  int width;    ///< and of so many columns.
+  int batch;    ///< The vectors that a thread has in flight.
+  int slots;    ///< The values that a row's passes hand on.
+};
+
+/// What a pass of the rowwise skeleton runs for, and reduces over.
+enum class Walk : unsigned char { kOnce, kAlongRow, kDownColumns };
+
 struct CooperativeTile {
   int threads_across;
   int rows;  // That a thread has in flight.
+};
+
+/// Neighbouring pixels of a narrow convolution that count as one *wide* pixel, so that their channels fill a box.
+/// Along a row, the wide filter holds the real one once for each of y's pixels, and zeros around it.
+struct Packing {
+  int x = 1;  ///< Pixels, of the forward convolution's operand
+  int y = 1;  ///< and of its result. The ratio is the stride.
+  int channels = 0;
+  int filters = 0;
+  int size = 0;  ///< The real filter's taps along a row.
+  int origin = 0;
+
+  [[nodiscard]] constexpr bool is_used() const { return x > 1; }
+  /// The real tap between two pixels under a wide tap. It may lie outside the filter.
+  [[nodiscard]] constexpr int tap(int wide, int of_x, int of_y) const {
+    return x * wide + of_x - x / y * of_y + origin;
+  }
+  /// The most filters that never straddle a box or a pixel.
+  [[nodiscard]] constexpr int box_rows() const { return (filters | 64) & -(filters | 64); }
+  [[nodiscard]] constexpr Columns result(bool transposed) const {
+    return transposed ? Columns{x, channels} : y > 1 ? Columns{y, filters} : Columns{};
+  }
 };
 
 struct ConvTile {
@@ -57,14 +106,20 @@ struct ConvTile {
   /// products.
   int channels;
   int pixels;
-  /// The taps of a filter's row read one loaded tile, each from its own start. The rows of pixels then keep their
-  /// padding, as gaps for which nothing is stored.
-  bool halo;
+  /// With so many more pixels, the taps of a filter's row read one loaded tile, each from its own start. The rows of
+  /// pixels then keep their padding, as gaps for which nothing is stored.
+  int halo;
   /// All of the block's weights stay in shared memory.
   bool resident;
-  /// Each image of the grid is a batch of a matrix product, padded to whole tiles. Its weights take a tap's place.
-  bool batched;
-  int quarters;  // Of a 128-byte row of input channels, that hold any.
+  /// No tile has pixels of two images, so a value for each image and channel is one for each column.
+  bool by_image;
+  bool ragged;          ///< An image's last tile is not full.
+  bool reduces_images;  ///< Each image has results of its own.
+  bool batched;         ///< Each image is a batch of a matrix product. Its weights take a tap's place.
+  int quarters;         // Of a 128-byte row of input channels, that hold any.
+  /// If not 0, the quarters that have any weight: four bits for each tap of a haloed row, chunk after chunk.
+  unsigned long long used_quarters;
+  Packing packing;
   int pixel_stages = 2;
   int weight_stages = 2;
   int slots = 2;
@@ -87,10 +142,11 @@ struct WgradTile {
   int warpgroups_down;  // Along the filters; each has 64.
   int warpgroups_across;
   int boxes;  // A warpgroup's columns: each box is one tap's 64 channels.
-  /// A warpgroup's boxes are the taps of a filter's row, which all read one loaded tile. The rows of pixels then keep
-  /// their padding, where dy loads as zero.
+  /// A warpgroup's boxes are neighbouring taps of a filter's row, which all read one loaded tile. The rows of pixels
+  /// then have gaps between them, where dy loads as zero.
   bool halo;
   int stages;
+  Packing packing;
 };
 
 struct ChainTile {
@@ -111,7 +167,7 @@ struct LayerShape {
 /// The rows and the 16-bit columns of a *box*: the unit of TMA's loads, and of the 128-byte swizzle.
 constexpr int kBox = 64;
 constexpr int kBoxBytes = kBox * kBox * 2;
-/// The extra pixels of a tile from which every tap of a filter's row reads.
+/// A halo's pixels come in such numbers.
 constexpr int kHalo = 16;
 constexpr int kStreamingThreads = 256;
 constexpr int kCooperativeThreads = 512;

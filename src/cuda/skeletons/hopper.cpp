@@ -49,12 +49,19 @@ bool fits_im2col(const Operand& x, const StaticWindow& window, const Volume& out
                               fits(window.w, inputs.w, outputs.w));
 }
 
-std::optional<Volume> with_halo(const Operand& x, const StaticWindow& window, Volume outputs) {
-  const Taps& taps = window.w;
-  if (taps.size == 1 || taps.stride * window.phases() > 1 || reach(taps) > kHalo || taps.corner() > 0) return {};
+int halo_of(const StaticWindow& window, int taps) {
+  return to_index(round_up(int64_t{taps - 1} * std::abs(window.w.dilation), kHalo));
+}
+
+std::optional<Volume> with_halo(const Operand& x, const StaticWindow& window, Volume outputs, int taps) {
+  const Taps& row = window.w;
+  const int64_t beyond = int64_t{taps - 1} * std::abs(row.dilation);
+  if (taps == 1 || taps > kHalo + 1 || beyond > kBox || row.stride * window.phases() > 1 || row.corner() > 0) return {};
   // A tap that runs off the end of a row wraps into the next row's left padding, so one margin serves both sides.
-  const int64_t left = -taps.corner();
-  outputs.w = std::max({as_volume(x.shape).w + left, outputs.w + reach(taps) - left, outputs.w});
+  // A load for later taps starts past that padding.
+  const int64_t left = -row.corner();
+  outputs.w = taps < row.size ? outputs.w + beyond
+                              : std::max({as_volume(x.shape).w + left, outputs.w + beyond - left, outputs.w});
   return fits_im2col(x, window, outputs) ? std::optional(outputs) : std::nullopt;
 }
 
@@ -90,28 +97,37 @@ MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWi
   return {layout, x.access.buffer, x.access.offset * size_of(layout.dtype)};
 }
 
-MappedTensor filter_map(const KernelPlan& plan, const Product& product) {
-  const auto& [shape, access] = product.w;
+MappedTensor filter_map(const KernelPlan& plan, const Product& product, const Packing& packing) {
+  const Access& access = product.w.access;
+  Shape shape = product.w.shape;
+  if (packing.is_used()) shape = {shape[0], 1, shape[2] / packing.size, shape[3] * packing.size};
   const DType dtype = plan.dtype(access);
   const bool is_batched = product.batches > 1;
   const auto filters = static_cast<uint64_t>(shape[0] / product.batches);
-  const auto count = static_cast<uint64_t>(taps(product.window) * product.batches);
+  const auto count = static_cast<uint64_t>(shape[2] * product.batches);
   const auto row = static_cast<uint64_t>(shape[3] * size_of(dtype));
   return {{.dtype = dtype,
            .rank = 3,
            .sizes = {static_cast<uint64_t>(shape[3]), count, filters},
            .byte_strides = {is_batched ? row * filters : row, is_batched ? row : row * count},
-           .box = {box_columns(dtype), 1, kBox}},
+           .box = {box_columns(dtype), 1, static_cast<uint32_t>(packing.box_rows())}},
           access.buffer,
           access.offset * size_of(dtype)};
 }
 
-Arguments epilogue_arguments(const KernelPlan& plan, const Kernel& kernel, const Routes& routes, std::string_view type,
-                             const ProgramCode& program) {
+std::optional<Operand> as_tile(const Access& access, const Matrix& matrix) {
+  const Shape shape{matrix.rows(), matrix.columns()};
+  const std::optional<Access> flat = flattened(access, matrix);
+  return flat && row_pitch(*flat, shape) ? std::optional(Operand{shape, *flat}) : std::nullopt;
+}
+
+Arguments epilogue_arguments(const KernelPlan& plan, const Kernel& kernel, const Matrix& matrix, const Routes& routes,
+                             std::string_view type, const ProgramCode& program) {
   Arguments fields;
   const auto add_maps = [&](std::string_view name, const std::vector<Route>& side, auto access_of) {
     for (int i = 0; i < length(side); ++i) {
-      if (side[i] == Route::kTile) fields.add(name, matrix_map(plan, access_of(i), kernel.shape, kBox));
+      const auto tile = side[i] == Route::kTile ? as_tile(access_of(i), matrix) : std::nullopt;
+      if (tile) fields.add(name, matrix_map(plan, tile->access, tile->shape, kBox));
     }
     if (!contains(side, Route::kTile)) fields.add(name, TensorMap{});
   };

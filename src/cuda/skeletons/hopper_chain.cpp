@@ -113,7 +113,7 @@ Launch launch_hopper_chain(Context& context, const Step& step, const Candidate& 
     const std::string program_type = fmt::format("Program{}", i);
     Arguments fields;
     fields.add("w", filter_map(plan, product));
-    fields.add("epilogue", epilogue_arguments(plan, layer, routes, program_type, program));
+    fields.add("epilogue", epilogue_arguments(plan, layer, matrix_of(layer), routes, program_type, program));
 
     const int feeds = i + 1 < length(layers) ? feeding_store(context, layer, layers[i + 1]) : -1;
     const BufferId fed = feeds < 0 ? -1 : layer.stores[feeds].buffer;

@@ -1,6 +1,7 @@
 #include "cuda/skeletons/hopper_conv.hpp"
 
 #include "base/check.hpp"
+#include "cuda/skeletons/packing.hpp"
 #include "cuda/skeletons/traffic.hpp"
 #include "plan/summary.hpp"
 
@@ -31,7 +32,7 @@ void take_slot(Route& route, const Buffer& buffer, bool is_store, Slotted& slott
 void use_tma(ConvProblem& conv) {
   const Kernel& kernel = conv.kernel;
   const auto upgrade = [&](Route& route, const Access& access) {
-    const bool is_tile = is_half(conv.context.plan.dtype(access)) && row_pitch(access, kernel.shape);
+    const bool is_tile = is_half(conv.context.plan.dtype(access)) && as_tile(access, conv.matrix);
     if (route == Route::kVector && is_tile) route = Route::kTile;
   };
   for (int i = 0; i < length(kernel.program.loads); ++i) upgrade(conv.routes.loads[i], kernel.program.loads[i]);
@@ -53,17 +54,46 @@ bool is_hopper_conv(const Context& context, std::span<const Kernel> kernels) {
                                  !conv_candidates(conv, 0).empty());
 }
 
+/// Whether the wide kernel's tensors move as well as the narrow one's.
+bool keeps_routes(const ConvProblem& narrow, const ConvProblem& wide) {
+  const auto [pixels, width] = wide.columns;
+  const bool splits_masks = pixels == 1 || width == 16 || width == 32 || width % kBox == 0;
+  const auto elements = [](const ConvProblem& conv) {
+    return std::ranges::count(conv.routes.loads, Route::kElement) +
+           std::ranges::count(conv.routes.stores, Route::kElement);
+  };
+  return elements(wide) <= elements(narrow) && (splits_masks || wide.in.masks + wide.out.masks == 0);
+}
+
+std::vector<Candidate> all_candidates(const Context& context, const Step& step) {
+  const int64_t bytes = summarize(context.plan, step).bytes;
+  const ConvProblem conv(context, step.kernels);
+  std::vector<Candidate> candidates = conv_candidates(conv, bytes);
+  const Product& product = conv.products[0];
+  if (length(step.kernels) + length(conv.products) > 2 || product.swapped || !is_half(context.plan.dtype(product.x)))
+    return candidates;
+  for (const Packing& packing : product.transposed ? packings(conv.kernel.shape, product.x.shape, product.window)
+                                                   : packings(product.x.shape, conv.kernel.shape, product.window)) {
+    const std::optional<Kernel> kernel = widened(conv.kernel, packing);
+    if (!kernel) continue;
+    const ConvProblem wide(context, {&*kernel, 1}, packing);
+    if (keeps_routes(conv, wide) && fits_im2col(wide.products[0].x, wide.first, wide.grid))
+      std::ranges::move(conv_candidates(wide, bytes), std::back_inserter(candidates));
+  }
+  return candidates;
+}
+
 Arguments conv_arguments(const ConvProblem& conv, const ConvCover& tile, const ProgramCode& program) {
   const KernelPlan& plan = conv.context.plan;
-  const int pixels = tile.halo ? (tile.pixels + kHalo) / 2 : tile.pixels;  // Of one load.
+  const int pixels = tile.halo > 0 ? (tile.pixels + tile.halo) / 2 : tile.pixels;  // Of one load.
   Arguments arguments;
   for (const Product& product : conv.products) {
     const StaticWindow window = static_window(product);
     arguments.add("x[]", window.is_matrix ? matrix_map(plan, product.x.access, product.x.shape, pixels)
                                           : im2col_map(plan, product.x, window, tile.grid, pixels));
   }
-  for (const Product& product : conv.products) arguments.add("w[]", filter_map(plan, product));
-  arguments.add("epilogue", epilogue_arguments(plan, conv.kernel, conv.routes, "Program", program));
+  for (const Product& product : conv.products) arguments.add("w[]", filter_map(plan, product, conv.packing));
+  arguments.add("epilogue", epilogue_arguments(plan, conv.kernel, conv.matrix, conv.routes, "Program", program));
 
   Arguments wgrad;
   for (const auto& [box, narrow, result] : conv.wgrads)
@@ -81,6 +111,11 @@ Arguments conv_arguments(const ConvProblem& conv, const ConvCover& tile, const P
   tiling.add("channel_tiles", make_divisor(conv.channel_tiles(tile)));
   tiling.add("row_blocks", to_index(tile.row_blocks));
   tiling.add("row_tiles", to_index(tile.row_tiles));
+  if (tile.by_image) {
+    tiling.add("image_tiles", make_divisor(tile.row_tiles / conv.images));
+    tiling.add("image_pixels", to_index(pixel_count(tile.grid) / conv.images));
+    tiling.add("image_rows", to_index(conv.matrix.rows() / conv.images));
+  }
   tiling.add("reversed", conv.context.reversed ? 1 : 0);
   arguments.add("tiling", tiling);
   for (const Product& product : conv.products) arguments.add("chunks[]", to_index(conv.chunks(product)));
@@ -88,10 +123,12 @@ Arguments conv_arguments(const ConvProblem& conv, const ConvCover& tile, const P
 }
 
 Launch launch_hopper_conv(Context& context, const Step& step, const Candidate& candidate) {
-  ConvProblem conv(context, step.kernels);
   const auto tile = std::any_cast<ConvCover>(candidate.tile);
+  const auto wide = tile.packing.is_used() ? widened(step.kernels[0], tile.packing) : std::nullopt;
+  ConvProblem conv(context, wide ? std::span(&*wide, 1) : step.kernels, tile.packing);
   if (conv.is_dense(tile)) use_tma(conv);
-  context.set_parts(conv.kernel, tile.row_blocks * (tile.channels == kBox ? 2 : 1));
+  const int64_t blocks = std::min(tile.row_blocks, tile.row_tiles / (tile.reduces_images ? conv.images : 1));
+  context.set_parts(conv.kernel, blocks * (tile.channels == kBox ? 2 : 1) * conv.columns.pixels);
   for (const FusedBox& fused : conv.wgrads) {
     if (fused.box.first_channel == 0) context.set_parts(fused.result, tile.row_blocks, Route::kSplitSum);
   }
@@ -100,12 +137,14 @@ Launch launch_hopper_conv(Context& context, const Step& step, const Candidate& c
   for (const Product& product : conv.products) windows.push_back(to_source(static_window(product)));
   const std::string type = fmt::format(
       "HopperConv<{}, {}, Arguments,\n  ConvTile{{.channels = {}, .pixels = {}, .halo = {}, .resident = {}, "
-      ".batched = {}, .quarters = {}, .pixel_stages = {}, .weight_stages = {}, .slots = {}, .wgrad_boxes = {}, "
+      ".by_image = {}, .ragged = {}, .reduces_images = {}, .batched = {}, .quarters = {}, .used_quarters = {:#x}, "
+      ".packing = {}, .pixel_stages = {}, .weight_stages = {}, .slots = {}, .wgrad_boxes = {}, "
       ".wgrad_stages = {}, .unrolled = {}}},\n  {}>",
       type_name(context.plan.dtype(conv.products[0].x)), type_name(context.plan.dtype(conv.products[0].w)),
-      tile.channels, tile.pixels, tile.halo, tile.resident, tile.batched, tile.quarters, tile.pixel_stages,
-      tile.weight_stages, tile.slots, tile.wgrad_boxes, tile.wgrad_stages, tile.unrolled, fmt::join(windows, ",\n  "));
-  const ProgramCode program(context, conv.kernel, matrix_of(conv.kernel), conv.routes);
+      tile.channels, tile.pixels, tile.halo, tile.resident, tile.by_image, tile.ragged, tile.reduces_images,
+      tile.batched, tile.quarters, tile.used_quarters, to_source(tile.packing), tile.pixel_stages, tile.weight_stages,
+      tile.slots, tile.wgrad_boxes, tile.wgrad_stages, tile.unrolled, fmt::join(windows, ",\n  "));
+  const ProgramCode program(context, conv.kernel, conv.matrix, conv.routes);
   return make_launch({to_index(tile.row_blocks * conv.channel_tiles(tile)), 3 * 128, shared_bytes(conv, tile)},
                      conv_arguments(conv, tile, program),
                      {candidate.name, "hopper_conv.cuh", program.definition("Program"), type});
@@ -115,10 +154,9 @@ double hopper_conv_time(const KernelPlan& plan, const Step& step, const Launch& 
   const Kernel& kernel = step.kernels[0];
   const Product& product = std::get<Convolution>(kernel.core).products[0];
   // TMA is slow to fill in what lies outside a tensor, and a second wave of blocks finds nothing in the cache.
-  const bool streams_few_filters =
-      channels(kernel.shape) < kBox && !std::any_cast<const ConvCover&>(launch.chosen.tile).resident;
-  const double slowdown = channels(product.x.shape) % kBox != 0            ? 1.5
-                          : streams_few_filters                            ? 1.7
+  const auto& tile = std::any_cast<const ConvCover&>(launch.chosen.tile);
+  const double slowdown = !fills_boxes(product.x)                          ? 1  // The cycles have that.
+                          : tile.grid.c < kBox && !tile.resident           ? 1.7
                           : launch.shape.blocks > hardware.multiprocessors ? 1.2
                                                                            : 1;
   // A block takes a tile's phases one by one, and looks at every tap in each.
@@ -133,10 +171,15 @@ double hopper_conv_time(const KernelPlan& plan, const Step& step, const Launch& 
 
 }  // namespace
 
-ConvProblem::ConvProblem(const Context& context, std::span<const Kernel> kernels)
-    : context(context), kernel(kernels[0]), products(std::get<Convolution>(kernel.core).products) {
+ConvProblem::ConvProblem(const Context& context, std::span<const Kernel> kernels, const Packing& packing)
+    : context(context), kernel(kernels[0]), products(std::get<Convolution>(kernel.core).products), packing(packing) {
+  if (kernel.reduced.begin > 0 || (batches == 1 && has_large_images(kernel.shape) && has_image_loads(kernel)))
+    matrix.sliced = 1;
+  images = matrix.sliced > 0 ? kernel.shape[0] : batches;
+  routes = routes_of(context, kernel, matrix, kVectorWidth);
   const bool slides = std::ranges::any_of(products, [](const Product& product) { return !product.window.empty(); });
-  output = slides ? kernel.shape : Shape{batches, 1, rows(kernel.shape) / batches, channels(kernel.shape)};
+  output = slides ? Shape(kernel.shape.begin(), kernel.shape.begin() + matrix.split) : Shape{1, 1, matrix.rows()};
+  output.push_back(matrix.columns());
   const auto [n, d, h, w, c] = as_volume(output);
   grid = {n, ceil_div(d, first.d.divisor), ceil_div(h, first.h.divisor), ceil_div(w, first.w.divisor), c};
   for (const Product& product : products) {
@@ -155,7 +198,10 @@ ConvProblem::ConvProblem(const Context& context, std::span<const Kernel> kernels
   const std::vector<Buffer>& buffers = context.plan.buffers;
   for (int i = 0; i < length(kernel.program.loads); ++i) {
     // The mover looks for a row once, for all its 64 channels.
-    const auto cuts_rows = [](const Guard& guard) { return guard.coordinate.steps.back() != 0; };
+    const auto cuts_rows = [&](const Guard& guard) {
+      const auto& steps = guard.coordinate.steps;
+      return std::any_of(steps.begin() + matrix.split, steps.end(), std::identity{});
+    };
     const Access& load = kernel.program.loads[i];
     if (routes.loads[i] == Route::kVector && std::ranges::any_of(load.guards, cuts_rows))
       routes.loads[i] = Route::kElement;
@@ -165,16 +211,12 @@ ConvProblem::ConvProblem(const Context& context, std::span<const Kernel> kernels
     take_slot(routes.stores[i], buffers[kernel.stores[i].buffer], true, out);
 }
 
-constexpr Skeleton kHopperConv{
-    .name = "hopper_conv",
-    .multiplies = wgmma_takes,
-    .accepts = is_hopper_conv,
-    .packs_masks = [](const Context&, const Kernel&) { return true; },
-    .candidates =
-        [](const Context& context, const Step& step) {
-          return conv_candidates({context, step.kernels}, summarize(context.plan, step).bytes);
-        },
-    .launch = launch_hopper_conv,
-    .microseconds = hopper_conv_time};
+constexpr Skeleton kHopperConv{.name = "hopper_conv",
+                               .multiplies = wgmma_takes,
+                               .accepts = is_hopper_conv,
+                               .packs_masks = [](const Context&, const Kernel&) { return true; },
+                               .candidates = all_candidates,
+                               .launch = launch_hopper_conv,
+                               .microseconds = hopper_conv_time};
 
 }  // namespace spotweld::cuda

@@ -2,6 +2,7 @@
 
 #include "base/check.hpp"
 #include "cuda/skeletons/hopper.hpp"
+#include "cuda/skeletons/packing.hpp"
 #include "cuda/skeletons/traffic.hpp"
 #include "plan/summary.hpp"
 
@@ -29,7 +30,8 @@ Candidate cover(WgradCover tile, const Context& context, const WeightGradient& g
   const Hardware& hardware = context.hardware;
   const int64_t boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
   tile.row_tiles = ceil_div(tile.grid.c, int64_t{tile.warpgroups_down} * kBox);
-  tile.column_tiles = ceil_div(boxes, int64_t{tile.warpgroups_across} * tile.boxes);
+  const int64_t row = tile.halo ? gradient.window.back().size : boxes;  // Whose boxes a warpgroup may combine.
+  tile.column_tiles = ceil_div(boxes / row * ceil_div(row, tile.boxes), tile.warpgroups_across);
   tile.steps = ceil_div(pixel_count(tile.grid), kBox);
 
   const int64_t tiles = tile.row_tiles * tile.column_tiles;
@@ -43,8 +45,8 @@ Candidate cover(WgradCover tile, const Context& context, const WeightGradient& g
   const double memory = static_cast<double>(bytes) / (hardware.bytes_per_cycle * hardware.multiprocessors);
 
   double best = INFINITY;
-  for (int64_t splits = 1;
-       splits <= std::min({tile.steps, context.max_parts, ceil_div(int64_t{2} * hardware.multiprocessors, tiles)});
+  for (int64_t splits = 1; splits <= std::min({tile.steps, ceil_div(context.max_parts, tile.packing.y),
+                                               ceil_div(int64_t{2} * hardware.multiprocessors, tiles)});
        ++splits) {
     const auto waves = static_cast<double>(ceil_div(tiles * splits, hardware.multiprocessors));
     const double block = static_cast<double>(ceil_div(tile.steps, splits)) * compute + 0.363 * outputs + 449;
@@ -57,27 +59,49 @@ Candidate cover(WgradCover tile, const Context& context, const WeightGradient& g
   }
   constexpr int kMaxStages = 12;
   tile.stages = std::min(kMaxStages, (hardware.shared_bytes - kWgradBarrierBytes) / tile.stage_bytes());
-  return {fmt::format("wgrad_{}x{}x{}{}", tile.warpgroups_down * kBox, tile.warpgroups_across, tile.boxes * kBox,
-                      tile.halo ? "_halo" : ""),
-          best, tile};
+  return {fmt::format("wgrad_{}x{}x{}{}{}", tile.warpgroups_down * kBox, tile.warpgroups_across, tile.boxes * kBox,
+                      suffix(tile.packing), tile.halo ? "_halo" : ""),
+          best * (fills_boxes(gradient.x) ? 1 : 1.35), tile};
+}
+
+/// The step's weight gradient, on wide pixels.
+std::optional<WeightGradient> gradient_of(const Step& step, const Packing& packing) {
+  const auto& gradient = std::get<WeightGradient>(step.kernels[0].core);
+  if (!packing.is_used()) return gradient;
+  const auto x = widened(gradient.x, packing.x);
+  const auto dy = widened(gradient.dy, packing.y);
+  if (!x || !dy || !row_pitch(dy->access, dy->shape)) return {};
+  const Window window = widened(gradient.window, packing);
+  if (!fits_im2col(*x, static_window({window}), as_volume(dy->shape))) return {};
+  return WeightGradient{*x, *dy, window, 1, gradient.result};
+}
+
+void add_candidates(std::vector<Candidate>& tiles, const Context& context, const WeightGradient& gradient,
+                    const Packing& packing, int64_t bytes) {
+  constexpr int kMostBoxes = 4;
+  const StaticWindow window = static_window({gradient.window});
+  const Volume dy = as_volume(gradient.dy.shape);
+  const int64_t all_boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
+  for (const auto& [down, across] : {std::pair(2, 1), {1, 2}, {1, 3}, {3, 1}, {1, 1}}) {
+    // Three warpgroups have registers for three boxes each.
+    for (int boxes = down * across == 3 ? 3 : kMostBoxes; boxes > 0; --boxes) {
+      if (down > ceil_div(dy.c, kBox) || int64_t{across} * boxes > all_boxes) continue;
+      WgradTile tile{.warpgroups_down = down, .warpgroups_across = across, .boxes = boxes, .packing = packing};
+      tiles.push_back(cover({tile, dy}, context, gradient, bytes));
+      tile.halo = (boxes == window.w.size || window.w.size > kMostBoxes) && halo_of(window, boxes) == kHalo;
+      if (const auto padded = tile.halo ? with_halo(gradient.x, window, dy, boxes) : std::nullopt)
+        tiles.push_back(cover({tile, *padded}, context, gradient, bytes));
+    }
+  }
 }
 
 std::vector<Candidate> wgrad_candidates(const Context& context, const Step& step) {
-  const auto& gradient = std::get<WeightGradient>(step.kernels[0].core);
-  const StaticWindow window = static_window({gradient.window});
+  const auto& narrow = std::get<WeightGradient>(step.kernels[0].core);
   const int64_t bytes = summarize(context.plan, step).bytes;
-  const Volume dy = as_volume(gradient.dy.shape);
-  const auto padded = with_halo(gradient.x, window, dy);
-  const int64_t all_boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
   std::vector<Candidate> tiles;
-  for (const auto& [down, across] : {std::pair(2, 1), {1, 2}, {1, 3}, {3, 1}, {1, 1}}) {
-    // Three warpgroups have registers for three boxes each.
-    for (int boxes = down * across == 3 ? 3 : 4; boxes > 0; --boxes) {
-      if (down > ceil_div(dy.c, kBox) || int64_t{across} * boxes > all_boxes) continue;
-      tiles.push_back(cover({{down, across, boxes, false}, dy}, context, gradient, bytes));
-      if (padded && boxes == window.w.size)
-        tiles.push_back(cover({{down, across, boxes, true}, *padded}, context, gradient, bytes));
-    }
+  add_candidates(tiles, context, narrow, {}, bytes);
+  for (const Packing& packing : packings(narrow.x.shape, narrow.dy.shape, narrow.window)) {
+    if (const auto wide = gradient_of(step, packing)) add_candidates(tiles, context, *wide, packing, bytes);
   }
   return tiles;
 }
@@ -98,11 +122,10 @@ Operand planes_of(Operand dy) {
 
 Launch launch_hopper_wgrad(Context& context, const Step& step, const Candidate& candidate) {
   const KernelPlan& plan = context.plan;
-  const auto& gradient = std::get<WeightGradient>(step.kernels[0].core);
-  const auto& [x, dy, _, groups, result] = gradient;
-  const StaticWindow window = static_window({gradient.window});
   const auto tile = std::any_cast<WgradCover>(candidate.tile);
-  context.set_parts(result, tile.splits, Route::kSplitSum);
+  const auto [x, dy, slide, groups, result] = gradient_of(step, tile.packing).value_or(WeightGradient{});
+  const StaticWindow window = static_window({slide});
+  context.set_parts(result, tile.splits * tile.packing.y, Route::kSplitSum);
   check_fits_index(tile.steps * kBox);
 
   Arguments arguments;
@@ -129,15 +152,14 @@ Launch launch_hopper_wgrad(Context& context, const Step& step, const Candidate& 
                           tile.stages * tile.stage_bytes() + kWgradBarrierBytes};
   const std::string type = fmt::format(
       "HopperWgrad<{}, Arguments, WgradTile{{.warpgroups_down = {}, .warpgroups_across = {}, .boxes = {}, .halo = {}, "
-      ".stages = {}}}, {}>",
+      ".stages = {}, .packing = {}}}, {}>",
       type_name(plan.dtype(x)), tile.warpgroups_down, tile.warpgroups_across, tile.boxes, tile.halo, tile.stages,
-      to_source(window));
+      to_source(tile.packing), to_source(window));
   return make_launch(shape, std::move(arguments), {.name = candidate.name, .header = "hopper_wgrad.cuh", .type = type});
 }
 
-double hopper_wgrad_time(const KernelPlan&, const Step& step, const Launch& launch, const Hardware& hardware) {
-  const double slowdown = channels(std::get<WeightGradient>(step.kernels[0].core).x.shape) % kBox != 0 ? 1.35 : 1;
-  return 1.5 + slowdown * launch.chosen.cycles / hardware.cycles_per_microsecond;
+double hopper_wgrad_time(const KernelPlan&, const Step&, const Launch& launch, const Hardware& hardware) {
+  return 1.5 + launch.chosen.cycles / hardware.cycles_per_microsecond;
 }
 
 }  // namespace

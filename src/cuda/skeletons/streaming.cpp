@@ -33,12 +33,12 @@ bool loads_bits(const KernelPlan& plan, const Kernel& kernel) {
                              [&](const Access& load) { return plan.buffers[load.buffer].is_bits; });
 }
 
-struct Columns {
+struct Strip {
   int split = 0;
   int width = 1;
 };
 
-Columns choose_columns(const Context& context, const Kernel& kernel) {
+Strip choose_columns(const Context& context, const Kernel& kernel) {
   const int rank = length(kernel.shape);
   const auto fills_vectors = [&](int split) { return product(kernel.shape, split, rank) % kVectorWidth == 0; };
   int split = kernel.reductions.empty() ? rank - 1 : kernel.reduced.end;
@@ -60,6 +60,14 @@ Columns choose_columns(const Context& context, const Kernel& kernel) {
           fills_vectors(split) && live_values(kernel, split, kVectorWidth, 1) <= kRoomForOneBlock ? kVectorWidth : 1};
 }
 
+/// Whether to sweep image by image, though no reduction asks for that.
+bool keeps_image_values(const Context& context, const Kernel& kernel, int split) {
+  constexpr int64_t kLargeImage = 1 << 14;
+  if (kernel.has_core() || kernel.reduced.begin > 0 || split != length(kernel.shape) - 1) return false;
+  return has_image_loads(kernel) && elements(kernel.shape) / kernel.shape[0] >= kLargeImage &&
+         (kernel.reductions.empty() || kernel.shape[0] <= context.max_parts);
+}
+
 /// One kernel of a step.
 class Job {
  public:
@@ -73,21 +81,22 @@ class Job {
       context.set_parts(gradient->result, slices, Route::kSplitSum);
     }
     const auto [split, width] = choose_columns(context, kernel_);
-    const Matrix matrix{kernel_.shape, split};
+    by_image_ = keeps_image_values(context, kernel_, split);
+    const Matrix matrix{kernel_.shape, split, by_image_ ? 1 : kernel_.reduced.begin};
     const Routes routes = routes_of(context, kernel_, matrix, width);
     for (const Access& load : kernel_.program.loads)
       sweep_.parts = std::max(sweep_.parts, context.layouts[load.buffer].parts);
-    const int unroll = choose_unroll(split, width);
+    const int unroll = choose_unroll(matrix, width);
     cover(context, matrix, width, unroll);
-    context.set_parts(kernel_, sweep_.row_blocks.value);
+    context.set_parts(kernel_, sweep_.row_blocks.value * (by_image_ ? kernel_.shape[0] : 1));
 
     core = core_code(context, original, width);
     ProgramCode program(context, kernel_, matrix, routes);
-    definitions = fmt::format("{}{}constexpr StreamingTile kTile{{.columns = {}, .rows = {}}};\n", core.definitions,
-                              program.definition("Program"), width, unroll);
+    definitions = fmt::format("{}{}constexpr StreamingTile kTile{{.columns = {}, .rows = {}, .by_image = {}}};\n",
+                              core.definitions, program.definition("Program"), width, unroll, by_image_);
     program_ = std::move(program.fields);
-    fits_twice =
-        live_values(kernel_, split, width, unroll) <= kRoomForTwoBlocks && !has_large_core(context.plan, kernel_);
+    fits_twice = live_values(kernel_, split, width, unroll, matrix.sliced) <= kRoomForTwoBlocks &&
+                 !has_large_core(context.plan, kernel_);
     const int values = std::max(is_contraction(kernel_) ? 2 * kPortableDepth * kPortablePitch : 0,
                                 kernel_.reductions.empty() ? 0 : 3 * width * kStreamingThreads);
     shared_bytes_ = values * size_of(kernel_.real);
@@ -112,15 +121,16 @@ class Job {
 
  private:
   /// Enough rows at once to cover the memory's latency.
-  [[nodiscard]] int choose_unroll(int split, int width) const {
+  [[nodiscard]] int choose_unroll(const Matrix& matrix, int width) const {
     if (const auto patches = patches_of(kernel_)) return patches->rows_each;
     if (is_contraction(kernel_)) return kPortableRows;
     if (width == kSplitSumWidth && kernel_.reductions.empty())
       return sweep_.parts <= kSplitBatch / 4 ? 4 : sweep_.parts <= kSplitBatch / 2 ? 2 : 1;
-    if (sweep_.parts > 0 || split == 0 || kernel_.has_core()) return 1;
+    if (sweep_.parts > 0 || matrix.split == 0 || kernel_.has_core()) return 1;
     // A small tensor needs its rows to fill the chip.
     int unroll = elements(kernel_.shape) < 1 << 20 ? 1 : 4;
-    while (unroll > 1 && live_values(kernel_, split, width, unroll) > kRoomForTwoBlocks) unroll /= 2;
+    while (unroll > 1 && live_values(kernel_, matrix.split, width, unroll, matrix.sliced) > kRoomForTwoBlocks)
+      unroll /= 2;
     return unroll;
   }
 
@@ -152,7 +162,7 @@ class Job {
     const int64_t vectors = matrix.columns() / width;
     const int64_t column_blocks = ceil_div(vectors, widest);
     const int64_t across = is_contraction(kernel_) ? kPortableTile : ceil_div(vectors, column_blocks);
-    const int64_t slices = product(kernel_.shape, 0, kernel_.reduced.begin);
+    const int64_t slices = product(kernel_.shape, 0, matrix.sliced);
     const auto patch = patches_of(kernel_);
     const int64_t rows = patch ? patch->count : matrix.rows() / slices;
     const int64_t down = is_contraction(kernel_) ? threads / across : std::min(threads / across, rows);
@@ -161,10 +171,11 @@ class Job {
     const int64_t one_wave =
         std::max<int64_t>(1, int64_t{2} * context.hardware.multiprocessors / (slices * column_blocks));
     const bool pools = !is_contraction(kernel_) && kernel_.has_core();
-    const int64_t row_blocks = std::min(chunks, kernel_.direct ? 1
-                                                : reduces      ? std::min(one_wave, context.max_parts)
-                                                : pools        ? 12 * one_wave
-                                                               : chunks);
+    const int64_t row_blocks =
+        std::min(chunks, kernel_.direct ? 1
+                         : reduces      ? std::min(one_wave, context.max_parts / (by_image_ ? slices : 1))
+                         : pools        ? 12 * one_wave
+                                        : chunks);
 
     sweep_.blocks = to_index(slices * row_blocks * column_blocks);
     sweep_.column_blocks = make_divisor(column_blocks);
@@ -181,6 +192,7 @@ class Job {
   }
 
   Kernel kernel_;
+  bool by_image_ = false;
   Sweep sweep_{};
   Arguments program_;
   int shared_bytes_ = 0;
@@ -216,23 +228,34 @@ Launch launch_streaming(Context& context, const Step& step, const Candidate& /*c
   return make_launch(shape, std::move(arguments), instance);
 }
 
+/// A reduction along the rows takes a block for each, and loads single elements. The rates are not fitted.
+double rows_time(const Step& step) {
+  double time = 0;
+  for (const Kernel& kernel : step.kernels) {
+    if (!reduces_along_rows(kernel)) continue;
+    time += static_cast<double>(product(kernel.shape, 0, kernel.reduced.begin)) / 500 +
+            static_cast<double>(elements(kernel.shape)) / 1e6;
+  }
+  return time;
+}
+
 /// Infinite for a 16-bit contraction, which misses the tensor cores here.
 double any_core_time(const KernelPlan& plan, const Step& step, const Launch&, const Hardware&) {
   if (std::holds_alternative<Resampling>(step.kernels[0].core)) return resampling_time(plan, step);
   const auto* convolution = std::get_if<Convolution>(&step.kernels[0].core);
   const auto* gradient = std::get_if<WeightGradient>(&step.kernels[0].core);
-  if (convolution == nullptr && gradient == nullptr) return streaming_time(plan, step);
+  if (convolution == nullptr && gradient == nullptr) return streaming_time(plan, step) + rows_time(step);
   const Operand& x = convolution != nullptr ? convolution->products[0].x : gradient->x;
   return is_half(plan.dtype(x)) ? std::numeric_limits<double>::infinity() : contraction_time(plan, step);
 }
 
 }  // namespace
 
-int live_values(const Kernel& kernel, int split, int width, int unroll) {
+int live_values(const Kernel& kernel, int split, int width, int unroll, int sliced) {
   int count = 0;
   const auto add_loads = [&](const Program& program, int rows_at_once) {
     for (const Access& load : program.loads) {
-      const bool by_row = std::any_of(load.strides.begin(), load.strides.begin() + split, std::identity{});
+      const bool by_row = std::any_of(load.strides.begin() + sliced, load.strides.begin() + split, std::identity{});
       count += by_row || !load.guards.empty() ? (rows_at_once + 1) / 2 + 1 : 1;
     }
   };

@@ -5,10 +5,15 @@
 namespace spotweld::cuda {
 
 /// About how many registers a thread needs for data.
-int live_values(const Kernel& kernel, int split, int width, int unroll);
+int live_values(const Kernel& kernel, int split, int width, int unroll, int sliced = 0);
 /// What that may reach with two blocks on a multiprocessor, and with one.
 constexpr int kRoomForTwoBlocks = 80;
 constexpr int kRoomForOneBlock = 160;
+
+/// Whether a kernel reduces each of several rows to a number.
+inline bool reduces_along_rows(const Kernel& kernel) {
+  return kernel.reduced.begin > 0 && kernel.reduced.end == length(kernel.shape);
+}
 
 /// Whether a thread has eight neighbouring channels, and so one byte of a packed mask.
 bool streams_channel_bytes(const Context& context, const Kernel& kernel);

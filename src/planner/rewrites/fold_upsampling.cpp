@@ -50,13 +50,14 @@ Tensor transposed(Tensor x, const Window& factors, Tensor w, const Window& windo
     const auto [size, stride, dilation, before, after] = window[axis];
     const int64_t factor = factors[axis].size;
     turned[axis + 1].steps[axis + 1] = -1;
-    turned[axis + 1].offset = size - 1;
+    swapped[axis + 1] = size + factor - 1;
+    turned[axis + 1].offset = size + factor - 2;
     sums[axis] = {.size = factor, .before = factor - 1, .after = factor - 1};
     wide[axis] = {.size = size + factor - 1, .stride = factor, .before = size - 1 - before, .after = size - 1 - after};
   }
-  const Tensor filter = gather(master_weights(w), swapped, turned);
   // Wide, or backward would round each tap's gradient before it adds them up.
-  return dgrad(x, cast(sum_pool(retype(filter, accumulator(filter->dtype)), sums), w->dtype), wide, shape);
+  const Tensor filter = sum_pool(retype(master_weights(w), accumulator(w->dtype)), sums);
+  return dgrad(x, cast(gather(filter, swapped, turned), w->dtype), wide, shape);
 }
 
 }  // namespace

@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.nn import functional
 
 from spotweld._fuse import calls
@@ -20,7 +19,7 @@ from spotweld._fuse.lowering import ops
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.lowering.layout import is_channels_last
 from spotweld._fuse.lowering.ops import attention
-from spotweld._fuse.lowering.ops.common import CONTESTED, HEAVY, LOWERINGS
+from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS
 from spotweld._fuse.lowering.ops.contractions import TRANSPOSED
 from spotweld._fuse.program import Op, arguments
 
@@ -34,11 +33,6 @@ _NOTICEABLE_US = 4
 _CUT_US = 100  # What a cut may cost, with the host's time for two more calls.
 _SMALL_US = 100
 _CLEAR_GAIN = 0.75
-
-# Along the channels, the streaming skeleton reduces each row in a block of its own, and loads single elements. The
-# engine's estimate counts neither. These two follow from the blocks and the loads in flight, and are not fitted.
-_ROWS_PER_US = 500
-_ELEMENTS_PER_US = 6e5
 _WIDE_ATTENTION_FLOPS_PER_US = 1.2e8
 
 
@@ -68,21 +62,7 @@ def first_slow_op(stretch: Sequence[Op], builder: Builder, estimate: Sequence[tu
 def is_clear_gain(op: Op, builder: Builder, estimate: Sequence[tuple[str, float]]) -> bool:
     """Of a plan for this op alone. The CPU engine has no estimates, and takes every op."""
     total = sum(time for _, time in estimate)
-    return not total or total + _reducing(op, builder) < _CLEAR_GAIN * _in_pytorch(op, builder)
-
-
-def _reducing(op: Op, builder: Builder) -> float:
-    """What an op's reductions along the channels take beyond their traffic."""
-    given, y = _given(op, builder), builder.values[op.writes]
-    if "query" in given:
-        length, rows, passes, dtype = given["key"].shape[-2], math.prod(y.shape[:-1]), 2, torch.float32
-    elif LOWERINGS[op.function] in attention.PRODUCTS:
-        return 0
-    else:
-        length = math.prod(given["normalized_shape"]) if "normalized_shape" in given else y.shape[given["dim"]]
-        rows, passes, dtype = math.prod(y.shape) // length, 1 + bool(y.leaves), given["input"].dtype
-    waiting = max(0, 1 / _ELEMENTS_PER_US - dtype.itemsize / _BYTES_PER_US)
-    return float(passes * rows * (1 / _ROWS_PER_US + length * waiting))
+    return not total or total < _CLEAR_GAIN * _in_pytorch(op, builder)
 
 
 def _given(op: Op, builder: Builder) -> dict[str, Any]:
@@ -125,7 +105,7 @@ def _in_pytorch(op: Op, builder: Builder) -> float:
         flops = 2 * math.prod(result.shape) * given.get("batch1", given["input"]).shape[-1]
         floor: float = max(flops / _FLOPS_PER_US, _pass(result) + sum(map(_pass, operands)))
         return (1 + sum(bool(x.leaves) for x in operands)) * (3.2 + 0.9 * floor)
-    is_norm = lowering in HEAVY and lowering not in CONTESTED  # The others take PyTorch one pass.
+    is_norm = lowering in HEAVY
     if is_norm and op.function is not calls.frozen_norm_layer:
         return 11.7 + 12 * _pass(result) if trains else 2 * _LAUNCH_US + 2.5 * _pass(result)
     launches, passes = (7, 2) if is_norm else (1, 0.9)

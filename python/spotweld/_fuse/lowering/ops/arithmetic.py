@@ -15,6 +15,11 @@ from spotweld._fuse.lowering.ops.functions import unary
 from spotweld._fuse.lowering.ops.norms import count_batch
 
 
+def _inverts(b: Builder, divisor: float) -> bool:
+    """Whether to multiply by its reciprocal instead: where that is exact, and on a GPU, as PyTorch does."""
+    return 1e-30 < abs(divisor) < 1e30 and (b.device.type == "cuda" or abs(math.frexp(divisor)[0]) == 0.5)
+
+
 def _binary(b: Builder, op: str, x: Operand, y: Operand, in_place: bool = False) -> Value:
     values = [operand for operand in (x, y) if isinstance(operand, Value)]
     require_number(*(operand for operand in (x, y) if not isinstance(operand, Value)))
@@ -27,6 +32,8 @@ def _binary(b: Builder, op: str, x: Operand, y: Operand, in_place: bool = False)
         require(values[0].shape == shape and values[0].dtype in FLOATS)
         dtype = values[0].dtype
 
+    if op == "div" and not isinstance(y, Value) and _inverts(b, y):
+        op, y = "mul", 1 / y
     operands: tuple[Operand, ...] = (x, y)
     for operand, other in ((x, y), (y, x)) if op == "add" else ():
         # A scale and a shift are a frozen norm, which the planner may fold into weights if it is one op.

@@ -110,4 +110,4 @@ def attention(
 
 
 PRODUCTS = {matmul, bmm, baddbmm}
-CONTESTED.update(PRODUCTS, (softmax, functional_softmax, attention))
+CONTESTED.update(PRODUCTS, [attention])

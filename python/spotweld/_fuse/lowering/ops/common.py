@@ -19,7 +19,7 @@ LOWERINGS: dict[Callable[..., Any], Lowering] = {}
 HEAVY: set[Lowering] = set()
 VIEWS: set[Lowering] = set()
 DRAWING: set[Lowering] = set()  # Nor do these: drawing the noise takes as long as all of PyTorch's op.
-# A GPU runs these in several passes, or slowly. So a plan takes one only if it would be clearly faster by itself.
+# A GPU may run these slowly. So a plan takes one only if it would be clearly faster by itself.
 CONTESTED: set[Lowering] = set()
 
 MASKS = (torch.bool, torch.int8)

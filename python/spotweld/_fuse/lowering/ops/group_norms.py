@@ -11,7 +11,7 @@ from torch.nn import functional
 from spotweld._fuse.lowering import layout
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.lowering.layout import Order
-from spotweld._fuse.lowering.ops.common import CONTESTED, HEAVY, lowers, require, require_float, require_number
+from spotweld._fuse.lowering.ops.common import HEAVY, lowers, require, require_float, require_number
 from spotweld._fuse.lowering.ops.formats import elementwise_order, image_format, is_dense, rehearse
 from spotweld._fuse.lowering.ops.norms import per_channel, track
 
@@ -167,6 +167,3 @@ def unit_vectors(
     # The bound comes before the root, whose slope at 0 is infinite.
     y = b.add("mul", input, b.add("rsqrt", b.add("clamp", squares, eps * eps, math.inf)), dtype=dtype)
     return b.save(b.result(y, order, input), input)
-
-
-CONTESTED.update((layer_norm, rms_norm, unit_vectors))

@@ -1,0 +1,98 @@
+"""Narrow convolutions on wide pixels, and long rows of taps on one loaded tile."""
+
+import pytest
+import torch
+from torch import bfloat16, float16
+
+from fuzzing.choices import tile_rank
+from support import Case, Window
+from support.layers import add_relu, channel_vector, conv, norm, transposed_conv
+from support.marks import named, sanitized
+
+square = Window.square
+
+
+def check(case, feature, *passes):
+    """Under the first tile of each pass that has the feature, whatever the cost model prefers."""
+    if not case.is_hopper:
+        case.check()
+        return
+    missing = {f"spotweld_{name}" for name in passes}
+    for rank in range(200):
+        with tile_rank(rank):
+            names = [step["name"] for step in case.compile().steps()]
+            if found := {start for start in missing for name in names if name.startswith(start) and feature in name}:
+                case.check(may_spill=rank > 0)
+        if not (missing := missing - found):
+            return
+    pytest.fail(f"no tile of {missing} is {feature}")
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "window", "dtype"),
+    named(
+        two=sanitized((3, 9, 22, 32), 32, square(3), bfloat16),
+        four=((3, 9, 20, 16), 16, square(3), float16),
+        eight=((2, 5, 24, 8), 8, square(3), bfloat16),
+        widening=((2, 9, 24, 16), 64, square(3), float16),
+        narrowing=((2, 9, 24, 128), 16, square(3), bfloat16),
+        uneven=((2, 9, 20, 24), 40, square(3), bfloat16),
+        one_wide_pixel=((2, 9, 2, 32), 32, square(3), float16),
+        unpadded=((2, 9, 22, 32), 32, square(3, padding=0), bfloat16),
+        stride_2=sanitized((3, 13, 20, 32), 64, square(3, 2), float16),
+        stride_2_of_four=((3, 12, 24, 16), 32, square(4, 2, padding=1), bfloat16),
+        stride_3=((2, 9, 24, 16), 24, square(5, 3), bfloat16),
+        lopsided=((2, 9, 24, 32), 32, Window((2, 4), before=(0, 3), after=(1, 0)), float16),
+        column=((2, 9, 24, 32), 32, Window((3, 1), dilation=(2, 2), before=(2, 0), after=(2, 0)), bfloat16),
+        signal=((3, 700, 32), 32, square(11, axes=1), bfloat16),
+        volume=((2, 5, 6, 12, 32), 32, square(3, axes=3), bfloat16),
+        volume_stride_2=((2, 6, 7, 12, 32), 64, square(3, 2, axes=3), float16),
+        many_tiles=((23, 96, 120, 16), 16, square(3), bfloat16),
+    ),
+)
+def test_all_three_products(device, shape, filters, window, dtype):
+    case = Case(device, dtype)
+    case.train(conv("w", case.integers("x", (case.batch(shape[0]), *shape[1:])), filters, window))
+    check(case, "packed", "conv", "dgrad", "wgrad")
+
+
+@pytest.mark.parametrize("width", [16, 32, pytest.param(64, marks=pytest.mark.sanitize)])
+@pytest.mark.parametrize("layout", ["dense", "sliced"])
+def test_masks_residuals_and_statistics(device, width, layout):
+    case = Case(device, bfloat16)
+    x = conv("w1", case.integers("x", (3, 11, 24, 16)), width, square(3))
+    x = add_relu("residual", x + channel_vector("bias", x), layout)
+    case.train(norm("norm", conv("w2", x, 32, square(3))), layout=layout)
+    check(case, "packed", "conv", "dgrad")
+
+
+def test_transposed(device):
+    case = Case(device, bfloat16)
+    case.train(transposed_conv("w", case.integers("x", (2, 7, 12, 32)), 16, square(4, 2, padding=1)).relu())
+    case.check()
+
+
+def test_an_infinity_reaches_no_other_row_of_outputs(device):
+    case = Case(device, bfloat16)
+    x = case.randint((2, 8, 16, 32))
+    x[0, 0, 15, 3] = x[1, 7, 0, 5] = torch.inf
+    y = conv("w", case.input("x", x), 32, square(3))
+    case.output(below=y.slice(0, 0, 1).slice(1, 2, 8), above=y.slice(0, 1, 2).slice(1, 0, 6))
+    check(case, "packed", "conv")
+
+
+@pytest.mark.parametrize(
+    ("width", "size", "dilation"),
+    named(seven=(64, 7, 1), dilated=sanitized(64, 11, 5), far=(128, 3, 32), part_of_a_chunk=(96, 3, 1)),
+)
+def test_halo_of_a_long_row(device, width, size, dilation):
+    case = Case(device, bfloat16)
+    case.train(conv("w", case.integers("x", (3, 333, width)), 64, square(size, dilation=dilation, axes=1)))
+    check(case, "halo", "conv", "dgrad", *["wgrad"] * (dilation <= 16))
+
+
+@pytest.mark.parametrize(("shape", "filters"), named(grey=((2, 5, 6, 16, 1), 32), rgb=((2, 9, 24, 3), 16)))
+def test_a_narrow_stem(device, shape, filters):
+    case = Case(device, bfloat16)
+    case.train(conv("w", case.integers("x", shape), filters, square(3, axes=len(shape) - 2)))
+    case.check({"space_to_depth": True})
