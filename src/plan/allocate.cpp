@@ -53,6 +53,32 @@ class Block {
 
 int64_t padded_bytes(const Buffer& buffer) { return round_up(buffer.bytes, kBlockAlignment); }
 
+struct Lifetime {
+  BufferId buffer = 0;
+  int first = 0;
+  int last = 0;
+};
+
+/// Places the largest buffers first, each as low as it can lie, and keeps that if it takes less than `size`.
+int64_t compact(KernelPlan& plan, std::vector<Lifetime> lives, int64_t size) {
+  const auto bytes = [&](const Lifetime& life) { return padded_bytes(plan.buffers[life.buffer]); };
+  std::ranges::stable_sort(lives, std::greater{}, bytes);
+  std::multimap<int64_t, Lifetime> by_offset;
+  int64_t end = 0;
+  for (const Lifetime& life : lives) {
+    int64_t offset = 0;
+    for (const auto& [start, other] : by_offset) {
+      if (start >= offset + bytes(life)) break;
+      if (other.first <= life.last && life.first <= other.last) offset = std::max(offset, start + bytes(other));
+    }
+    by_offset.emplace(offset, life);
+    end = std::max(end, offset + bytes(life));
+    if (end >= size) return size;
+  }
+  for (const auto& [offset, life] : by_offset) plan.buffers[life.buffer].offset = offset;
+  return end;
+}
+
 /// Places a segment's scratch buffers. `timeline` lists the buffers of each step, starting at the border to the other
 /// segment, where the saved block is full. From there on it empties, and scratch moves in.
 int64_t sweep(KernelPlan& plan, const std::vector<std::vector<BufferId>>& timeline, std::vector<bool> placed) {
@@ -62,6 +88,7 @@ int64_t sweep(KernelPlan& plan, const std::vector<std::vector<BufferId>>& timeli
   }
   Block saved;
   Block workspace;
+  std::vector<Lifetime> in_workspace;
   for (int time = 0; time < length(timeline); ++time) {
     for (const BufferId id : timeline[time]) {
       if (placed[id]) continue;
@@ -71,6 +98,7 @@ int64_t sweep(KernelPlan& plan, const std::vector<std::vector<BufferId>>& timeli
       buffer.place = offset ? Place::Saved : Place::Workspace;
       if (!offset) offset = workspace.reuse(padded_bytes(buffer));
       buffer.offset = offset ? *offset : workspace.grow(padded_bytes(buffer));
+      if (buffer.place == Place::Workspace) in_workspace.push_back({id, time, last[id]});
     }
     for (const BufferId id : timeline[time]) {
       const Buffer& buffer = plan.buffers[id];
@@ -78,7 +106,9 @@ int64_t sweep(KernelPlan& plan, const std::vector<std::vector<BufferId>>& timeli
         (buffer.place == Place::Saved ? saved : workspace).release(buffer.offset, padded_bytes(buffer));
     }
   }
-  return workspace.size();
+  // Small buffers split the ranges that large ones need. Mending that takes quadratic time.
+  const bool is_worth_it = workspace.size() > int64_t{1} << 30 && in_workspace.size() < 4096;
+  return is_worth_it ? compact(plan, std::move(in_workspace), workspace.size()) : workspace.size();
 }
 
 }  // namespace

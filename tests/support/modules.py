@@ -140,7 +140,7 @@ def _assert_close(name, got, want, tolerance):
 
 def _assert_only_contractions_are_left(report):
     """What is next to a contraction may have nothing else to be fused with."""
-    contractions = [item for item in report.unfused if item.op in ("conv2d", "conv_transpose2d", "linear")]
+    contractions = [item for item in report.unfused if item.op.startswith(("conv", "linear"))]
     assert all("no fast GPU kernel for it in float32" in item.reason for item in contractions), report
     assert contractions or (len(report.plans) == 1 and not report.unfused), report
     assert {"forward", "normalize", "BatchNorm2d"}.isdisjoint(item.op for item in report.unfused), report

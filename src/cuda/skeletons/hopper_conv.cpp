@@ -166,7 +166,7 @@ double hopper_conv_time(const KernelPlan& plan, const Step& step, const Launch& 
   const double scan = phases == 1 ? 0 : 0.055 * static_cast<double>(phases * taps(product.window) * tiles);
   const Irregular moved(plan, kernel);
   return 2.4 + slowdown * launch.chosen.cycles / hardware.cycles_per_microsecond + scan + moved.odd / 1.3e5 +
-         (moved.transposed_loads + moved.transposed_stores + moved.wide) / 2.6e5;
+         (moved.transposed_loads + moved.transposed_stores) / 2.6e5 + moved.wide / 5e5;
 }
 
 }  // namespace
