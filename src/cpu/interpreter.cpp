@@ -14,6 +14,16 @@ Real logistic(Real x) {
   return 1 / (1 + exp(-x));
 }
 
+template <class Real>
+Real normal_pdf(Real x) {
+  return Real(0.3989422804014327) * exp(Real(-0.5) * x * x);
+}
+
+template <class Real>
+Real normal_cdf(Real x) {
+  return Real(0.5) + Real(0.5) * erf(x * Real(0.7071067811865476));
+}
+
 template <int Arity, class T, class Formula>
 void map(const Instruction& instruction, const T* const* registers, int64_t count, T* __restrict y, Formula formula) {
   const T* a = registers[instruction.args[0]];

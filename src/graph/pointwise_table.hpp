@@ -2,7 +2,8 @@
 // - The result's type is a `Result`.
 // - The cost is 16 for an add. The Hopper cost models are fitted to these, so a change moves their choice of tiles.
 // - The value is an expression of the numbers a, b, c of type Real, which both engines compile. A condition is 0 or 1.
-//   It may repeat a call, which the compilers make only once. Besides <math.h>, each engine has `logistic`.
+//   It may repeat a call, which the compilers make only once. Each engine has `logistic`, `normal_pdf` and
+//   `normal_cdf` besides <math.h>.
 // - The gradients, one per operand, are expressions of the tensors a, b, c, the result y and its gradient g. At a kink
 //   they are PyTorch 2.11's. pointwise_gradient.cpp has the functions that they call.
 // A backward op takes dy, then the operands of its forward op.
@@ -11,8 +12,7 @@
 // clang-format off
 #define SPOTWELD_CLAMP(x, low, high) (low != low || high != high ? low + high : \
                                       (x < low ? low : x) > high ? high : x < low ? low : x)
-// The normal distribution, and its tanh form. That is a sigmoid of a cubic, which takes just one exp.
-#define SPOTWELD_PHI(x)              (Real(0.5) + Real(0.5) * erf(x * Real(0.7071067811865476)))
+// The normal distribution's tanh form is a sigmoid of a cubic, which takes just one exp.
 #define SPOTWELD_CUBIC(x, k)         (x * (Real(1.5957691216057308) + Real(k * 0.07135481627260025) * x * x))
 #define SPOTWELD_PHI_TANH(x)         logistic(SPOTWELD_CUBIC(x, 1))
 // tanh(softplus(x)) with one exp. Above 20 it rounds to 1, and the exp would soon overflow.
@@ -63,7 +63,7 @@
   X(Sigmoid,      "sigmoid",       1, Float,  19, logistic(a),                (g * y * (-y + 1)))                      \
   X(Tanh,         "tanh",          1, Float,  16, tanh(a),                    (g * (-y * y + 1)))                      \
   X(Silu,         "silu",          1, Float,  17, a * logistic(a),            (call(SiluBackward, g, a)))              \
-  X(Gelu,         "gelu",          1, Float,  63, a * SPOTWELD_PHI(a),        (call(GeluBackward, g, a)))              \
+  X(Gelu,         "gelu",          1, Float,  63, a * normal_cdf(a),          (call(GeluBackward, g, a)))              \
   X(GeluTanh,     "gelu_tanh",     1, Float,  94, a * SPOTWELD_PHI_TANH(a),   (call(GeluTanhBackward, g, a)))          \
   X(Hardswish,    "hardswish",     1, Float,  61, a * (a <= -3 ? 0 : a < 3 ? a * Real(1.0 / 6) + Real(0.5) : 1),       \
                                                   (call(HardswishBackward, g, a)))                                     \
@@ -89,7 +89,7 @@
     a * logistic(b) * (1 + b * (1 - logistic(b))),                                                                     \
     (call(SiluBackward, g, b), g * a * silu_curvature(b)))                                                             \
   X(GeluBackward, "gelu_backward", 2, Float, 122,                                                                      \
-    a * (SPOTWELD_PHI(b) + b * Real(0.3989422804014327) * exp(Real(-0.5) * b * b)),                                    \
+    a * (normal_cdf(b) + b * normal_pdf(b)),                                                                           \
     (call(GeluBackward, g, b), g * a * gelu_curvature(b)))                                                             \
   X(GeluTanhBackward, "gelu_tanh_backward", 2, Float, 274,                                                             \
     a * SPOTWELD_PHI_TANH(b) * (1 + (1 - SPOTWELD_PHI_TANH(b)) * SPOTWELD_CUBIC(b, 3)),                                \

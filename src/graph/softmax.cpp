@@ -11,14 +11,20 @@ Tensor along_axes(Reduce kind, Tensor x, const Axes& axes) { return reduce(kind,
 
 Tensor flipped(Tensor matrices) { return transpose(matrices, {0, 2, 1}); }
 
-/// Some of the queries of an attention, against all its keys.
+/// Equal nodes are built once, so only a mark makes a product of x be computed again.
+Tensor marked(Tensor x, int mark) { return x.graph->add(Op::Copy, {x}, x->shape, x->dtype, to_number(-mark)); }
+
+/// Some of the queries of an attention, against all its keys. Forward has the queries as its columns, which the
+/// products' epilogues can reduce.
 class Chunk {
  public:
   Chunk(Tensor attention, int64_t begin) : attention_(attention), begin_(begin) {
-    const Tensor scores = scores_of(of(attention.arg(0)));
-    top_ = along_axes(Reduce::Max, scores, {2});
-    weights_ = pointwise(Op::Exp, {scores - top_}, attention->dtype);
-    total_ = along_axes(Reduce::Sum, weights_, {2});
+    constexpr int64_t kManyKeys = 1024;  // From here on, a second product is cheaper than storing the scores.
+    const Tensor q = of(attention.arg(0));
+    const Tensor k = attention.arg(1);
+    top_ = along_axes(Reduce::Max, scores(k, q), {1});
+    weights_ = pointwise(Op::Exp, {scores(k, k->shape[1] >= kManyKeys ? marked(q, 2) : q) - top_}, attention->dtype);
+    total_ = along_axes(Reduce::Sum, weights_, {1});
   }
 
   /// Its rows of a tensor that has one for each query.
@@ -26,26 +32,23 @@ class Chunk {
     return slice(all, 1, begin_, std::min(begin_ + kQueries, all->shape[1]));
   }
 
-  [[nodiscard]] Tensor result() const {
-    return pointwise(Op::Div, {matmul(weights_, attention_.arg(2)), total_}, attention_->dtype);
+  [[nodiscard]] Tensor flipped_result() const {
+    return pointwise(Op::Div, {matmul(flipped(attention_.arg(2)), weights_), total_}, attention_->dtype);
   }
 
-  /// The softmax, computed again. Equal nodes are built once, so without a mark forward would save its scores.
+  /// The softmax, computed again, with a row for each query.
   [[nodiscard]] Tensor probabilities() const {
-    const Tensor q = of(attention_.arg(0));
-    const Tensor marked = q.graph->add(Op::Copy, {q}, q->shape, q->dtype, to_number(-1));
-    return pointwise(Op::Exp, {scores_of(marked) - (top_ + pointwise(Op::Log, {total_}))}, attention_->dtype);
+    const Tensor own = scores(marked(of(attention_.arg(0)), 1), attention_.arg(1));
+    return pointwise(Op::Exp, {own - flipped(top_ + pointwise(Op::Log, {total_}))}, attention_->dtype);
   }
 
  private:
-  [[nodiscard]] Tensor scores_of(Tensor q) const {
-    const Tensor scale = q.graph->constant(attention_->number());
-    const Tensor k = flipped(attention_.arg(1));
-    const Tensor product = matmul(q, k);
-    // The product itself is wide, or the planner would store it in place of the scores.
-    return q.graph->add(Op::Conv, {product.arg(0), product.arg(1)}, product->shape, accumulator(q->dtype),
-                        product->attribute) *
-           scale;
+  /// The product itself is wide, so that it is never rounded.
+  [[nodiscard]] Tensor scores(Tensor rows, Tensor columns) const {
+    const Tensor narrow = matmul(rows, flipped(columns));
+    return rows.graph->add(Op::Conv, {narrow.arg(0), narrow.arg(1)}, narrow->shape, accumulator(rows->dtype),
+                           narrow->attribute) *
+           attention_->number();
   }
 
   Tensor attention_;
@@ -83,8 +86,8 @@ Tensor attention(Tensor q, Tensor k, Tensor v, double scale) {
 Tensor decompose_attention(Tensor y) {
   std::vector<Tensor> pieces;
   for (int64_t begin = 0; begin < y->shape[1]; begin += kQueries)
-    pieces.push_back(at_once(Chunk(y, begin).result(), y));
-  return concat(pieces, 1);
+    pieces.push_back(at_once(Chunk(y, begin).flipped_result(), y));
+  return flipped(concat(pieces, 2));
 }
 
 std::vector<Tensor> attention_gradients(Tensor y, Tensor g) {

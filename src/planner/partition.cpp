@@ -220,8 +220,22 @@ class Partitioner : Placer {
     fusions_[states_[id].home].body.loads[id] = {.buffer = partial, .strides = dense_strides(graph_[id].shape)};
   }
 
+  /// Tensor cores wait while an epilogue stores single elements. A copy that transposes is faster.
+  [[nodiscard]] bool scatters_slowly(NodeId id, const Destination& output, int fusion) const {
+    constexpr int64_t kWorthALaunch = 1 << 22;
+    const Node& node = graph_[id];
+    return !output.strides.empty() && output.strides.back() > 1 && elements(node.shape) >= kWorthALaunch &&
+           channels(node.shape) % target_.channel_multiple(node.dtype) == 0 && target_.uses_tensor_cores(node.dtype) &&
+           std::holds_alternative<Convolution>(fusions_[fusion].core);
+  }
+
   void write(NodeId id, const Destination& output) {
-    const int fusion = place(id);
+    int fusion = place(id);
+    if (scatters_slowly(id, output, fusion)) {
+      const Access source = view(id);
+      fusion = add_fusion(graph_[id]);
+      fusions_[fusion].body.loads[id] = source;
+    }
     fusions_[fusion].stores.push_back({id, output.buffer, output.strides});
     precision_.mark_stored(id);
     if (output.in_place || !output.strides.empty() || states_[id].view || states_[id].home != fusion) return;

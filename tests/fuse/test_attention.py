@@ -46,6 +46,13 @@ def test_attention(precision, heads, any_speed):
     assert_matches(layer, lambda _, *qkv: F.scaled_dot_product_attention(*qkv), inputs, precision)
 
 
+@halves
+def test_attention_over_so_many_keys_that_the_scores_are_never_stored(precision, any_speed):
+    inputs = [torch.randn(2, *shape) for shape in ((40, WIDE), (1100, WIDE), (1100, 24))]
+    layer = spotweld.fuse(Call(F.scaled_dot_product_attention))
+    assert_matches(layer, lambda _, *qkv: F.scaled_dot_product_attention(*qkv), inputs, precision)
+
+
 def test_attention_in_chunks_with_some_gradients():
     fused, plain = twins(Call(lambda q, k: F.scaled_dot_product_attention(q, k, k[..., :2], scale=0.3)))
     q, k = randn(2, 4100, WIDE), randn(2, 3, WIDE)

@@ -209,3 +209,17 @@ def test_verify_finds_a_promoted_value_in_16_bits(monkeypatch, dtype):
         monkeypatch.setattr(Builder, "add", add)
         with pytest.raises(spotweld.Error, match="the result of avg_pool2d"):
             spotweld.verify(model, x)
+
+
+@pytest.mark.parametrize("activation", [torch.sigmoid, functional.silu, functional.gelu, functional.mish])
+def test_an_activation_in_fp32_is_about_as_exact_as_pytorchs(device, activation, any_speed):
+    def errors(model):
+        got, want = ((y := f(z), *torch.autograd.grad(y.sum(), z)) for f, z in ((model, x), (activation, x.double())))
+        return [((ours - exact) / exact.abs().clamp(min=1)).abs().max() for ours, exact in zip(got, want, strict=True)]
+
+    x = torch.cat([torch.linspace(-12, 12, 2**16), torch.logspace(-30, 18, 500), -torch.logspace(-30, 18, 500)])
+    x = x.to(device).requires_grad_()
+    fused = spotweld.fuse(Net(lambda _, z: activation(z * 1)), strict=True)
+    assert len(spotweld.explain(fused, x).plans) == 1
+    for ours, theirs in zip(errors(fused), errors(activation), strict=True):
+        assert ours <= max(2 * theirs, 4 * torch.finfo().eps)

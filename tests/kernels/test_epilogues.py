@@ -46,6 +46,12 @@ def test_residual_layouts(device: str, layout: str) -> None:
     case.check()
 
 
+def test_a_large_planar_result_takes_a_copy(device: str) -> None:
+    case = Case(device, bfloat16)
+    case.output(layout="planar", y=conv("w", case.integers("x", (case.batch(9), 61, 63, 64)), 128).relu())
+    assert len(case.check().steps()) == 1 + case.is_hopper
+
+
 def test_broadcast_operands_and_several_outputs(device: str) -> None:
     case = Case(device, float16)
     y = conv("w", case.integers("x", (3, 9, 11, 64)), 72, square(3))

@@ -33,7 +33,7 @@ def check(case, feature, *passes):
     named(
         two=sanitized((3, 9, 22, 32), 32, square(3), bfloat16),
         four=((3, 9, 20, 16), 16, square(3), float16),
-        eight=((2, 5, 24, 8), 8, square(3), bfloat16),
+        eight=((2, 5, 24, 16), 8, square(3), bfloat16),
         widening=((2, 9, 24, 16), 64, square(3), float16),
         narrowing=((2, 9, 24, 128), 16, square(3), bfloat16),
         uneven=((2, 9, 20, 24), 40, square(3), bfloat16),

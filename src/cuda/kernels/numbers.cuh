@@ -147,16 +147,6 @@ u32 pack_halves(float low, float high) {
   }
 }
 
-/// Two special-function instructions and no branch. The error is what rounding x to fp32 causes anyway, and 3 ulp.
-inline float logistic(float x) {
-  float power;
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
-  return result;
-}
-inline double logistic(double x) { return 1 / (1 + exp(-x)); }
-
 /// N elements that move in accesses of up to 16 bytes.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {

@@ -6,6 +6,7 @@
 //   run(in, out): from the core's results and the loads, to the stores' and the reductions' values.
 #pragma once
 
+#include "functions.cuh"
 #include "numbers.cuh"
 
 namespace spotweld::cuda {

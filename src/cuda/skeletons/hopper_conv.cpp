@@ -173,8 +173,8 @@ double hopper_conv_time(const KernelPlan& plan, const Step& step, const Launch& 
 
 ConvProblem::ConvProblem(const Context& context, std::span<const Kernel> kernels, const Packing& packing)
     : context(context), kernel(kernels[0]), products(std::get<Convolution>(kernel.core).products), packing(packing) {
-  if (kernel.reduced.begin > 0 || (batches == 1 && has_large_images(kernel.shape) && has_image_loads(kernel)))
-    matrix.sliced = 1;
+  const bool has_own_tiles = batches == 1 ? has_large_images(kernel.shape) : batches == kernel.shape[0];
+  if (kernel.reduced.begin > 0 || (has_own_tiles && has_image_loads(kernel))) matrix.sliced = 1;
   images = matrix.sliced > 0 ? kernel.shape[0] : batches;
   routes = routes_of(context, kernel, matrix, kVectorWidth);
   const bool slides = std::ranges::any_of(products, [](const Product& product) { return !product.window.empty(); });

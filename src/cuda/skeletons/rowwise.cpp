@@ -167,7 +167,8 @@ class RowPasses {
     return tile.width * (column_values_ * tile.vectors + std::min(tile.batch, tile.vectors) * bytes / 4 + 1);
   }
 
-  /// The instructions, the waits for memory, and the sectors that a warp uses only in part. These are not fitted.
+  /// The instructions, the waits for memory, and the harm of runs below a sector or rows beyond the cache. These are
+  /// not fitted.
   [[nodiscard]] double cycles(const RowTile& tile) const {
     const double warps = static_cast<double>(chunks(tile)) * kStreamingThreads / 32 / context_.hardware.multiprocessors;
     const auto is_wide = [](const RowPass& pass) { return pass.walk != Walk::kOnce; };
@@ -176,7 +177,9 @@ class RowPasses {
     const double issue = warps / 4 * (merging + passes * tile.vectors * (12 + 6 * tile.width));
     const double waits = std::ceil(warps / (8 * resident_blocks(tile))) * passes * 400 *
                          static_cast<double>(ceil_div(tile.vectors, tile.batch));
-    return (issue + waits) * (tile.lanes * tile.width < std::min<int64_t>(32, channels(shape_)) ? 2 : 1);
+    return (issue + waits) *
+           (tile.lanes * tile.width < std::min<int64_t>(32, channels(shape_)) || tile.vectors > kMostVectors / 2 ? 2
+                                                                                                                 : 1);
   }
 
   struct Written {
