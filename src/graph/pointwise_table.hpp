@@ -98,7 +98,7 @@
     a * logistic(b),                                                                                                   \
     (call(SoftplusBackward, g, b), call(SigmoidBackward, g * a, b)))                                                   \
   X(MishBackward, "mish_backward", 2, Float, 122,                                                                      \
-    a * (SPOTWELD_MISH_GATE(b) + b * logistic(b) * (1 - SPOTWELD_MISH_GATE(b) * SPOTWELD_MISH_GATE(b))),               \
+    a * (SPOTWELD_MISH_GATE(b) + b * logistic(b) * (1 + SPOTWELD_MISH_GATE(b)) * 2 / (exp(b) * (exp(b) + 2) + 2)),     \
     (call(MishBackward, g, b), g * a * mish_curvature(b)))                                                             \
   X(HardswishBackward, "hardswish_backward", 2, Float, 61,                                                             \
     b <= -3 ? 0 : b < 3 ? a * (b * Real(1.0 / 3) + Real(0.5)) : a,                                                     \

@@ -108,6 +108,28 @@ def test_causal_padding_is_never_stored(axes, monkeypatch):
     assert [kernel.ops[0] for kernel in plan.kernels[-2:]] == ["conv", "conv"], plan
 
 
+def test_a_cache_of_frames_ends_no_plan_and_is_rounded_once():
+    def forward(m, x):
+        cache, frames = "empty", []
+        for chunk in x.split(3, 2):
+            y = m.first(chunk).float().sin()
+            before = torch.zeros_like(y[:, :, :2]) if cache == "empty" else cache
+            frames.append(m.second(torch.cat([before, y], 2)))
+            cache = y[:, :, -2:].clone()
+        return torch.cat(frames, 2)
+
+    def run(model):
+        with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+            (plan,) = spotweld.explain(model, x).plans
+            return model(x), sum(kernel.bytes for kernel in plan.kernels)
+
+    model, x = Net(forward, first=nn.Conv3d(8, 8, 1), second=nn.Conv3d(8, 8, 3)), torch.randn(1, 8, 9, 16, 16)
+    (got, moved), (want, unnarrowed) = (
+        run(spotweld.fuse(copy.deepcopy(model), rewrites=rewrites)) for rewrites in ({}, {"narrow_concats": False})
+    )
+    assert torch.equal(got, want) and moved < 0.6 * unnarrowed
+
+
 @pytest.mark.parametrize(
     "forward",
     [

@@ -268,13 +268,26 @@ def test_an_equal_constant_needs_no_new_trace(traces):
 
 
 def test_a_layer_that_was_replaced_is_freed():
-    for forward in (lambda m, x: m.block(x), lambda m, x: m.block(x).to(x.dtype)):
+    for forward in (lambda m, x: m.block(x), lambda m, x: (y := m.block(x)).to(y.dtype)):
         model = spotweld.fuse(Net(forward, block=block()))
         model(torch.randn(X))
         old, model.block[0] = weakref.ref(model.block[0].weight), nn.Conv2d(4, 6, 1)
         model(torch.randn(X))
         gc.collect()
         assert old() is None
+
+
+def test_the_type_of_an_argument_or_a_weight_is_guarded(traces):
+    def forward(m, x):
+        y = m.block(x.to(x.device, m.block[0].weight.dtype))
+        return y * (y.shape[1] if x.dtype == torch.float64 else 0.5)
+
+    model = spotweld.fuse(Net(forward, block=block()))
+    for weights in (torch.float32, torch.float64):
+        for given in (torch.float32, torch.float64, torch.float32):
+            x = torch.randn(X, dtype=given)
+            torch.testing.assert_close(model.to(weights)(x), forward(model, x))
+    assert len(traces) == 4
 
 
 def test_a_shared_list_is_returned_itself():

@@ -63,7 +63,8 @@ class Recorder:
         self.label = ""
         self.dependence = Dependence()
         self._attribute = attribute
-        self._given: dict[int, tuple[int, type]] = {}  # By a symbol's id, as is the next.
+        self._given: dict[int, tuple[int, type]] = {}  # By a symbol's id, as are the next two.
+        self._attributes: dict[int, dict[str, object]] = {}
         self._metas: dict[int, Any] = {}
         self._shapes: list[tuple[Symbol, torch.Size, torch.dtype]] = []
         self._calls: list[_Call] = []
@@ -73,12 +74,20 @@ class Recorder:
         """The symbol for an argument, a parameter or a buffer."""
         symbol = Symbol(self._attribute)
         self._given[id(symbol)] = len(self._given), kind
+        self._attributes[id(symbol)] = {"dtype": tensor.dtype, "device": tensor.device}
         # One type for all numbers, since autocast does not reconcile meta tensors.
         self._shapes.append((symbol, tensor.shape, torch.float32 if tensor.is_floating_point() else tensor.dtype))
         return symbol
 
     def class_of(self, symbol: Symbol) -> type:
         return self._given[id(symbol)][1] if id(symbol) in self._given else Tensor
+
+    def attribute(self, symbol: Symbol, name: str) -> object:
+        """The type or the device of a given tensor. A result's is unknown, since meta tensors ignore autocast."""
+        if name not in self._attributes.get(id(symbol), ()):
+            raise Refusal(f"it reads a tensor's `{name}`")
+        self.dependence.attributes.add((self._given[id(symbol)][0], name))
+        return self._attributes[id(symbol)][name]
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Takes the place of a function of PyTorch's."""
@@ -139,8 +148,12 @@ class Recorder:
         """A tensor of the symbol's shape. Most forwards never ask, so the ops are only replayed on demand."""
         metas = self._metas
         metas |= {id(x): _EMPTY.new_empty(shape, dtype=dtype) for x, shape, dtype in self._shapes if id(x) not in metas}
+
+        def on_meta(leaf: Any) -> Any:
+            return metas[id(leaf)] if type(leaf) is Symbol else _EMPTY.device if type(leaf) is torch.device else leaf
+
         for call in self._calls[self._replayed :]:
-            args, kwargs = map_leaves(lambda leaf: metas[id(leaf)] if type(leaf) is Symbol else leaf, call[1:3])
+            args, kwargs = map_leaves(on_meta, call[1:3])
             keeps_shape = call.function in calls.KEEP_SHAPE
             metas[id(call.writes)] = metas[id(call.reads[0])] if keeps_shape else call.function(*args, **kwargs)
             if call.name.startswith("squeeze"):  # Its result's rank depends on sizes.

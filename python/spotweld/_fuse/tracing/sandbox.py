@@ -279,6 +279,8 @@ class Sandbox:
         found = self._inherited(Tensor.__mro__, name)
         if name in ("ndim", "shape") and calls.is_pytorchs(found):
             return self.recorder.call(found.__get__, (symbol,), {})
+        if name in ("dtype", "device") and calls.is_pytorchs(found):
+            return self.recorder.attribute(symbol, name)
         if not callable(found) or name == "__class__":
             raise Refusal(f"it reads a tensor's `{name}`")
         if name in calls.OPERATORS and calls.is_pytorchs(found):

@@ -1,4 +1,4 @@
-"""Which sizes a trace depended on. The fewer, the more inputs it serves."""
+"""Which sizes, types and devices a trace depended on. The fewer, the more inputs it serves."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ class Dependence:
 
     of_all: str | None = None  # "ndim" or "shape".
     of_one: set[tuple[int, int | None]] = field(default_factory=set)  # A register, and one axis or all.
+    attributes: set[tuple[int, str]] = field(default_factory=set)  # A register, and "dtype" or "device".
 
     def add_all(self, wanted: str) -> None:
         self.of_all = "shape" if self.of_all == "shape" else wanted
@@ -25,6 +26,8 @@ class Dependence:
         for register, axis in self.of_one:
             shape = values[register].shape
             sizes.append(shape if axis is None else shape[axis : axis + 1 or None])
+        for register, name in self.attributes:
+            sizes.append(getattr(values[register], name))
         return sizes
 
 
