@@ -20,6 +20,8 @@ template <class T>
 T __shfl_xor_sync(unsigned lanes, T value, int mask, int width = 32);
 
 float ceilf(float);
+double erf(double);
+double exp(double);
 double fma(double, double, double);
 double fmax(double, double);
 float fabsf(float);
