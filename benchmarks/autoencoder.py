@@ -10,10 +10,14 @@ from __future__ import annotations
 import argparse
 import copy
 import sys
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from diffusers import AutoencoderKL
 from skimage import data
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torchvision.transforms import v2
 
 import spotweld
@@ -21,6 +25,15 @@ import spotweld
 PHOTOGRAPHS = ("astronaut", "chelsea", "coffee")
 FOR_TENSOR_CORES = dict.fromkeys(("fold_upsampling", "space_to_depth", "pad_channels"), True)
 MARGIN_DB = 0.5
+
+
+class WideProducts(TorchDispatchMode):
+    """Sums in fp32 and rounds the result, as tensor cores do. Most CPUs take hours for the same in 16 bits."""
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op not in (torch.ops.aten.convolution.default, torch.ops.aten.addmm.default):
+            return op(*args, **(kwargs or {}))
+        return op(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **(kwargs or {})).to(args[0].dtype)
 
 
 def photographs(size: int) -> torch.Tensor:
@@ -51,7 +64,9 @@ def main() -> None:
             rewrites = FOR_TENSOR_CORES if device == "cpu" else None
             fused = spotweld.fuse(copy.deepcopy(plain), strict=True, rewrites=rewrites)
             with torch.autocast(device, dtype, enabled=weights != dtype):
-                theirs, ours = (psnr(each(x.to(weights)).sample, reference) for each in (plain, fused))
+                ours = psnr(fused(x.to(weights)).sample, reference)
+                with WideProducts() if device == "cpu" else nullcontext():
+                    theirs = psnr(plain(x.to(weights)).sample, reference)
             kind = "converted" if weights == dtype else "fp32, under autocast"
             print(f"| {str(dtype).removeprefix('torch.')} | {kind} | {theirs:.2f} | {ours:.2f} |", flush=True)
             losses.append(theirs - ours)

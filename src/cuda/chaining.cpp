@@ -167,7 +167,14 @@ std::optional<Step> take_rows(const Context& context, const Kernel& first, std::
   if (!rows || std::ranges::none_of(rows->kernels, reduces_along_rows) ||
       !std::ranges::all_of(rows->kernels, is_finished))
     return {};
-  for (Step& step : next) std::erase_if(step.kernels, [&](const Kernel& kernel) { return contains(taken, &kernel); });
+  // A small matrix is not worth one more launch.
+  constexpr int64_t kLarge = 1 << 21;
+  const auto is_taken = [&](const Kernel& kernel) { return contains(taken, &kernel); };
+  const auto is_spared = [&](const Step& step) {
+    return !step.kernels.empty() && std::ranges::all_of(step.kernels, is_taken);
+  };
+  if (elements(first.shape) < kLarge && std::ranges::none_of(next, is_spared)) return {};
+  for (Step& step : next) std::erase_if(step.kernels, is_taken);
   return rows;
 }
 

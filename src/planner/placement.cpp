@@ -78,8 +78,8 @@ int Placer::place(NodeId root, std::optional<AxisRange> reduced) {
   // The passes of a norm along the channels share a launch, and move wide values faster than an epilogue does.
   const bool sees_rows = reduced && has_row_values(behind, node.shape);
   const auto ends_before = [&](NodeId core) {
-    return core >= 0 &&
-           (sees_rows || (states_[root].has_row_sums && size_of(graph_[core].dtype) < size_of(node.dtype)));
+    const bool is_fast = core >= 0 && is_half(graph_[core].dtype);
+    return is_fast && (sees_rows || (states_[root].has_row_sums && !is_half(node.dtype)));
   };
   const auto is_mean = [&](NodeId id) { return is_image_mean(graph_, id); };
   if (std::ranges::any_of(behind.cores, ends_before) || (reduced && std::ranges::any_of(behind.edge, is_mean))) {

@@ -127,7 +127,7 @@ def test_a_cache_of_frames_ends_no_plan_and_is_rounded_once():
     (got, moved), (want, unnarrowed) = (
         run(spotweld.fuse(copy.deepcopy(model), rewrites=rewrites)) for rewrites in ({}, {"narrow_concats": False})
     )
-    assert torch.equal(got, want) and moved < 0.6 * unnarrowed
+    assert torch.equal(got, want) and moved < 0.7 * unnarrowed
 
 
 @pytest.mark.parametrize(

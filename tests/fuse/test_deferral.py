@@ -129,7 +129,8 @@ def test_a_parametrized_weight_ends_no_plan(parametrize):
 
 def test_an_op_that_pytorch_runs_stores_nothing_that_the_forward_only_holds():
     def forward(m, x):
-        features = [m.first(x).to(x.dtype)]
+        features = [(y := m.first(x)).to(y.dtype)]
+        del y
         features.append(m.last(features[0]))
         return functional.scaled_dot_product_attention(*features, features[0])
 

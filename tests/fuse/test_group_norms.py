@@ -180,5 +180,5 @@ def test_an_fp32_result_before_a_16_bit_convolution_is_never_written(monkeypatch
         (plan,) = spotweld.explain(model.to(memory_format=torch.channels_last), x).plans
     steps = [step for step in plan.kernels if {"conv", "dgrad", "wgrad"}.isdisjoint(step.ops)]
     passes = [(step.backward, round(step.bytes / x.nbytes)) for step in steps]
-    # Forward reads x for the statistics, then for the result. Backward reads it and a gradient twice, and writes one.
-    assert [each for each in passes if each[1]] == [(False, 1 + is_input), (False, 2), (True, 2), (True, 3)]
+    # The epilogues take the sums. Only an input needs a pass for them, which also saves a copy of it.
+    assert [each for each in passes if each[1]] == [(False, 2)] * (1 + is_input) + [(True, 3)]

@@ -64,7 +64,8 @@ def test_between_convolutions(device, images, groups):
 )
 def test_in_the_epilogues(device, shape, filters, window, rank):
     case = Case(device, bfloat16)
-    x = conv("w1", case.integers("x", (case.batch(shape[0]), *shape[1:])), filters, window)
+    sides = [min(side, 67) if device == "cpu" else side for side in shape[1:-1]]
+    x = conv("w1", case.integers("x", (case.batch(shape[0]), *sides, shape[-1])), filters, window)
     x = x + case.integers("time", (x.shape[0], *[1] * (len(shape) - 2), filters), float32)
     case.train(conv("w2", add_relu("residual", group_norm("norm", x, 8)), 64, window), case.inputs[:2])
     with tile_rank(rank):

@@ -61,10 +61,10 @@ def test_a_chain_of_layers_leaves_each_in_its_piece(device):
 @pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.sanitize), 3])
 def test_an_upsampled_piece_is_never_stored(device, size):
     case = Case(device, bfloat16)
-    small, skip = case.integers("small", (2, 15, 17, 128)), case.integers("skip", (2, 30, 34, 64))
+    small, skip = case.integers("small", (3, 15, 17, 128)), case.integers("skip", (3, 30, 34, 64))
     case.train(conv("w", small.upsample(2, 2).concat(skip), 64, square(size)))
     executable = case.check({"fold_upsampling": True})
-    assert max(executable.saved_bytes, executable.workspace_bytes(0)) < 2 * 30 * 34 * 128 * 2
+    assert max(executable.saved_bytes, executable.workspace_bytes(0)) < 3 * 30 * 34 * 128 * 2
 
 
 def test_summed_taps_have_an_unrounded_gradient(device):

@@ -19,6 +19,10 @@ MATRICES = named(
 )
 
 
+def cut(case, shape):
+    return (case.batch(shape[0]), *shape[1:])
+
+
 def check(case, rank):
     with tile_rank(rank):
         steps = case.check(may_spill=rank > 0).steps()
@@ -30,7 +34,7 @@ def check(case, rank):
 @pytest.mark.parametrize(("shape", "dtype"), MATRICES)
 def test_layer_norm(device, shape, dtype, rank):
     case = Case(device, dtype)
-    case.train(group_norm("norm", case.normal("x", shape), None))
+    case.train(group_norm("norm", case.normal("x", cut(case, shape)), None))
     check(case, rank)
 
 
@@ -38,7 +42,7 @@ def test_layer_norm(device, shape, dtype, rank):
 @pytest.mark.parametrize(("shape", "dtype"), MATRICES[1:])
 def test_softmax(device, shape, dtype, rank):
     case = Case(device, dtype)
-    case.train(case.input("x", 50 + 4 * case.randn(shape)).softmax(len(shape) - 1))
+    case.train(case.input("x", 50 + 4 * case.randn(cut(case, shape))).softmax(len(shape) - 1))
     check(case, rank)
 
 

@@ -16,7 +16,8 @@ Shape joined(std::initializer_list<Shape> parts) {
 /// of stride 2 on 3 channels becomes a 4x1 filter of stride 1 on 64.
 class Packing {
  public:
-  Packing(const Window& window, int64_t channels, const Shape& output, int64_t multiple) : rank_(length(window)) {
+  Packing(const Window& window, int64_t channels, const Shape& output, int64_t multiple, bool is_large)
+      : rank_(length(window)) {
     for (const WindowAxis& w : window) {
       block_.push_back(w.stride);
       taps_.push_back(ceil_div(w.size, w.stride));
@@ -27,7 +28,7 @@ class Packing {
     // are copied, but an engine can then take several pixels at once.
     constexpr int64_t kTaps = 4;
     const bool is_narrow = 16 * elements(taps_) / taps_.back() >= output.back() && output[rank_] % 8 == 0;
-    if (elements(block_) == 1 && std::max(channels, taps_.back()) <= kTaps && is_narrow) {
+    if (elements(block_) == 1 && std::max(channels, taps_.back()) <= kTaps && is_narrow && is_large) {
       taps_.back() = kTaps;
       depth_ = round_up(channels, multiple / kTaps);
     }
@@ -106,8 +107,10 @@ Graph space_to_depth(const Graph& source, Scope scope) {
     if (taps(window) == 1 || std::ranges::any_of(window, skips_pixels)) return {};
     if (channels(x->shape) >= kFewChannels || !scope.covers(x->dtype)) return {};
 
-    const Packing packing(window, channels(x->shape), term ? node.shape : graph[node.args[1]].shape,
-                          scope.target.channel_multiple(x->dtype));
+    constexpr int64_t kManyPixels = 1 << 17;
+    const Shape& output = term ? node.shape : graph[node.args[1]].shape;
+    const Packing packing(window, channels(x->shape), output, scope.target.channel_multiple(x->dtype),
+                          scope.forced || rows(output) >= kManyPixels);
     if (term) return conv(packing.image(x, node.shape), packing.filter(graph(node.args[1])), packing.window());
     const Tensor dy = graph(node.args[1]);
     const Tensor packed = wgrad(packing.image(x, dy->shape), dy, packing.window(), packing.filter_shape(node.shape[0]));

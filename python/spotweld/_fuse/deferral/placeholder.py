@@ -182,13 +182,13 @@ def _size(placeholder: Any, dim: int | None = None) -> Any:
     return _form(placeholder).shape if dim is None else _form(placeholder).shape[dim]
 
 
-def _comparison(name: str) -> Callable[[Any, object], Any]:
+def _comparison(otherwise: Callable[[Any, object], Any]) -> Callable[[Any, object], Any]:
     """A cache may hold a tensor or a marker, and telling them apart needs no value."""
 
     def compare(placeholder: Any, other: object) -> Any:
         if (other is None or type(other) is str) and class_of(placeholder) is Tensor:
             return NotImplemented
-        return getattr(computed(placeholder, name), name)(other)
+        return otherwise(placeholder, other)
 
     return compare
 
@@ -228,5 +228,5 @@ for _name in set(dir(Tensor)) - set(vars(Placeholder)) - _MACHINERY:
     _waits = callable(_method) and _method in DEFERRABLE
     setattr(Placeholder, _name, _ANSWERS.get(_name, _passed_on(_name) if _waits else _needs_value(_name)))
 for _name in ("__eq__", "__ne__"):
-    setattr(Placeholder, _name, _comparison(_name))
+    setattr(Placeholder, _name, _comparison(vars(Placeholder)[_name]))
 _torch.hide_from_compiler(computed, vars(Placeholder)["__class__"].fget)
