@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import bfloat16, float16
 
+import spotweld
 from fuzzing.choices import tile_rank
 from support import Case, Window
 from support.layers import add_relu, channel_vector, conv, norm, transposed_conv
@@ -96,3 +97,12 @@ def test_a_narrow_stem(device, shape, filters):
     case = Case(device, bfloat16)
     case.train(conv("w", case.integers("x", shape), filters, square(3, axes=len(shape) - 2)))
     case.check({"space_to_depth": True})
+
+
+def test_a_workspace_limit_gives_up_the_packing():
+    g, image = spotweld.Graph(), (8, 16, 256, 256)
+    x, w, dy = (
+        g.input(name, shape, "bfloat16") for name, shape in (("x", image), ("w", (16, 16, 3, 3)), ("dy", image))
+    )
+    g.output("dw", g.gradient(g.conv(x, w, padding=1), w, dy))
+    assert "packed" in str(g.compile("sm_90")) and "packed" not in str(g.compile("sm_90", workspace_limit=10_000))

@@ -288,6 +288,7 @@ class Region(FusedForward):
             _log.debug("The forward of %s runs at every call: %s", type(self.module).__name__, str(refusal))
             # A forward that raised may only have disliked this input's shape.
             interpreter, step, dependence = None, None, Dependence("shape" if refusal.__cause__ else None)
+            dependence.attributes = sandbox.recorder.dependence.attributes
         return _Trace(
             key, sandbox.guard, interpreter, step, dependence, dependence.measure(sandbox.guard.load(tensors))
         )

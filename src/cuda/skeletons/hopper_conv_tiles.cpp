@@ -180,8 +180,9 @@ std::vector<Candidate> conv_candidates(const ConvProblem& conv, int64_t bytes) {
         tile.row_blocks =
             std::clamp<int64_t>(conv.context.hardware.multiprocessors / conv.channel_tiles(tile), 1, tile.row_tiles);
         if (!kernel.reductions.empty() || boxes > 0)
-          tile.row_blocks = std::min(tile.row_blocks, conv.context.max_parts);
-        if (auto best = best_variant(conv, tile, bytes)) candidates.push_back(*std::move(best));
+          tile.row_blocks = std::min(tile.row_blocks, conv.context.max_parts / conv.columns.pixels);
+        if (auto best = tile.row_blocks == 0 ? std::nullopt : best_variant(conv, tile, bytes))
+          candidates.push_back(*std::move(best));
       }
     }
   }

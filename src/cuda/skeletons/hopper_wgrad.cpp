@@ -45,7 +45,7 @@ Candidate cover(WgradCover tile, const Context& context, const WeightGradient& g
   const double memory = static_cast<double>(bytes) / (hardware.bytes_per_cycle * hardware.multiprocessors);
 
   double best = INFINITY;
-  for (int64_t splits = 1; splits <= std::min({tile.steps, ceil_div(context.max_parts, tile.packing.y),
+  for (int64_t splits = 1; splits <= std::min({tile.steps, context.max_parts / tile.packing.y,
                                                ceil_div(int64_t{2} * hardware.multiprocessors, tiles)});
        ++splits) {
     const auto waves = static_cast<double>(ceil_div(tiles * splits, hardware.multiprocessors));
@@ -101,7 +101,8 @@ std::vector<Candidate> wgrad_candidates(const Context& context, const Step& step
   std::vector<Candidate> tiles;
   add_candidates(tiles, context, narrow, {}, bytes);
   for (const Packing& packing : packings(narrow.x.shape, narrow.dy.shape, narrow.window)) {
-    if (const auto wide = gradient_of(step, packing)) add_candidates(tiles, context, *wide, packing, bytes);
+    if (const auto wide = packing.y > context.max_parts ? std::nullopt : gradient_of(step, packing))
+      add_candidates(tiles, context, *wide, packing, bytes);
   }
   return tiles;
 }

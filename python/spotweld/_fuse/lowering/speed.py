@@ -18,7 +18,7 @@ from spotweld._fuse import calls
 from spotweld._fuse.lowering import ops
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.lowering.layout import is_channels_last
-from spotweld._fuse.lowering.ops import attention
+from spotweld._fuse.lowering.ops import attention, group_norms
 from spotweld._fuse.lowering.ops.common import HEAVY, LOWERINGS
 from spotweld._fuse.lowering.ops.contractions import TRANSPOSED
 from spotweld._fuse.program import Op, arguments
@@ -105,6 +105,8 @@ def _in_pytorch(op: Op, builder: Builder) -> float:
         flops = 2 * math.prod(result.shape) * given.get("batch1", given["input"]).shape[-1]
         floor: float = max(flops / _FLOPS_PER_US, _pass(result) + sum(map(_pass, operands)))
         return (1 + sum(bool(x.leaves) for x in operands)) * (3.2 + 0.9 * floor)
+    if lowering in (group_norms.layer_norm, group_norms.rms_norm):
+        return 3 * _LAUNCH_US + 7 * _pass(result) if trains else _LAUNCH_US + 2 * _pass(result)
     is_norm = lowering in HEAVY
     if is_norm and op.function is not calls.frozen_norm_layer:
         return 11.7 + 12 * _pass(result) if trains else 2 * _LAUNCH_US + 2.5 * _pass(result)
