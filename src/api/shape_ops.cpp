@@ -64,7 +64,7 @@ Value lower_concat(const Call& call) {
   const Value& first = call.x[0];
   const int axis = read_axis("concat", call.record.integer("axis"), first.shape);
   DType dtype = first.dtype();
-  Order order = default_order(first.rank());
+  Order order = usual_order(first);
   int best = 0;
   for (const Value& x : call.x) {
     Shape others = x.shape;

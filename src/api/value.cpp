@@ -41,6 +41,12 @@ Order natural_order(const Shape& shape, const Order& otherwise) {
   return axes.size() <= 1 ? axes : otherwise;
 }
 
+Order usual_order(const Value& x) {
+  const auto keeps = [&](const Order& order) { return long_axes(order, x.shape) == long_axes(x.order, x.shape); };
+  const Order usual = default_order(x.rank());
+  return !keeps(usual) && keeps(channels_last(x.rank())) ? channels_last(x.rank()) : usual;
+}
+
 Shape permute(const Shape& values, const Order& order) {
   Shape permuted;
   for (const int axis : order) permuted.push_back(values[axis]);

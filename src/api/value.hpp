@@ -36,6 +36,9 @@ Order memory_order(const Shape& shape, const Strides& strides);
 /// How a new value of that shape lives in the core. A vector has only its one axis, like a reduction's result.
 Order natural_order(const Shape& shape, const Order& otherwise);
 
+/// An order of all axes for a value that lacks some: the default, unless only channels-last keeps its own.
+Order usual_order(const Value& x);
+
 /// Sizes or strides in the core's order.
 Shape permute(const Shape& values, const Order& order);
 

@@ -108,6 +108,21 @@ def test_causal_padding_is_never_stored(axes, monkeypatch):
     assert [kernel.ops[0] for kernel in plan.kernels[-2:]] == ["conv", "conv"], plan
 
 
+def test_frames_of_one_clip_are_concatenated_as_they_lie():
+    def forward(m, x):
+        y = m.planes(x[0].transpose(0, 1))
+        y = y.view(1, *y.shape).transpose(1, 2).relu()
+        return m.volume(torch.cat([y[:, :, -2:], y], 2))
+
+    model = Net(forward, planes=nn.Conv2d(8, 8, 1), volume=nn.Conv3d(8, 8, 3)).double()
+    x = randn(1, 8, 4, 16, 16)
+    check(copy.deepcopy(model), x)
+    with torch.no_grad():
+        (plan,) = spotweld.explain(model, x).plans
+    # The input, two frames and the result are copied, but not the concatenation.
+    assert sum(kernel.bytes for kernel in plan.kernels if kernel.ops == ("copy",)) < 5.5 * x.nbytes
+
+
 def test_a_cache_of_frames_ends_no_plan_and_is_rounded_once():
     def forward(m, x):
         cache, frames = "empty", []

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import spotweld
-from support.comparison import EXACT, Net, block, randn, step, twins
+from support.comparison import EXACT, Net, assert_same_step, block, randn, step, twins
 from support.modules import disturb
 
 SERIAL = itertools.count()
@@ -362,3 +362,14 @@ def test_under_autocast_it_is_as_accurate_as_pytorch(device, options, plans):
         for ours, theirs, want in zip(*[vectors(subject, x) for subject in (fused, plain, exact)], strict=True):
             assert (ours - want).norm() <= 1.5 * (theirs - want).norm()
     assert len(set(plans)) == 2
+
+
+def test_parts_that_pytorch_has_made(plans):
+    def forward(m, x):
+        q, k, v = m.first(x).relu().unflatten(1, (3, 2)).unbind(1)
+        return m.last(torch.nn.functional.scaled_dot_product_attention(q, k, v)).relu()
+
+    fused, plain = twins(Net(forward, first=nn.Conv2d(3, 6, 1), last=nn.Conv2d(2, 4, 1)))
+    fused.compile(backend="aot_eager", fullgraph=True)
+    assert_same_step(fused, plain, randn(2, 3, 5, 7))
+    assert len(plans) == 2

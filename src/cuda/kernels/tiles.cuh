@@ -120,6 +120,7 @@ struct ConvTile {
   /// If not 0, the quarters that have any weight: four bits for each tap of a haloed row, chunk after chunk.
   unsigned long long used_quarters;
   Packing packing;
+  int filters = 64;  ///< Of a box, that are loaded. The others' sums are never stored.
   int pixel_stages = 2;
   int weight_stages = 2;
   int slots = 2;

@@ -97,7 +97,7 @@ MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWi
   return {layout, x.access.buffer, x.access.offset * size_of(layout.dtype)};
 }
 
-MappedTensor filter_map(const KernelPlan& plan, const Product& product, const Packing& packing) {
+MappedTensor filter_map(const KernelPlan& plan, const Product& product, const Packing& packing, int box_filters) {
   const Access& access = product.w.access;
   Shape shape = product.w.shape;
   if (packing.is_used()) shape = {shape[0], 1, shape[2] / packing.size, shape[3] * packing.size};
@@ -110,7 +110,7 @@ MappedTensor filter_map(const KernelPlan& plan, const Product& product, const Pa
            .rank = 3,
            .sizes = {static_cast<uint64_t>(shape[3]), count, filters},
            .byte_strides = {is_batched ? row * filters : row, is_batched ? row : row * count},
-           .box = {box_columns(dtype), 1, static_cast<uint32_t>(packing.box_rows())}},
+           .box = {box_columns(dtype), 1, static_cast<uint32_t>(std::min(packing.box_rows(), box_filters))}},
           access.buffer,
           access.offset * size_of(dtype)};
 }

@@ -33,7 +33,8 @@ MappedTensor matrix_map(const KernelPlan& plan, const Access& matrix, const Shap
 MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWindow& window, const Volume& outputs,
                         int pixels);
 
-MappedTensor filter_map(const KernelPlan& plan, const Product& product, const Packing& packing = {});
+MappedTensor filter_map(const KernelPlan& plan, const Product& product, const Packing& packing = {},
+                        int box_filters = kBox);
 /// The flattened access, if TMA can move it.
 std::optional<Operand> as_tile(const Access& access, const Matrix& matrix);
 /// What `Slots` reads. `type` is the program's.

@@ -92,7 +92,8 @@ Arguments conv_arguments(const ConvProblem& conv, const ConvCover& tile, const P
     arguments.add("x[]", window.is_matrix ? matrix_map(plan, product.x.access, product.x.shape, pixels)
                                           : im2col_map(plan, product.x, window, tile.grid, pixels));
   }
-  for (const Product& product : conv.products) arguments.add("w[]", filter_map(plan, product, conv.packing));
+  for (const Product& product : conv.products)
+    arguments.add("w[]", filter_map(plan, product, conv.packing, tile.filters));
   arguments.add("epilogue", epilogue_arguments(plan, conv.kernel, conv.matrix, conv.routes, "Program", program));
 
   Arguments wgrad;
@@ -138,12 +139,12 @@ Launch launch_hopper_conv(Context& context, const Step& step, const Candidate& c
   const std::string type = fmt::format(
       "HopperConv<{}, {}, Arguments,\n  ConvTile{{.channels = {}, .pixels = {}, .halo = {}, .resident = {}, "
       ".by_image = {}, .ragged = {}, .reduces_images = {}, .batched = {}, .quarters = {}, .used_quarters = {:#x}, "
-      ".packing = {}, .pixel_stages = {}, .weight_stages = {}, .slots = {}, .wgrad_boxes = {}, "
+      ".packing = {}, .filters = {}, .pixel_stages = {}, .weight_stages = {}, .slots = {}, .wgrad_boxes = {}, "
       ".wgrad_stages = {}, .unrolled = {}}},\n  {}>",
       type_name(context.plan.dtype(conv.products[0].x)), type_name(context.plan.dtype(conv.products[0].w)),
       tile.channels, tile.pixels, tile.halo, tile.resident, tile.by_image, tile.ragged, tile.reduces_images,
-      tile.batched, tile.quarters, tile.used_quarters, to_source(tile.packing), tile.pixel_stages, tile.weight_stages,
-      tile.slots, tile.wgrad_boxes, tile.wgrad_stages, tile.unrolled, fmt::join(windows, ",\n  "));
+      tile.batched, tile.quarters, tile.used_quarters, to_source(tile.packing), tile.filters, tile.pixel_stages,
+      tile.weight_stages, tile.slots, tile.wgrad_boxes, tile.wgrad_stages, tile.unrolled, fmt::join(windows, ",\n  "));
   const ProgramCode program(context, conv.kernel, conv.matrix, conv.routes);
   return make_launch({to_index(tile.row_blocks * conv.channel_tiles(tile)), 3 * 128, shared_bytes(conv, tile)},
                      conv_arguments(conv, tile, program),

@@ -38,6 +38,14 @@ uint64_t used_quarters(const ConvProblem& conv) {
   return used;
 }
 
+/// TMA is slow to fill in filters that do not exist. In a transposed box they are the depth, which must be zero.
+int loaded_filters(const ConvProblem& conv) {
+  const auto is_transposed = [](const Product& product) { return static_window(product).transposed; };
+  if (conv.grid.c > kBox / 2 || conv.packing.is_used() || std::ranges::any_of(conv.products, is_transposed))
+    return kBox;
+  return conv.grid.c > kBox / 4 ? kBox / 2 : kBox / 4;
+}
+
 /// Of a tile, over all its phases.
 int64_t steps_of(const ConvProblem& conv, const ConvTile& tile) {
   const uint64_t used = tile.used_quarters;
@@ -170,6 +178,7 @@ std::vector<Candidate> conv_candidates(const ConvProblem& conv, int64_t bytes) {
                         .quarters = conv.quarters,
                         .used_quarters = halo ? used_quarters(conv) : 0,
                         .packing = conv.packing,
+                        .filters = loaded_filters(conv),
                         .wgrad_boxes = boxes,
                         .unrolled = is_light && channels > kBox}};
         tile.grid = halo && padded ? *padded : conv.grid;

@@ -275,9 +275,15 @@ void follow_stores(const KernelPlan& plan, Kernel& kernel) {
   const int rank = length(kernel.shape);
   if (kernel.has_core() || merges_parts(plan, kernel) || loads_bits(plan, kernel)) return;
   if (!kernel.reductions.empty() && kernel.reduced != AxisRange{0, rank - 1}) return;
+  const auto finest = [](const Strides& strides) {
+    return static_cast<int>(std::ranges::find(strides, 1) - strides.begin());
+  };
   const auto strided = std::ranges::find_if(kernel.stores, [](const Store& store) { return !store.strides.empty(); });
-  if (strided == kernel.stores.end()) return;
-  const int axis = static_cast<int>(std::ranges::find(strided->strides, 1) - strided->strides.begin());
+  int axis = strided == kernel.stores.end() ? rank : finest(strided->strides);
+  const std::vector<Access>& loads = kernel.program.loads;
+  const bool is_copy = loads.size() == 1 && kernel.stores.size() == 1 && kernel.reductions.empty() &&
+                       plan.buffers[kernel.stores[0].buffer].dtype != DType::Bool;
+  if (axis >= rank - 1 && is_copy && loads[0].strides.back() > 1) axis = finest(loads[0].strides);
   if (axis >= rank - 2) return;
 
   const auto move = [&](std::vector<int64_t>& values) {

@@ -18,7 +18,8 @@ inline bool reduces_along_rows(const Kernel& kernel) {
 /// Whether a thread has eight neighbouring channels, and so one byte of a packed mask.
 bool streams_channel_bytes(const Context& context, const Kernel& kernel);
 
-/// Reorders a kernel's axes so that its rows run along a transposed output, which a warp then writes in whole sectors.
+/// Reorders a kernel's axes so that its rows run along a transposed output, or else along a copy's transposed input.
+/// A warp then moves whole sectors.
 void follow_stores(const KernelPlan& plan, Kernel& kernel);
 
 // The cores, in streaming_cores.cpp.

@@ -98,7 +98,7 @@ def _worth_fusing(stretch: list[Op], builder: Builder) -> int:
 
 
 def _outlines(values: list[Any], program: Program, position: int) -> list[Outline | None]:
-    """Each storage gets a made-up, aligned address."""
+    """Each storage gets a made-up, aligned address. The parts of a split that PyTorch has made get no outline."""
     starts: dict[int, int] = {}
 
     def outline(tensor: Tensor) -> Outline:
@@ -109,6 +109,6 @@ def _outlines(values: list[Any], program: Program, position: int) -> list[Outlin
 
     with _torch.without_torch_function():
         return [
-            outline(value) if value is not None and program.last_use[register] >= position else None
+            outline(value) if isinstance(value, Tensor) and program.last_use[register] >= position else None
             for register, value in enumerate(values)
         ]
