@@ -2,6 +2,7 @@
 """Reconstructs photographs with a pretrained VAE in 16 bits, fused and unfused, and compares each with fp32.
 
 It prints each PSNR against the fp32 reconstruction, and fails if Spotweld's is more than 0.5 dB below PyTorch's.
+A few pixels of the latent hold most of the error, so one photograph's figure swings by several dB with any rounding.
 Without a GPU it runs on the CPU engine, with the rewrites that a GPU's plan has.
 """
 
@@ -16,13 +17,14 @@ from typing import Any
 import torch
 from diffusers import AutoencoderKL
 from skimage import data
+from sklearn.datasets import load_sample_images
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torchvision.transforms import v2
 
 import spotweld
 
-PHOTOGRAPHS = ("astronaut", "chelsea", "coffee")
+PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "hubble_deep_field", "immunohistochemistry", "rocket")
 FOR_TENSOR_CORES = dict.fromkeys(("fold_upsampling", "space_to_depth", "pad_channels"), True)
 MARGIN_DB = 0.5
 
@@ -38,12 +40,13 @@ class WideProducts(TorchDispatchMode):
 
 def photographs(size: int) -> torch.Tensor:
     prepare = v2.Compose([v2.ToImage(), v2.CenterCrop(size), v2.ToDtype(torch.float32, scale=True)])
-    return torch.stack([prepare(getattr(data, name)()) for name in PHOTOGRAPHS]) * 2 - 1
+    images = [getattr(data, name)() for name in PHOTOGRAPHS] + load_sample_images().images
+    return torch.stack([prepare(image.copy()) for image in images]) * 2 - 1
 
 
 def psnr(image: torch.Tensor, reference: torch.Tensor) -> float:
-    """Of values from -1 to 1."""
-    return 10 * torch.log10(4 / (image.double() - reference).square().mean()).item()
+    """The mean over the images, of values from -1 to 1."""
+    return 10 * torch.log10(4 / (image.double() - reference).square().mean((1, 2, 3))).mean().item()
 
 
 @torch.no_grad()

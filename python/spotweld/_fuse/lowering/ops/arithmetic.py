@@ -32,7 +32,7 @@ def _binary(b: Builder, op: str, x: Operand, y: Operand, in_place: bool = False)
         require(values[0].shape == shape and values[0].dtype in FLOATS)
         dtype = values[0].dtype
 
-    if op == "div" and not isinstance(y, Value) and _inverts(b, y):
+    if op == "div" and isinstance(y, (int, float)) and _inverts(b, y):
         op, y = "mul", 1 / y
     operands: tuple[Operand, ...] = (x, y)
     for operand, other in ((x, y), (y, x)) if op == "add" else ():
