@@ -1,6 +1,7 @@
 #include "cuda/chaining.hpp"
 
 #include "cuda/skeletons/streaming.hpp"
+#include "cuda/skeletons/traffic.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -195,6 +196,64 @@ std::vector<Step> join_rows(const Context& context, std::vector<Step> steps) {
   return steps;
 }
 
+/// Whether no other kernel than a step's reads a buffer, nor the caller.
+bool is_only_for(const KernelPlan& plan, BufferId buffer, const Step& step) {
+  const auto is_reader = [&](const Kernel& kernel) { return contains(reads(kernel), buffer); };
+  int64_t others = -std::ranges::count_if(step.kernels, is_reader);
+  for_each_kernel(plan, [&](const Kernel& kernel) { others += is_reader(kernel) ? 1 : 0; });
+  return buffer >= plan.externals && others == 0;
+}
+
+/// Joins a depthwise convolution and a weight gradient that slides over the same tensor, and then takes in the kernels
+/// that only make their operands. Each only where it is faster.
+void join_depthwise(const Context& context, std::vector<Step>& steps) {
+  const auto cycles = [&](const Step& step) { return least_cycles(context, kDepthwise, step); };
+  const auto is_own = [&](const Step& step) { return !step.kernels.empty() && kDepthwise.accepts(context, step.kernels); };
+  const auto with_prologue = [&](const Step& step, int before) -> std::optional<std::pair<Step, int>> {
+    for (int at = before - 1; at >= 0; --at) {
+      if (steps[at].kernels.size() != 1 || !is_plain(steps[at]) || !feeds(steps[at], step)) continue;
+      const Kernel& maker = steps[at].kernels[0];
+      auto whole = chain(context, kDepthwise, step.kernels, {&maker, 1});
+      if (whole && is_only_for(context.plan, maker.stores[0].buffer, step)) return std::pair(*std::move(whole), at);
+    }
+    return {};
+  };
+  for (int at = 0; at < length(steps); ++at) {
+    if (!is_own(steps[at])) continue;
+    Step best = steps[at];
+    std::vector<int> taken;
+    double gain = 0;
+    // Offers a step, alone and with a prologue, in place of others that take `before` cycles.
+    const auto offer = [&](const Step& step, std::vector<int> others, double before) {
+      const auto consider = [&](const Step& option) {
+        if (const char* e = getenv("DW_JOIN")) {  // TEMP
+          if (length(option.kernels) > atoi(e) || option.kernels.size() <= best.kernels.size()) return;  // TEMP
+        } else  // TEMP
+        if (before - cycles(option) <= gain) return;
+        gain = before - cycles(option);
+        best = option;
+        taken = others;
+      };
+      consider(step);
+      if (const auto whole = with_prologue(step, at)) {
+        others.push_back(whole->second);
+        before += streaming_time(context.plan, steps[whole->second]) * 1.1 * context.hardware.cycles_per_microsecond;
+        consider(whole->first);
+      }
+    };
+    offer(steps[at], {}, cycles(steps[at]));
+    if (const int last = at - 1; last >= 0 && is_own(steps[last]) && !feeds(steps[last], steps[at])) {
+      for (const auto& [first, second] : {std::pair(at, last), {last, at}}) {
+        if (const auto both = chain(context, kDepthwise, steps[first].kernels, steps[second].kernels))
+          offer(*both, {last}, cycles(steps[at]) + cycles(steps[last]));
+      }
+    }
+    steps[at] = std::move(best);
+    for (const int other : taken) steps[other].kernels.clear();
+  }
+  std::erase_if(steps, [](const Step& step) { return step.kernels.empty(); });
+}
+
 /// The convolution alone, which leaves its sums in a buffer. Nothing if that does not help.
 std::optional<Kernel> without_epilogue(Context& context, const Kernel& kernel) {
   const auto* convolution = std::get_if<Convolution>(&kernel.core);
@@ -233,6 +292,7 @@ void chain_kernels(Context& context) {
   for (Segment& segment : context.plan.segments) {
     segment.steps = chain_layers(context, fuse_wgrads(context, std::move(segment.steps)));
     segment.steps = join_rows(context, std::move(segment.steps));
+    join_depthwise(context, segment.steps);
     if (!context.hardware.is_shared) segment.steps = join_passes(context, std::move(segment.steps));
   }
 }

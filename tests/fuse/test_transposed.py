@@ -58,9 +58,9 @@ def test_all_that_follows_is_in_the_epilogue(training, monkeypatch):
     assert "moments" in kernel.ops if training else "relu" in kernel.ops and "fma" not in kernel.ops, kernel
 
 
-def test_a_grouped_one_stays_in_pytorch():
+def test_a_grouped_one_of_few_channels_stays_in_pytorch():
     (item,) = spotweld.explain(nn.ConvTranspose2d(4, 4, 2, groups=2), torch.randn(2, 4, 3, 3)).unfused
-    assert item.reason == "it is grouped"
+    assert item.reason == "it is grouped, and its channels are not a multiple of 8"
 
 
 @pytest.mark.parametrize("options", [{"output_padding": 1}, {"padding": 3}, {"padding": -1}, {"bias": randn(3)}])

@@ -21,7 +21,9 @@ _IN_SOURCE = {
 
 def features_of(name: str, source: str) -> set[Feature]:
     found = {(kind, value) for kind, pattern in _IN_SOURCE.items() for value in re.findall(pattern, source)}
-    if tile := re.search(r"(conv|dgrad|wgrad)_(\d+x[\dx]+)", name):
+    if "depthwise" in name or "grouped" in name:
+        found |= {(name.split("_")[1], word) for word in name.split("_")[2:]}
+    elif tile := re.search(r"(conv|dgrad|wgrad)_(\d+x[\dx]+)", name):
         found |= {("tile", tile[2]), ("pass", tile[1]), ("halo", str("halo" in name))}
         if tile[1] != "wgrad":
             divisors = re.findall(r"\.divisor = (\d+)", source)

@@ -225,12 +225,24 @@ class _Drawing:
         window = Window.square(size, stride, padding=padding, axes=len(self.pixels) - 1)
         self.finish(self.epilogue(layers.transposed_conv("w", self.image(), self.choices.width(), window)))
 
+    def depthwise(self) -> None:
+        """With programs on both sides. In backward, a norm behind it becomes its prologue."""
+        x = self.epilogue(self.image())
+        multiplier = self.choices.note("multiplier", self.pick(1, 1, 1, 1, 1, 2))
+        self.finish(self.epilogue(layers.depthwise("w", x, self.window(x), multiplier)))
+
+    def grouped(self) -> None:
+        inputs, outputs = self.choices.note("group", self.pick((4, 4), (8, 8), (24, 24), (32, 32), (2, 16), (12, 6)))
+        groups = self.pick(2, 3, 7) * 8 // math.gcd(inputs, outputs, 8)
+        x = self.epilogue(self.image(groups * inputs))
+        self.finish(self.epilogue(layers.conv("w", x, groups * outputs, self.window(x), groups=groups)))
+
     def other_axes(self) -> None:
         """Some of the other kinds, on rows or on volumes with about as many pixels."""
         batch, height, width = self.pixels
         axes = self.choices.note("axes", self.pick(1, 3, 3))
         self.pixels = [batch, height * width] if axes == 1 else [batch, 3 + height % 4, max(3, height // 4), width]
-        self.pick(self.sequence, self.sequence, self.sequence, self.transposed, self.resizing)()
+        self.pick(self.sequence, self.sequence, self.sequence, self.transposed, self.resizing, self.depthwise)()
 
     def gram(self) -> None:
         self.switches["gram"] = True
@@ -254,7 +266,7 @@ def run_graph(choices: Choices, device: str) -> list[_core.Executable]:
     drawing = _Drawing(choices, device)
     kinds = {"sequence": 8, "raw_sums": 5, "lone_norm": 2, "branches": 3, "layers": 2, "gram": 1, "quantized": 2}
     kinds |= {"pieces": 4, "stage": 2, "border": 1, "upsampled": 2, "transposed": 3, "resizing": 3}
-    kinds |= {"other_axes": 7, "within_images": 4}
+    kinds |= {"other_axes": 7, "within_images": 4, "depthwise": 6, "grouped": 5}
     getattr(drawing, choices.pick(*[kind for kind, weight in kinds.items() for _ in range(weight)]))()
     choices.note_rewrites(
         drawing.case.graph.recording, drawing.switches, device != "cpu" and drawing.case.dtype.itemsize == 2

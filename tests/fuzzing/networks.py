@@ -68,7 +68,8 @@ class _Drawing:
     def unit(self, inputs: int, outputs: int, stride: int = 1) -> nn.Module:
         size, has_norm = self.pick(1, 1, 3), self.chance(0.7)
         kind = nn.ConvTranspose2d if self.chance(0.2) else nn.Conv2d
-        conv = kind(inputs, outputs, size, stride, size // 2, bias=not has_norm)
+        groups = inputs if outputs % inputs == 0 and outputs <= 2 * inputs and self.chance(0.2) else 1
+        conv = kind(inputs, outputs, size, stride, size // 2, groups=groups, bias=not has_norm)
         return nn.Sequential(conv, self.pick(*self.norms)(outputs) if has_norm else nn.Identity())
 
     def resizing(self, may_shrink: bool) -> nn.Module:

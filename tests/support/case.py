@@ -111,11 +111,11 @@ class Value:
 
     def conv(self, w: Value, window: Window = MATRIX, groups: int = 1) -> Value:
         core = records.conv(self.core, w.core, window, groups)
-        return Value(self.case, core, oracle.conv(self.node, oracle.ungrouped(w.node, groups), window))
+        return Value(self.case, core, oracle.conv(self.node, w.node, window, groups))
 
-    def dgrad(self, w: Value, window: Window, shape: list[int]) -> Value:
-        core = records.dgrad(self.core, w.core, window, shape)
-        return Value(self.case, core, oracle.dgrad(self.node, w.node, window, shape))
+    def dgrad(self, w: Value, window: Window, shape: list[int], groups: int = 1) -> Value:
+        core = records.dgrad(self.core, w.core, window, shape, groups)
+        return Value(self.case, core, oracle.dgrad(self.node, w.node, window, shape, groups))
 
     def max_pool(self, window: Window, ceil_mode: bool = False) -> Value:
         core = records.max_pool(self.core, window, ceil_mode)

@@ -9,11 +9,17 @@ from support.case import MATRIX, Value
 from support.oracle import Window
 
 
-def conv(name: str, x: Value, filters: int, window: Window = MATRIX, dtype: torch.dtype | None = None) -> Value:
-    w = _weights(x, (filters, *window.size, x.shape[-1]))
+def conv(name: str, x: Value, filters: int, window: Window = MATRIX, dtype: torch.dtype | None = None, groups: int = 1) -> Value:
+    w = _weights(x, (filters, *window.size, x.shape[-1] // groups))
     # A filter of zeros gives a constant channel, whose roundings would add up instead of cancelling.
     w[(slice(None), *(size // 2 for size in window.size), 0)] += (w == 0).flatten(1).all(1)
-    return x.conv(x.case.input(name, w, dtype), window)
+    return x.conv(x.case.input(name, w, dtype), window, groups)
+
+
+def depthwise(name: str, x: Value, window: Window, multiplier: int = 1) -> Value:
+    w = x.case.randint((multiplier * x.shape[-1], *window.size, 1), 1)
+    w[(slice(None), *(size // 2 for size in window.size), 0)] += (w == 0).flatten(1).all(1)  # As in `conv`.
+    return x.conv(x.case.input(name, w), window, x.shape[-1])
 
 
 def transposed_conv(name: str, x: Value, filters: int, window: Window) -> Value:

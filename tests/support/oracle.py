@@ -126,9 +126,15 @@ def average(x: Node, f: Map, terms: int) -> Node:
     return Node(apply(x.seen, f), x.dtype, [(x, lambda g: apply(g.widen(ulp(x.dtype) / 2 * g.value.abs()), back))])
 
 
-def convolve(x: Tensor, w: Tensor, window: Window) -> Tensor:
+def convolve(x: Tensor, w: Tensor, window: Window, groups: int = 1) -> Tensor:
+    def multiply(pixels: Tensor, filters: Tensor) -> Tensor:
+        if groups == 1:
+            return pixels @ filters.T
+        by_group = pixels.unflatten(-1, (groups, -1)), filters.unflatten(0, (groups, -1))
+        return torch.einsum("...gc,gkc->...gk", *by_group).flatten(-2)
+
     if window == Window():
-        return x @ w.flatten(1).T
+        return multiply(x, w.flatten(1))
     x = F.pad(x, [0, 0, *(n for sides in zip(window.before[::-1], window.after[::-1], strict=True) for n in sides)])
 
     def reach(axis: int, tap: int) -> slice:
@@ -137,52 +143,42 @@ def convolve(x: Tensor, w: Tensor, window: Window) -> Tensor:
 
     taps = itertools.product(*map(range, window.size))
     return sum(
-        x[(..., *itertools.starmap(reach, enumerate(tap)), slice(None))] @ w[(slice(None), *tap)].T for tap in taps
+        multiply(x[(..., *itertools.starmap(reach, enumerate(tap)), slice(None))], w[(slice(None), *tap)]) for tap in taps
     )
 
 
-def ungrouped(w: Node, groups: int) -> Node:
-    """The filter that does without groups, by zeros between them."""
-
-    def spread(t: Tensor) -> Tensor:
-        width = t.shape[-1]
-        return torch.cat([F.pad(part, (i * width, (groups - 1 - i) * width)) for i, part in enumerate(t.chunk(groups))])
-
-    return w if groups == 1 else view(w, spread)
-
-
-def conv(x: Node, w: Node, window: Window) -> Node:
+def conv(x: Node, w: Node, window: Window, groups: int = 1) -> Node:
     def dgrad(g: Tensor, filters: Tensor) -> Tensor:
-        return transposed(lambda t: convolve(t, filters, window), x.shape)(g)
+        return transposed(lambda t: convolve(t, filters, window, groups), x.shape)(g)
 
     def wgrad(g: Tensor, image: Tensor) -> Tensor:
-        return transposed(lambda t: convolve(image, t, window), w.shape)(g)
+        return transposed(lambda t: convolve(image, t, window, groups), w.shape)(g)
 
-    y = x.seen.contract(w.seen, lambda a, b: convolve(a, b, window), w.shape[1:].numel())
+    y = x.seen.contract(w.seen, lambda a, b: convolve(a, b, window, groups), w.shape[1:].numel())
     return Node(
         y,
         x.dtype if x.dtype.itemsize > 1 else torch.int32 if x.dtype == torch.int8 else torch.float32,
         [
-            (x, lambda g: g.contract(w.seen, dgrad, w.shape[:-1].numel())),
+            (x, lambda g: g.contract(w.seen, dgrad, w.shape[:-1].numel() // groups)),
             (w, lambda g: g.contract(x.seen, wgrad, y.value.shape[:-1].numel())),
         ],
     )
 
 
-def dgrad(x: Node, w: Node, window: Window, shape: Sequence[int]) -> Node:
+def dgrad(x: Node, w: Node, window: Window, shape: Sequence[int], groups: int = 1) -> Node:
     """A transposed convolution, whose result has `shape`."""
 
     def spread(image: Tensor, filters: Tensor) -> Tensor:
-        return transposed(lambda t: convolve(t, filters, window), torch.Size(shape))(image)
+        return transposed(lambda t: convolve(t, filters, window, groups), torch.Size(shape))(image)
 
     def wgrad(g: Tensor, image: Tensor) -> Tensor:
-        return transposed(lambda t: convolve(g, t, window), w.shape)(image)
+        return transposed(lambda t: convolve(g, t, window, groups), w.shape)(image)
 
     return Node(
-        x.seen.contract(w.seen, spread, w.shape[:-1].numel()),
+        x.seen.contract(w.seen, spread, w.shape[:-1].numel() // groups),
         x.dtype,
         [
-            (x, lambda g: g.contract(w.seen, lambda a, b: convolve(a, b, window), w.shape[1:].numel())),
+            (x, lambda g: g.contract(w.seen, lambda a, b: convolve(a, b, window, groups), w.shape[1:].numel())),
             (w, lambda g: g.contract(x.seen, wgrad, x.shape[:-1].numel())),
         ],
     )

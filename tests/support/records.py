@@ -171,11 +171,11 @@ def conv(x: Tensor, w: Tensor, window: Window = MATRIX, groups: int = 1) -> Tens
     return x.planes.add("conv", w.planes, **_sliding(window), dilation=list(window.dilation), groups=groups).pixels
 
 
-def dgrad(dy: Tensor, w: Tensor, window: Window, shape: Shape) -> Tensor:
+def dgrad(dy: Tensor, w: Tensor, window: Window, shape: Shape, groups: int = 1) -> Tensor:
     options = {
         "shape": [shape[axis] for axis in channels_first(dy.rank)],
         "dilation": list(window.dilation),
-        "groups": 1,
+        "groups": groups,
     }
     return dy.planes.add("dgrad", w.planes, **_sliding(window), **options).pixels
 

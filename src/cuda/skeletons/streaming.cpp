@@ -239,14 +239,15 @@ double rows_time(const Step& step) {
   return time;
 }
 
-/// Infinite for a 16-bit contraction, which misses the tensor cores here.
+/// Infinite for a 16-bit contraction, which misses the tensor cores here, and for one with groups.
 double any_core_time(const KernelPlan& plan, const Step& step, const Launch&, const Hardware&) {
   if (std::holds_alternative<Resampling>(step.kernels[0].core)) return resampling_time(plan, step);
   const auto* convolution = std::get_if<Convolution>(&step.kernels[0].core);
   const auto* gradient = std::get_if<WeightGradient>(&step.kernels[0].core);
   if (convolution == nullptr && gradient == nullptr) return streaming_time(plan, step) + rows_time(step);
   const Operand& x = convolution != nullptr ? convolution->products[0].x : gradient->x;
-  return is_half(plan.dtype(x)) ? std::numeric_limits<double>::infinity() : contraction_time(plan, step);
+  const bool is_grouped = (convolution != nullptr ? convolution->products[0].groups : gradient->groups) > 1;
+  return is_half(plan.dtype(x)) || is_grouped ? std::numeric_limits<double>::infinity() : contraction_time(plan, step);
 }
 
 }  // namespace

@@ -26,8 +26,9 @@ std::optional<Window> with_padding(Window window, const Node& gather, const Shap
 
 Graph fold_padding(const Graph& source, Scope /*scope*/) {
   return Rewriter::apply(source, [](Rewriter& graph, const Node& node) -> Tensor {
-    const auto term = only_term(graph, node);
-    if (!term || term->transposed) return {};
+    if (node.op != Op::Conv || node.args.size() != 2 || is_quantized(graph[node.args[0]].dtype)) return {};
+    const Term& term = node.as<std::vector<Term>>()[0];
+    if (term.transposed) return {};
     // Zero is zero in every type, so the casts between the two can go first.
     std::vector<const Node*> casts;
     NodeId id = node.args[0];
@@ -35,10 +36,10 @@ Graph fold_padding(const Graph& source, Scope /*scope*/) {
       casts.insert(casts.begin(), &graph[id]);
     if (graph[id].op != Op::Gather || graph.uses(id) > 1) return {};
     Tensor x = graph(graph[id].args[0]);
-    const auto window = with_padding(term->window, graph[id], x->shape);
+    const auto window = with_padding(term.window, graph[id], x->shape);
     if (!window) return {};
     for (const Node* cast : casts) x = pointwise(cast->op, {x}, cast->dtype);
-    return conv(x, graph(node.args[1]), *window);
+    return conv(x, graph(node.args[1]), *window, term.groups);
   });
 }
 

@@ -20,6 +20,7 @@ from spotweld._fuse.program import Refusal
 
 CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+_DEPTHWISE_TYPES = ["float16", "bfloat16", "float32"]
 
 
 @functools.cache
@@ -32,19 +33,24 @@ def tensor_core_types(device: torch.device) -> list[str]:
         raise Refusal(str(error).removeprefix("device: ")) from None
 
 
-def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memory: Order, **window: Integers) -> Value:
+def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memory: Order, **window: Any) -> Value:
+    groups = window.get("groups", 1)
+    is_depthwise = groups > 1 and 1 in (w.shape[0] // groups, w.shape[1])
+    in_eights = w.shape[0] % 8 == 0 and groups * w.shape[1] % 8 == 0
+    require(groups == 1 or is_depthwise or in_eights, "it is grouped, and its channels are not a multiple of 8")
     operands = [operand for operand in (x, w, bias) if operand is not None]
     dtypes = set(map(b.narrowed, operands))
     require(len(dtypes) == 1 and all(operand.dtype in FLOATS for operand in operands), "its operands' types differ")
     dtype = dtypes.pop()
     if b.device.type == "cuda":
-        fast = tensor_core_types(b.device)
+        fast = _DEPTHWISE_TYPES if is_depthwise else tensor_core_types(b.device)
         require(bool(fast), "there is no fast kernel for it on this GPU")
         require(type_name(dtype) in fast, f"there is no fast GPU kernel for it in {type_name(dtype)}")
 
     y = b.add(op, b.cast(x, dtype), b.cast(w, dtype), **window)
     if bias is not None:
-        require(bias.shape == (w.shape[1 if op == "dgrad" else 0],), "its bias is not a vector of the output's width")
+        outputs = w.shape[1] * groups if op == "dgrad" else w.shape[0]
+        require(bias.shape == (outputs,), "its bias is not a vector of the output's width")
         y = b.add("add", y, b.add("reshape", bias, shape=(-1, *[1] * (w.rank - 2))), dtype=dtype)
     result = b.result(y, memory, *operands)
     # Under autocast it is the cast that PyTorch saves.
@@ -63,7 +69,6 @@ def conv(
     dilation: Integers = 1,
     groups: int = 1,
 ) -> Value:
-    require(groups == 1, "it is grouped")
     require_float(input, 2 + axes)
     require_float(weight, 2 + axes)
     stride, dilation = each(stride, axes), each(dilation, axes)
@@ -76,9 +81,10 @@ def conv(
     else:
         sides = list(each(0 if padding == "valid" else padding, axes))  # type: ignore[arg-type]
     memory = conv_format(
-        b, input, weight, b.narrowed(input), False, stride, sides[:: len(sides) // axes], dilation, [0] * axes
+        b, input, weight, b.narrowed(input), False, groups, stride, sides[:: len(sides) // axes], dilation, [0] * axes
     )
-    return _contract(b, "conv", input, weight, bias, memory, stride=stride, padding=sides, dilation=dilation, groups=1)
+    window = {"stride": stride, "padding": sides, "dilation": dilation, "groups": groups}
+    return _contract(b, "conv", input, weight, bias, memory, **window)
 
 
 @lowers_by_axes(*TRANSPOSED, kind=HEAVY)
@@ -94,21 +100,20 @@ def conv_transpose(
     groups: int = 1,
     dilation: Integers = 1,
 ) -> Value:
-    require(groups == 1, "it is grouped")
     require_float(input, 2 + axes)
     require_float(weight, 2 + axes)
     stride, padding, extra, dilation = (each(option, axes) for option in (stride, padding, output_padding, dilation))
     require(min(*padding, *extra) >= 0 and min(*stride, *dilation) > 0 and input.shape[1] == weight.shape[0])
     require(all(extra[i] < max(stride[i], dilation[i]) for i in range(axes)))
     spans = [(input.shape[2 + i] - 1) * stride[i] + (weight.shape[2 + i] - 1) * dilation[i] + 1 for i in range(axes)]
-    shape = (input.shape[0], weight.shape[1], *[spans[i] - 2 * padding[i] + extra[i] for i in range(axes)])
+    shape = (input.shape[0], weight.shape[1] * groups, *[spans[i] - 2 * padding[i] + extra[i] for i in range(axes)])
     require(min(shape) > 0)
-    memory = conv_format(b, input, weight, b.narrowed(input), True, stride, padding, dilation, extra)
+    memory = conv_format(b, input, weight, b.narrowed(input), True, groups, stride, padding, dilation, extra)
     if any(more := [extra[i] // stride[i] for i in range(axes)]):  # The result's convolution has that many more pixels.
         padded = b.add("pad", input, before=[0] * input.rank, after=(0, 0, *more))
         input = replace(input, register=None, tensor=padded, base=input)
-    window = {"stride": stride, "padding": padding, "dilation": dilation}
-    return _contract(b, "dgrad", input, weight, bias, memory, shape=shape, groups=1, **window)
+    window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return _contract(b, "dgrad", input, weight, bias, memory, shape=shape, **window)
 
 
 @lowers(functional.linear, kind=HEAVY)

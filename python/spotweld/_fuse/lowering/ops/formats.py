@@ -38,7 +38,7 @@ def image_format(*images: Value) -> Order:
 
 
 def conv_format(
-    b: Builder, x: Value, w: Value, dtype: torch.dtype, is_transposed: bool, *window: Sequence[int]
+    b: Builder, x: Value, w: Value, dtype: torch.dtype, is_transposed: bool, groups: int, *window: Sequence[int]
 ) -> Order:
     """The memory order of a convolution's result. `window` is stride, padding, dilation and output padding."""
     if x.rank == 3:  # It runs as a plane of height 1, from a contiguous input.
@@ -51,8 +51,8 @@ def conv_format(
     # Of the CPU's kernels for volumes, only oneDNN's keeps the channels last.
     with _torch.without_torch_function(), _torch.without_torch_dispatch():
         like = [torch.empty((), dtype=dtype).expand(value.shape) for value in (x, w)]
-        backend = _torch.conv_backend(*like, None, *window[:3], is_transposed, window[3], 1)
-    return order if backend.name.startswith("Mkldnn") else layout.row_major(5)
+        backend = _torch.conv_backend(*like, None, *window[:3], is_transposed, window[3], groups)
+    return layout.row_major(5) if backend.name.startswith("Slow") else order
 
 
 def probe(b: Builder, image: Value, function: Callable[..., Any], *options: Any) -> tuple[torch.dtype, Order]:

@@ -1,0 +1,143 @@
+#include "cuda/skeletons/depthwise.hpp"
+
+#include "base/check.hpp"
+#include "cuda/skeletons/traffic.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+Kernel loading(const Operand& operand) {
+  return {.shape = operand.shape, .program = {.loads = {operand.access}}, .stores = {{0}}};
+}
+
+/// Whether a weight gradient pairs the convolution's operand with a tensor like its result, tap for tap.
+bool slide_alike(const Kernel& convolution, const Kernel& other) {
+  const auto* core = std::get_if<Convolution>(&convolution.core);
+  const auto* gradient = std::get_if<WeightGradient>(&other.core);
+  if (core == nullptr || gradient == nullptr) return false;
+  const Product& product = core->products[0];
+  const auto [shared, own] = product.transposed ? std::tie(gradient->dy, gradient->x) : std::tie(gradient->x, gradient->dy);
+  return product.window == gradient->window && product.groups == gradient->groups && own.shape == convolution.shape &&
+         shared.shape == product.x.shape && shared.access == product.x.access;
+}
+
+/// Whether all that a kernel does is to compute an operand.
+bool computes(const KernelPlan& plan, const Kernel& kernel, const Kernel& operand) {
+  return !kernel.has_core() && kernel.reductions.empty() && kernel.stores.size() == 1 && kernel.stores[0].strides.empty() && kernel.shape == operand.shape &&
+         !merges_parts(plan, kernel) && operand.program.loads == std::vector{destination(kernel, kernel.stores[0])};
+}
+
+bool is_depthwise(const Context& context, std::span<const Kernel> kernels) {
+  const auto in_fp32 = [](const Kernel& kernel) { return kernel.real == DType::Float32; };
+  if (context.hardware.portable || term_of(kernels[0]).groups == 1 || !std::ranges::all_of(kernels, in_fp32)) return false;
+  const DepthwiseProblem problem(context, kernels);
+  const auto [inputs, outputs] = problem.group;
+  // A group's inputs take turns, which only a plain load with a pitch can follow.
+  const bool finds_channels =
+      inputs * outputs == 1 || (kernels.size() == 1 && strip_pitches(context, problem.source, 1)[0] > 0);
+  // What a prologue computes is in no memory.
+  const auto is_loaded = [&](const Kernel& kernel) {
+    if (kernel.has_core() || kernel.stores.empty()) return false;
+    std::vector<Access> loads = problem.source.program.loads;
+    if (problem.held) std::ranges::copy(problem.held->program.loads, std::back_inserter(loads));
+    if (problem.convolution != nullptr) {
+      std::ranges::copy(problem.convolution->program.loads, std::back_inserter(loads));
+      loads.push_back(std::get<Convolution>(problem.convolution->core).products[0].w.access);
+    }
+    return std::ranges::count(loads, kernel.stores[0].buffer, &Access::buffer) > 0;
+  };
+  return problem.taken == length(kernels) && std::ranges::none_of(kernels, is_loaded) && !is_quantized(problem.dtype) && std::min(inputs, outputs) == 1 &&
+         finds_channels && has_depthwise_tile(problem);
+}
+
+Launch launch_depthwise(Context& context, const Step& step, const Candidate& candidate) {
+  const DepthwiseProblem problem(context, step.kernels);
+  auto tile = std::any_cast<DepthwiseCover>(candidate.tile);
+  Walks& walks = tile.walks;
+  walks.reversed = context.reversed ? 1 : 0;
+  const Stencil stencil(problem.window, tile, problem.group);
+
+  for (const Kernel& kernel : step.kernels) {
+    if (!kernel.has_core()) context.plan.buffers[kernel.stores[0].buffer].bytes = 1;  // It is never written.
+  }
+
+  Arguments arguments;
+  arguments.add("walks", walks);
+  if (problem.window.rank == 3) arguments.add("depths", make_depths(problem.output[1], problem.source.shape[1]));
+  std::string definitions = add_program(arguments, context, problem.source, tile.channels, "Source", "source");
+  if (problem.convolution != nullptr)
+    definitions += add_epilogue(arguments, context, *problem.convolution, tile.channels, walks.row_blocks);
+  if (problem.held) {
+    context.set_parts(problem.gradient->result, walks.row_blocks, Route::kSplitSum);
+    arguments.add_pointer("float", "parts", problem.gradient->result);
+    definitions += add_program(arguments, context, *problem.held, tile.channels, "Held", "held");
+  }
+
+  const std::string type = fmt::format(
+      "Depthwise<Arguments, {},\n  Group{{.inputs = {}, .outputs = {}}},\n  DepthwiseTile{{.channels = {}, "
+      ".pixels = {}, .slides = {}, .resident = {}, .whole = {}}}>",
+      to_source(problem.window), problem.group.inputs, problem.group.outputs, tile.channels, tile.pixels, tile.slides,
+      tile.resident, tile.whole);
+  const int64_t rounds = problem.convolution != nullptr ? 1 : stencil.rounds;
+  const LaunchShape shape{to_index(rounds * walks.row_blocks * walks.column_blocks.value), kDepthwiseThreads,
+                          shared_bytes(stencil, problem, tile.channels, walks.threads_across.value)};
+  return make_launch(shape, std::move(arguments),
+                     {.name = candidate.name,
+                      .header = "depthwise.cuh",
+                      .definitions = definitions,
+                      .type = type,
+                      .blocks_per_multiprocessor = tile.blocks_per_multiprocessor});
+}
+
+}  // namespace
+
+DepthwiseProblem::DepthwiseProblem(const Context& context, std::span<const Kernel> kernels)
+    : context(context), window(static_window(term_of(kernels[0]))) {
+  const Kernel& first = kernels[0];
+  if (const auto* core = std::get_if<Convolution>(&first.core)) {
+    convolution = &first;
+    source = loading(core->products[0].x);
+    output = window.is_matrix ? with_channels(source.shape, channels(first.shape)) : first.shape;
+    if (kernels.size() > 1 && slide_alike(first, kernels[1])) {
+      gradient = &std::get<WeightGradient>(kernels[taken++].core);
+      held = loading(window.transposed ? gradient->x : gradient->dy);
+    }
+  } else {
+    gradient = &std::get<WeightGradient>(first.core);
+    source = loading(gradient->x);
+    held = loading(gradient->dy);
+    output = gradient->dy.shape;
+  }
+  dtype = context.plan.dtype(source.program.loads[0]);
+  const int64_t groups = term_of(first).groups;
+  group = {to_index(channels(source.shape) / groups), to_index(channels(output) / groups)};
+
+  for (Kernel* operand : {&source, held ? &*held : nullptr}) {
+    if (operand == nullptr || taken == length(kernels) || !computes(context.plan, kernels[taken], *operand)) continue;
+    *operand = kernels[taken++];
+    operand->stores = {{operand->stores[0].value}};
+  }
+}
+
+constexpr Skeleton kDepthwise{
+    .name = "depthwise",
+    .accepts = is_depthwise,
+    // A thread has too few channels to write a byte of bits.
+    .packs_masks =
+        [](const Context& context, const Kernel& kernel) {
+          return std::ranges::none_of(kernel.stores, [&](const Store& store) {
+            return context.plan.buffers[store.buffer].dtype == DType::Bool;
+          });
+        },
+    .candidates =
+        [](const Context& context, const Step& step) {
+          int64_t bytes = summarize(context.plan, step).bytes;
+          for (const Kernel& kernel : step.kernels) {
+            if (!kernel.has_core()) bytes -= context.plan.buffers[kernel.stores[0].buffer].bytes;
+          }
+          return depthwise_candidates({context, step.kernels}, bytes);
+        },
+    .launch = launch_depthwise,
+    .microseconds = strip_kernel_time};
+
+}  // namespace spotweld::cuda

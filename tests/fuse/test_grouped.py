@@ -1,0 +1,74 @@
+"""Depthwise and grouped convolutions."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import spotweld
+from support.comparison import check, randn
+from support.h100 import plan_for_h100
+from support.modules import assert_matches, disturb, image, like, precisions
+
+FORMATS = {1: [], 2: [torch.channels_last], 3: [torch.channels_last_3d]}
+
+
+def random_layer(seed, widths):
+    """With an input, each in any format."""
+    rng = random.Random(seed)
+    axes, groups, (inputs, outputs) = rng.choice([1, 2, 2, 3]), rng.choice([2, 8]), rng.choice(widths)
+    size, stride, dilation, padding = ([rng.randint(1, limit) for _ in range(axes)] for limit in (4, 2, 2, 2))
+    kind = getattr(nn, f"{rng.choice(['Conv', 'Conv', 'ConvTranspose'])}{axes}d")
+    layer = kind(groups * inputs, groups * outputs, size, stride, padding, dilation=dilation, groups=groups)
+    first, second = (rng.choice([torch.contiguous_format, *FORMATS[axes]]) for _ in "wx")
+    x = randn(2, groups * inputs, *[rng.randint(6, 8) for _ in range(axes)])
+    return layer.to(memory_format=first), x.contiguous(memory_format=second)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_options(seed):
+    check(*random_layer(seed, [(1, 1), (1, 1), (1, 3), (2, 1)]))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_format_in_16_bits(device, seed, any_speed):
+    layer, x = (each.to(device, torch.bfloat16) for each in random_layer(seed, [(1, 1), (1, 1), (1, 3), (2, 1)]))
+    with torch.no_grad():
+        assert spotweld.explain(layer, x).plans
+        want, got = layer(x), spotweld.fuse(layer)(x)
+    assert got.stride() == want.stride()
+    torch.testing.assert_close(got, want, atol=0.03, rtol=0.02)
+
+
+def inverted_bottleneck(size, stride, activation):
+    def unit(*arguments, **options):
+        return nn.Conv2d(*arguments, bias=False, **options), nn.BatchNorm2d(arguments[1])
+
+    depthwise = unit(64, 64, size, stride, size // 2, groups=64)
+    return nn.Sequential(*unit(16, 64, 1), activation(), *depthwise, activation(), *unit(64, 16, 1))
+
+
+@precisions
+@pytest.mark.parametrize("options", [(3, 1, nn.ReLU), (5, 2, nn.SiLU)], ids=["3x3", "5x5"])
+@pytest.mark.parametrize("training", [True, False])
+def test_inverted_bottleneck(precision, options, training, any_speed):
+    plain = disturb(inverted_bottleneck(*options)).train(training)
+    fused, narrow = spotweld.fuse(copy.deepcopy(plain)), precision.dtype != torch.float64
+    assert_matches(fused, like(plain), [image(4, 16, 14, 11)], precision, autocast=narrow, hidden_relus=nn.ReLU in options)
+
+
+def test_backward_is_one_kernel_with_the_norm_before_it(monkeypatch):
+    plan_for_h100(monkeypatch)
+    model = inverted_bottleneck(3, 1, nn.ReLU).to(memory_format=torch.channels_last)
+    with torch.autocast("cpu", torch.bfloat16):
+        (plan,) = spotweld.explain(model, image(64, 16, 56, 56).bfloat16()).plans
+    forward, backward = (kernel.ops for kernel in plan.kernels if "depthwise" in kernel.name)
+    assert "moments" in forward and {"dgrad", "wgrad", "fma", "sum"} <= set(backward)
+
+
+def test_a_filter_that_no_fast_kernel_takes_stays_in_pytorch(monkeypatch):
+    plan_for_h100(monkeypatch)
+    report = spotweld.explain(nn.Conv1d(8, 8, 1024, groups=8).bfloat16(), torch.zeros(2, 8, 2048).bfloat16())
+    assert not report.plans and [item.op for item in report.unfused] == ["conv1d"]
