@@ -29,6 +29,7 @@ import spotweld
 STEPS_PER_REPLAY = 4
 MOST_ELEMENTS, MOST_PRODUCTS = 2**26, 2**36
 WIDTHS = (1, 3, 4, 8, 12, 16, 24, 32, 35, 48, 64, 64, 96, 128, 128, 192, 256, 256, 512, 768, 1024, 2048)
+GROUP_WIDTHS = (1, 1, 1, 1, 4, 8, 16, 24, 32, 56)
 FEATURES = (1, 10, 16, 64, 100, 256, 512, 666, 768, 1000, 1024, 2048, 3072, 4096, 11008, 25088)
 ROWS = (1, 1, 2, 8, 32, 128, 256, 1024, 4096, 16384, 131072)
 # Size, stride and dilation.
@@ -50,11 +51,12 @@ class Layer:
     input_grad: bool = True
     autocast: bool = False  # With fp32 parameters.
     channels_last: bool = True
+    groups: int = 1
 
     def __str__(self) -> str:
         window = f"{self.size}x{self.size}/{self.stride} dilation {self.dilation} on {self.batch}x{self.image}^2"
         words = [
-            f"conv {self.inputs}->{self.outputs} {window}"
+            f"conv {self.inputs}->{self.outputs}{f' in {self.groups} groups' * (self.groups > 1)} {window}"
             if self.image
             else f"linear {self.inputs}->{self.outputs} on {self.batch}"
         ]
@@ -65,7 +67,7 @@ class Layer:
     @property
     def is_reasonable(self) -> bool:
         pixels = self.batch * max(self.image, 1) ** 2
-        rows, weights = pixels // self.stride**2, self.inputs * self.outputs * self.size**2
+        rows, weights = pixels // self.stride**2, self.inputs * self.outputs // self.groups * self.size**2
         fits = (
             max(pixels * self.inputs, rows * self.outputs, weights) <= MOST_ELEMENTS and rows * weights <= MOST_PRODUCTS
         )
@@ -77,7 +79,7 @@ class Layer:
             first: nn.Module = nn.Identity()
         elif self.image:
             padding = 0 if self.size == self.stride else (self.size - 1) // 2 * self.dilation
-            first = nn.Conv2d(self.inputs, self.outputs, self.size, self.stride, padding, self.dilation, **options)
+            first = nn.Conv2d(self.inputs, self.outputs, self.size, self.stride, padding, self.dilation, self.groups, **options)
         else:
             first = nn.Linear(self.inputs, self.outputs, **options)
         norm = (nn.BatchNorm2d if self.image else nn.BatchNorm1d)(self.outputs, device="cuda")
@@ -93,8 +95,8 @@ FIXED = [Layer(16, 768, 4, 224, 16, 16), Layer(3, 768, 64, 224, 16, 16, input_gr
 FIXED += [replace(layer, autocast=True) for layer in FIXED]
 
 
-def draw(count: int, seed: int) -> list[Layer]:
-    pick, layers = random.Random(seed).choice, dict.fromkeys(FIXED)
+def draw(count: int, seed: int, grouped: bool) -> list[Layer]:
+    pick, layers = random.Random(seed).choice, dict.fromkeys([] if grouped else FIXED)
     while len(layers) < count:
         if pick(range(4)):
             batch, image = pick((1, 1, 2, 8, 32, 64, 256)), pick((1, 4, 7, 14, 14, 28, 32, 56, 64, 112, 224, 512))
@@ -107,7 +109,11 @@ def draw(count: int, seed: int) -> list[Layer]:
         )
         if not pick(range(8)):
             layer = replace(layer, inputs=layer.outputs, size=0, stride=1, dilation=1, follower="norm")
-        if layer.is_reasonable:
+        if grouped:
+            width = pick(GROUP_WIDTHS)
+            groups = max(2, layer.inputs // width)
+            layer = replace(layer, inputs=groups * width, outputs=groups * width, groups=groups)
+        if layer.is_reasonable and (not grouped or (layer.image and layer.size)):
             layers[layer] = None
     return list(layers)[:count]
 
@@ -197,11 +203,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--count", type=int, default=600)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--grouped", action="store_true", help="draw depthwise and grouped convolutions instead")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 12), help="processes that compile")
     parser.add_argument("--profile", action="store_true", help="record the kernels of each layer that is too slow")
     parser.add_argument("--json", default=os.devnull, help="write one line per layer to this file")
     args = parser.parse_args()
-    layers, forks = draw(args.count, args.seed), multiprocessing.get_context("fork")
+    layers, forks = draw(args.count, args.seed, args.grouped), multiprocessing.get_context("fork")
     shared = forks.Barrier(args.jobs), forks.Lock(), (results := forks.Queue()), args.profile
     for job in range(args.jobs):
         forks.Process(target=report_errors, args=(layers[job :: args.jobs], *shared), daemon=True).start()

@@ -45,9 +45,9 @@ def mixed():
 
     def forward(m, x):
         y = m.first(x)
-        return 2 - m.second(m.depthwise(y).atan() + y) / 3
+        return 2 - m.second(y.atan() + y) / 3
 
-    return Net(forward, first=block(8), depthwise=nn.Conv2d(8, 8, 3, padding=1, groups=8), second=block(8))
+    return Net(forward, first=block(8), second=block(8))
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])

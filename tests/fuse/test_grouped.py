@@ -8,17 +8,19 @@ import torch
 from torch import nn
 
 import spotweld
+from spotweld._fuse.lowering.speed import SLOWER
 from support.comparison import check, randn
 from support.h100 import plan_for_h100
 from support.modules import assert_matches, disturb, image, like, precisions
 
+GROUPS = [(1, 1), (1, 1), (1, 1), (1, 3), (2, 1), (4, 4), (3, 2), (8, 8)]  # The inputs and outputs of each.
 FORMATS = {1: [], 2: [torch.channels_last], 3: [torch.channels_last_3d]}
 
 
-def random_layer(seed, widths):
+def random_layer(seed):
     """With an input, each in any format."""
     rng = random.Random(seed)
-    axes, groups, (inputs, outputs) = rng.choice([1, 2, 2, 3]), rng.choice([2, 8]), rng.choice(widths)
+    axes, groups, (inputs, outputs) = rng.choice([1, 2, 2, 3]), rng.choice([8, 16]), rng.choice(GROUPS)
     size, stride, dilation, padding = ([rng.randint(1, limit) for _ in range(axes)] for limit in (4, 2, 2, 2))
     kind = getattr(nn, f"{rng.choice(['Conv', 'Conv', 'ConvTranspose'])}{axes}d")
     layer = kind(groups * inputs, groups * outputs, size, stride, padding, dilation=dilation, groups=groups)
@@ -29,12 +31,12 @@ def random_layer(seed, widths):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_any_options(seed):
-    check(*random_layer(seed, [(1, 1), (1, 1), (1, 3), (2, 1)]))
+    check(*random_layer(seed))
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_the_format_in_16_bits(device, seed, any_speed):
-    layer, x = (each.to(device, torch.bfloat16) for each in random_layer(seed, [(1, 1), (1, 1), (1, 3), (2, 1)]))
+    layer, x = (each.to(device, torch.bfloat16) for each in random_layer(seed))
     with torch.no_grad():
         assert spotweld.explain(layer, x).plans
         want, got = layer(x), spotweld.fuse(layer)(x)
@@ -42,16 +44,16 @@ def test_the_format_in_16_bits(device, seed, any_speed):
     torch.testing.assert_close(got, want, atol=0.03, rtol=0.02)
 
 
-def inverted_bottleneck(size, stride, activation):
+def inverted_bottleneck(size, stride, activation, groups=64):
     def unit(*arguments, **options):
         return nn.Conv2d(*arguments, bias=False, **options), nn.BatchNorm2d(arguments[1])
 
-    depthwise = unit(64, 64, size, stride, size // 2, groups=64)
-    return nn.Sequential(*unit(16, 64, 1), activation(), *depthwise, activation(), *unit(64, 16, 1))
+    middle = unit(64, 64, size, stride, size // 2, groups=groups)
+    return nn.Sequential(*unit(16, 64, 1), activation(), *middle, activation(), *unit(64, 16, 1))
 
 
 @precisions
-@pytest.mark.parametrize("options", [(3, 1, nn.ReLU), (5, 2, nn.SiLU)], ids=["3x3", "5x5"])
+@pytest.mark.parametrize("options", [(3, 1, nn.ReLU), (5, 2, nn.SiLU), (3, 2, nn.SiLU, 16)], ids=["3x3", "5x5", "groups"])
 @pytest.mark.parametrize("training", [True, False])
 def test_inverted_bottleneck(precision, options, training, any_speed):
     plain = disturb(inverted_bottleneck(*options)).train(training)
@@ -68,7 +70,12 @@ def test_backward_is_one_kernel_with_the_norm_before_it(monkeypatch):
     assert "moments" in forward and {"dgrad", "wgrad", "fma", "sum"} <= set(backward)
 
 
-def test_a_filter_that_no_fast_kernel_takes_stays_in_pytorch(monkeypatch):
+@pytest.mark.parametrize(
+    ("layer", "sides"),
+    [(nn.Conv1d(8, 8, 1024, groups=8), [2048]), (nn.Conv2d(512, 512, 3, groups=2), [9, 9]), (nn.Conv3d(8, 8, 3, groups=2), [9] * 3)],
+    ids=["long", "wide", "volume"],
+)
+def test_what_no_fast_kernel_takes_stays_in_pytorch(layer, sides, monkeypatch):
     plan_for_h100(monkeypatch)
-    report = spotweld.explain(nn.Conv1d(8, 8, 1024, groups=8).bfloat16(), torch.zeros(2, 8, 2048).bfloat16())
-    assert not report.plans and [item.op for item in report.unfused] == ["conv1d"]
+    report = spotweld.explain(layer.bfloat16(), torch.zeros(2, layer.in_channels, *sides).bfloat16())
+    assert not report.plans and [item.reason for item in report.unfused] == [SLOWER]

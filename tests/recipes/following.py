@@ -35,7 +35,7 @@ def with_and_without(job, device, convolutions=None):
         with _spy(nn.Conv2d, "_conv_forward") as layers:
             want = _run(job, is_disabled=True)
         plans.assert_not_called()
-    convolutions = convolutions or sum(call.args[0].groups == 1 for call in layers.call_args_list)
+    convolutions = convolutions or layers.call_count
     share = 1 if device == "cpu" else 0.5  # A GPU leaves to PyTorch the layers that it runs faster.
     assert 0 < share * convolutions <= fused
     return got, want

@@ -78,7 +78,7 @@ def training(options, device, tmp_path):
 def convolutions(yolo):
     """Those of a training step, which does not decode the boxes."""
     layers = [module for name, module in yolo.model.named_modules() if "dfl" not in name]
-    return sum(isinstance(layer, nn.Conv2d) and layer.groups == 1 for layer in layers)
+    return sum(isinstance(layer, nn.Conv2d) for layer in layers)
 
 
 def train(yolo, options):

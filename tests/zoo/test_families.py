@@ -28,10 +28,14 @@ def batch_norms(model):
     return {path for path, module in model.named_modules() if "BatchNorm" in type(module).__name__}
 
 
-def ungrouped_layers(model):
+def has_odd_groups(layer):
+    return 1 < getattr(layer, "groups", 1) < layer.weight.shape[0] and layer.in_channels % 8 + layer.out_channels % 8 > 0
+
+
+def known_layers(model):
     """Swin's attention takes the weights of its linear layers, and never calls them."""
     layers = {path: module for path, module in model.named_modules() if isinstance(module, (nn.Conv2d, nn.Linear))}
-    return {path for path, layer in layers.items() if getattr(layer, "groups", 1) == 1 and ".attn." not in path}
+    return {path for path, layer in layers.items() if not has_odd_groups(layer) and ".attn." not in path}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -48,7 +52,7 @@ def test_family(name):
         in_spotweld = {module for plan in report.plans for module in plan.modules} - in_pytorch
         assert len(norms & in_spotweld) >= 0.95 * len(norms), report
         calls = [call for plan in report.plans for call in zip(plan.ops, plan.modules, strict=True)]
-        layers = ungrouped_layers(plain)
+        layers = known_layers(plain)
         assert layers and not layers - {module for op, module in calls if op in ("conv2d", "linear")}
         if name in WHOLE:
             part, most = WHOLE[name]

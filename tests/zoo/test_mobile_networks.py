@@ -7,7 +7,7 @@ from torch import nn
 from support.comparison import EXACT, assert_one_plan, randn, step, twins
 
 
-@pytest.mark.parametrize("name", ["efficientnet_b0", "mobilenetv3_large_100", "convnext_tiny"])
+@pytest.mark.parametrize("name", ["efficientnet_b0", "mobilenetv3_large_100", "convnext_tiny", "regnety_032", "resnext50_32x4d"])
 def test_one_plan(name):
     fused, plain = twins(pytest.importorskip("timm").create_model(name, num_classes=10))
     for module in plain.modules():

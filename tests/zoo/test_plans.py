@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from families import FAMILIES, Family, images
+from families import FAMILIES, Family, from_timm, images
 from torch import nn
 from torch.utils._pytree import tree_map_only
 from torchvision import models, ops
@@ -28,6 +28,8 @@ MODELS = FAMILIES | {
     "ResNet-50": Family(models.resnet50, batch(128, 3, 224, 224)),
     "ResNet-18 on one image": Family(models.resnet18, partial(images, 224, 1)),
     "frozen ResNet-18": Family(partial(models.resnet18, norm_layer=ops.FrozenBatchNorm2d), batch(8, 3, 800, 1344)),
+    "EfficientNet-B0": Family(from_timm("efficientnet_b0").make, batch(128, 3, 224, 224)),
+    "RegNetY-3.2GF": Family(from_timm("regnety_032").make, batch(128, 3, 224, 224)),
     "MLP": Family(partial(ops.MLP, 64, [128, 128, 128, 16]), batch(65536, 64)),
     "lone norm": Family(lambda: nn.Sequential(nn.BatchNorm2d(256), nn.ReLU()), batch(128, 256, 14, 14)),
 }

@@ -74,8 +74,7 @@ NETWORKS = {
     "YOLOv8": (yolo, 64, 4),  # One ends at each of the three feature maps that it returns.
     "Unet": (partial(segmenter, "Unet", decoder_channels=(16, 16, 8, 8, 8)), 64, 1),
     "U-Net with transposed convolutions": (UNet, 16, 1),
-    # Two of its convolutions are depthwise.
-    "DeepLabV3+": (partial(segmenter, "DeepLabV3Plus", decoder_channels=8, decoder_aspp_separable=False), 32, 3),
+    "DeepLabV3+": (partial(segmenter, "DeepLabV3Plus", decoder_channels=8, decoder_aspp_separable=False), 32, 1),
     "DenseNet": (partial(models.DenseNet, 4, (3, 4), 8, num_classes=10), 32, 1),
     "FPN": (feature_pyramid, 70, 1),
     "DCGAN": (dcgan, 1, 1),
@@ -92,6 +91,6 @@ def test_network(name, request):
     x = randn(3, 3, side, side)
     report = spotweld.explain(fused, x)
     assert len(report.plans) == plans, report
-    assert all("grouped" in item.reason or item.reason == ALONE for item in report.unfused), report
+    assert all(item.reason == ALONE for item in report.unfused), report
     for training in (True, False):
         torch.testing.assert_close(step(fused.train(training), x), step(plain.train(training), x), **EXACT)

@@ -27,6 +27,7 @@ SLOWER = "PyTorch is about as fast or faster at this size"
 
 _BYTES_PER_US = 2.8e6
 _FLOPS_PER_US = 7e8
+_DEPTHWISE_PRODUCTS_PER_US = 8e6
 _RESIZED_PER_US = 4e5  # Elements, of which each takes a thread that divides to find its pixel. Not fitted.
 _LAUNCH_US = 1.1
 _NOTICEABLE_US = 4
@@ -121,7 +122,8 @@ def _contraction(is_transposed: bool, y: Value, x: Value, w: Value, bias: Value 
     outputs, inputs, taps = w.shape[0], w.shape[1 % w.rank], math.prod(w.shape[2:])
     rows = math.prod(result.shape) // outputs
     products = 1 + bool(x.leaves) + bool(w.leaves)
-    stride = math.prod(source.shape) / inputs / rows  # Of all axes together, roughly.
+    groups = source.shape[1] // inputs if w.rank > 2 else 1
+    stride = math.prod(source.shape) / (groups * inputs) / rows  # Of all axes together, roughly.
 
     def multiplying(input_multiple: int, output_multiple: int) -> float:
         padded = (inputs + -inputs % input_multiple) * (outputs + -outputs % output_multiple)
@@ -144,7 +146,12 @@ def _contraction(is_transposed: bool, y: Value, x: Value, w: Value, bias: Value 
     if w.rank < 3:
         return time + products * (3.2 + 0.9 * floor)
 
-    time += products * (3.5 + floor + 1.65 * max(0, multiplying(32, 32) - floor)) + 0.1 * taps * math.ceil(inputs / 64)
+    if groups > 1 and 1 in (inputs, outputs // groups):
+        floor = moving * y.dtype.itemsize / 2
+        time += products * (5 + max(1.3 * floor, rows * math.prod(w.shape) / _DEPTHWISE_PRODUCTS_PER_US))
+    else:
+        time += products * (3.5 + floor + 1.65 * max(0, multiplying(32, 32) - floor))
+        time += 0.1 * taps * math.ceil(inputs / 64) + (groups > 1) * products * (2 + 0.3 * floor)
     if bias:  # cuDNN leaves it to a kernel of its own.
         time += _LAUNCH_US + 2.7 * _pass(y)
     if taps * stride > 1 and inputs > 1 and not is_channels_last(y.shape, y.strides):  # It transposes each operand.
