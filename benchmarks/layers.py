@@ -79,7 +79,9 @@ class Layer:
             first: nn.Module = nn.Identity()
         elif self.image:
             padding = 0 if self.size == self.stride else (self.size - 1) // 2 * self.dilation
-            first = nn.Conv2d(self.inputs, self.outputs, self.size, self.stride, padding, self.dilation, self.groups, **options)
+            first = nn.Conv2d(
+                self.inputs, self.outputs, self.size, self.stride, padding, self.dilation, self.groups, **options
+            )
         else:
             first = nn.Linear(self.inputs, self.outputs, **options)
         norm = (nn.BatchNorm2d if self.image else nn.BatchNorm1d)(self.outputs, device="cuda")

@@ -204,52 +204,52 @@ bool is_only_for(const KernelPlan& plan, BufferId buffer, const Step& step) {
   return buffer >= plan.externals && others == 0;
 }
 
-/// Joins a depthwise convolution and a weight gradient that slides over the same tensor, and then takes in the kernels
-/// that only make their operands. Each only where it is faster.
+/// A step that could stand in for some others.
+struct Offer {
+  Step step;
+  std::vector<int> replaces;
+  double cycles = 0;  ///< Of those others.
+};
+
+/// The same with the kernel that makes one of its operands, and does nothing else, as a prologue.
+std::optional<Offer> with_prologue(const Context& context, std::span<const Step> before, Offer offer) {
+  for (int at = length(before) - 1; at >= 0; --at) {
+    const Step& maker = before[at];
+    if (maker.kernels.size() != 1 || !is_plain(maker) || !feeds(maker, offer.step)) continue;
+    auto whole = chain(context, kDepthwise, offer.step.kernels, maker.kernels);
+    if (!whole || !is_only_for(context.plan, maker.kernels[0].stores[0].buffer, offer.step)) continue;
+    offer.step = *std::move(whole);
+    offer.replaces.push_back(at);
+    offer.cycles += 1.15 * streaming_time(context.plan, maker) * context.hardware.cycles_per_microsecond;
+    return offer;
+  }
+  return {};
+}
+
+/// Joins a depthwise convolution with the weight gradient before it, and gives them a prologue, as far as that pays.
 void join_depthwise(const Context& context, std::vector<Step>& steps) {
-  const auto cycles = [&](const Step& step) { return least_cycles(context, kDepthwise, step); };
-  const auto is_own = [&](const Step& step) { return !step.kernels.empty() && kDepthwise.accepts(context, step.kernels); };
-  const auto with_prologue = [&](const Step& step, int before) -> std::optional<std::pair<Step, int>> {
-    for (int at = before - 1; at >= 0; --at) {
-      if (steps[at].kernels.size() != 1 || !is_plain(steps[at]) || !feeds(steps[at], step)) continue;
-      const Kernel& maker = steps[at].kernels[0];
-      auto whole = chain(context, kDepthwise, step.kernels, {&maker, 1});
-      if (whole && is_only_for(context.plan, maker.stores[0].buffer, step)) return std::pair(*std::move(whole), at);
-    }
-    return {};
+  const auto is_own = [&](const Step& step) {
+    return !step.kernels.empty() && kDepthwise.accepts(context, step.kernels);
   };
+  const auto cycles = [&](const Step& step) { return least_cycles(context, kDepthwise, step); };
   for (int at = 0; at < length(steps); ++at) {
     if (!is_own(steps[at])) continue;
-    Step best = steps[at];
-    std::vector<int> taken;
-    double gain = 0;
-    // Offers a step, alone and with a prologue, in place of others that take `before` cycles.
-    const auto offer = [&](const Step& step, std::vector<int> others, double before) {
-      const auto consider = [&](const Step& option) {
-        if (const char* e = getenv("DW_JOIN")) {  // TEMP
-          if (length(option.kernels) > atoi(e) || option.kernels.size() <= best.kernels.size()) return;  // TEMP
-        } else  // TEMP
-        if (before - cycles(option) <= gain) return;
-        gain = before - cycles(option);
-        best = option;
-        taken = others;
-      };
-      consider(step);
-      if (const auto whole = with_prologue(step, at)) {
-        others.push_back(whole->second);
-        before += streaming_time(context.plan, steps[whole->second]) * 1.1 * context.hardware.cycles_per_microsecond;
-        consider(whole->first);
-      }
-    };
-    offer(steps[at], {}, cycles(steps[at]));
+    std::vector<Offer> offers{{steps[at], {}, cycles(steps[at])}};
     if (const int last = at - 1; last >= 0 && is_own(steps[last]) && !feeds(steps[last], steps[at])) {
-      for (const auto& [first, second] : {std::pair(at, last), {last, at}}) {
-        if (const auto both = chain(context, kDepthwise, steps[first].kernels, steps[second].kernels))
-          offer(*both, {last}, cycles(steps[at]) + cycles(steps[last]));
-      }
+      auto both = chain(context, kDepthwise, steps[at].kernels, steps[last].kernels);
+      if (!both) both = chain(context, kDepthwise, steps[last].kernels, steps[at].kernels);
+      if (both) offers.push_back({*std::move(both), {last}, offers[0].cycles + cycles(steps[last])});
     }
-    steps[at] = std::move(best);
-    for (const int other : taken) steps[other].kernels.clear();
+    for (int i = length(offers) - 1; i >= 0; --i) {
+      if (auto offer = with_prologue(context, std::span(steps).first(at), offers[i]))
+        offers.push_back(*std::move(offer));
+    }
+    if (offers.size() == 1) continue;
+    std::vector<double> gains{0};
+    for (const Offer& offer : std::span(offers).subspan(1)) gains.push_back(offer.cycles - cycles(offer.step));
+    Offer& best = offers[std::ranges::max_element(gains) - gains.begin()];
+    steps[at] = std::move(best.step);
+    for (const int other : best.replaces) steps[other].kernels.clear();
   }
   std::erase_if(steps, [](const Step& step) { return step.kernels.empty(); });
 }

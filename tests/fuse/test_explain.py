@@ -111,7 +111,7 @@ def test_the_drawing_has_every_kernel_and_op():
     for plan, panel in zip(report.plans, panels[1::2], strict=True):
         assert [title.text.split("\n")[0] for title in panel.findall("{*}g/{*}title")] == [k.name for k in plan.kernels]
     assert {"forward", "backward"} <= set(panels[1].itertext())
-    assert "conv2d in 3: it is grouped" in panels[2].itertext()
+    assert any(text.startswith("conv2d in 3: it is grouped") for text in panels[2].itertext())
     assert any("<&>" in text for text in panels[3].itertext())
 
 

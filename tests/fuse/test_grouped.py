@@ -44,26 +44,23 @@ def test_the_format_in_16_bits(device, seed, any_speed):
     torch.testing.assert_close(got, want, atol=0.03, rtol=0.02)
 
 
-def inverted_bottleneck(size, stride, activation, groups=64):
-    def unit(*arguments, **options):
-        return nn.Conv2d(*arguments, bias=False, **options), nn.BatchNorm2d(arguments[1])
-
-    middle = unit(64, 64, size, stride, size // 2, groups=groups)
-    return nn.Sequential(*unit(16, 64, 1), activation(), *middle, activation(), *unit(64, 16, 1))
+def unit(inputs, outputs, size=1, stride=1, groups=1, activation=nn.ReLU):
+    layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+    return nn.Sequential(layer, nn.BatchNorm2d(outputs), activation())
 
 
 @precisions
-@pytest.mark.parametrize("options", [(3, 1, nn.ReLU), (5, 2, nn.SiLU), (3, 2, nn.SiLU, 16)], ids=["3x3", "5x5", "groups"])
+@pytest.mark.parametrize("options", [(3, 1, 64), (5, 2, 64), (3, 2, 16)], ids=["3x3", "5x5", "groups"])
 @pytest.mark.parametrize("training", [True, False])
-def test_inverted_bottleneck(precision, options, training, any_speed):
-    plain = disturb(inverted_bottleneck(*options)).train(training)
+def test_before_a_norm(precision, options, training, any_speed):
+    plain = disturb(unit(64, 64, *options, nn.SiLU)).train(training)
     fused, narrow = spotweld.fuse(copy.deepcopy(plain)), precision.dtype != torch.float64
-    assert_matches(fused, like(plain), [image(4, 16, 14, 11)], precision, autocast=narrow, hidden_relus=nn.ReLU in options)
+    assert_matches(fused, like(plain), [image(4, 64, 14, 11)], precision, autocast=narrow)
 
 
-def test_backward_is_one_kernel_with_the_norm_before_it(monkeypatch):
+def test_backward_is_one_kernel_with_the_norms_pass(monkeypatch):
     plan_for_h100(monkeypatch)
-    model = inverted_bottleneck(3, 1, nn.ReLU).to(memory_format=torch.channels_last)
+    model = nn.Sequential(unit(16, 64), unit(64, 64, 3, 1, 64), unit(64, 16)).to(memory_format=torch.channels_last)
     with torch.autocast("cpu", torch.bfloat16):
         (plan,) = spotweld.explain(model, image(64, 16, 56, 56).bfloat16()).plans
     forward, backward = (kernel.ops for kernel in plan.kernels if "depthwise" in kernel.name)
@@ -72,7 +69,11 @@ def test_backward_is_one_kernel_with_the_norm_before_it(monkeypatch):
 
 @pytest.mark.parametrize(
     ("layer", "sides"),
-    [(nn.Conv1d(8, 8, 1024, groups=8), [2048]), (nn.Conv2d(512, 512, 3, groups=2), [9, 9]), (nn.Conv3d(8, 8, 3, groups=2), [9] * 3)],
+    [
+        (nn.Conv1d(8, 8, 1024, groups=8), [2048]),
+        (nn.Conv2d(512, 512, 3, groups=2), [9, 9]),
+        (nn.Conv3d(8, 8, 3, groups=2), [9] * 3),
+    ],
     ids=["long", "wide", "volume"],
 )
 def test_what_no_fast_kernel_takes_stays_in_pytorch(layer, sides, monkeypatch):

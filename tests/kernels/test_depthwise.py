@@ -73,7 +73,9 @@ def test_several_channels_on_one_side(device, inputs, outputs, is_transposed):
 def test_layout(device, layout):
     case = Case(device, float16)
     y = layers.depthwise("w", case.integers("x", (2, 9, 10, 24), layout=layout), square(3))
-    case.output(layout="dense" if layout == "misaligned" else layout, z=y + case.integers("residual", y.shape, layout=layout))
+    case.output(
+        layout="dense" if layout == "misaligned" else layout, z=y + case.integers("residual", y.shape, layout=layout)
+    )
     case.train(y, case.inputs[:2], layout)
     check(case)
 
@@ -86,8 +88,12 @@ def test_a_cropped_operand(device):
 
 @pytest.mark.parametrize(
     ("shape", "window"),
-    named(three=sanitized((3, 14, 14, 72), square(3)), five=((2, 13, 9, 24), square(5, 2)), full=((40, 56, 56, 144), square(3))),
-)  # fmt: skip
+    named(
+        three=sanitized((3, 14, 14, 72), square(3)),
+        five=((2, 13, 9, 24), square(5, 2)),
+        full=((40, 56, 56, 144), square(3)),
+    ),
+)
 def test_between_norms(device, shape, window):
     """Forward takes statistics, and backward a mask and a norm's sums."""
     case = Case(device, bfloat16)

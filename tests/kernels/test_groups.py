@@ -82,7 +82,9 @@ def test_nan_stays_in_its_group(device, width):
     y = inputs[0].conv(inputs[1], square(3), 8)
     case.output(y=y)
     case.backward([y], [case.input("dy", dy)], inputs)
-    assert all(0 < node.ball.value.isnan().double().mean() <= 0.25 for node in case.expected.values() if device != "sm_90")
+    assert all(
+        0 < node.ball.value.isnan().double().mean() <= 0.25 for node in case.expected.values() if device != "sm_90"
+    )
     check(case)
 
 

@@ -9,7 +9,9 @@ from support.case import MATRIX, Value
 from support.oracle import Window
 
 
-def conv(name: str, x: Value, filters: int, window: Window = MATRIX, dtype: torch.dtype | None = None, groups: int = 1) -> Value:
+def conv(
+    name: str, x: Value, filters: int, window: Window = MATRIX, dtype: torch.dtype | None = None, groups: int = 1
+) -> Value:
     w = _weights(x, (filters, *window.size, x.shape[-1] // groups))
     # A filter of zeros gives a constant channel, whose roundings would add up instead of cancelling.
     w[(slice(None), *(size // 2 for size in window.size), 0)] += (w == 0).flatten(1).all(1)

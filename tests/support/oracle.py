@@ -143,7 +143,8 @@ def convolve(x: Tensor, w: Tensor, window: Window, groups: int = 1) -> Tensor:
 
     taps = itertools.product(*map(range, window.size))
     return sum(
-        multiply(x[(..., *itertools.starmap(reach, enumerate(tap)), slice(None))], w[(slice(None), *tap)]) for tap in taps
+        multiply(x[(..., *itertools.starmap(reach, enumerate(tap)), slice(None))], w[(slice(None), *tap)])
+        for tap in taps
     )
 
 

@@ -29,7 +29,9 @@ def batch_norms(model):
 
 
 def has_odd_groups(layer):
-    return 1 < getattr(layer, "groups", 1) < layer.weight.shape[0] and layer.in_channels % 8 + layer.out_channels % 8 > 0
+    return (
+        1 < getattr(layer, "groups", 1) < layer.weight.shape[0] and layer.in_channels % 8 + layer.out_channels % 8 > 0
+    )
 
 
 def known_layers(model):

@@ -19,7 +19,8 @@ struct GroupedTile {
   [[nodiscard]] constexpr int team() const { return (all_slabs() + slabs - 1) / slabs; }
   [[nodiscard]] constexpr Pixel pixel(unsigned index) const {
     const int line = static_cast<int>(index / box.width);
-    return {box.images == 1 ? 0 : line / box.height, box.images == 1 ? line : line % box.height, static_cast<int>(index % box.width)};
+    return {box.images == 1 ? 0 : line / box.height, box.images == 1 ? line : line % box.height,
+            static_cast<int>(index % box.width)};
   }
 };
 
@@ -94,7 +95,9 @@ struct GroupedConvLayout {
   }
 
   /// Of one thread of the epilogue.
-  [[nodiscard]] constexpr int strips(const GroupedTile& tile) const { return (tile.pixels() / strip + down - 1) / down; }
+  [[nodiscard]] constexpr int strips(const GroupedTile& tile) const {
+    return (tile.pixels() / strip + down - 1) / down;
+  }
 
   InputBox x;
   int depth;   ///< The pieces that hold a group's inputs.

@@ -273,20 +273,23 @@ class Depthwise {
     __forceinline__ void skip() {
       if constexpr (kLine == 0 && kRounds == 1) {
 #pragma unroll
-        for (int i = 0; i < kRing * kPixels * kWidth; ++i) ring_[i / kWidth / kPixels][i / kWidth % kPixels][i % kWidth] += 0.0f;
+        for (int i = 0; i < kRing * kPixels * kWidth; ++i)
+          ring_[i / kWidth / kPixels][i / kWidth % kPixels][i % kWidth] += 0.0f;
       }
     }
 
     __forceinline__ void advance(const Walk& walk, int step) {
       unrolled<kRowsOut>([&]<int kRow>() {
-        if (is_real_[kRow]) strips_[kRow].finish(program_, columns_, kernel_.column_, walk.inside, ring_[kRow], results_);
+        if (is_real_[kRow])
+          strips_[kRow].finish(program_, columns_, kernel_.column_, walk.inside, ring_[kRow], results_);
         fetch(walk, step + 1, kRow);
       });
       shift(ring_);
     }
 
     __forceinline__ void write_parts() {
-      store_parts<kDepthwiseThreads>(program_, results_, kernel_.sharing(), kernel_.row_block_, kernel_.walks_.row_blocks);
+      store_parts<kDepthwiseThreads>(program_, results_, kernel_.sharing(), kernel_.row_block_,
+                                     kernel_.walks_.row_blocks);
     }
 
    private:
@@ -324,7 +327,8 @@ class Depthwise {
     __forceinline__ void advance(const Walk& walk, int step) {
       shift(ring_);
       unrolled<kRowsOut>([&]<int kRow>() {
-        if (is_real_[kRow]) strips_[kRow].evaluate(program_, columns_, kernel_.column_, walk.inside, ring_[kRing - kRowsOut + kRow]);
+        if (is_real_[kRow])
+          strips_[kRow].evaluate(program_, columns_, kernel_.column_, walk.inside, ring_[kRing - kRowsOut + kRow]);
         fetch(walk, step + 1, kRow);
       });
     }
@@ -339,8 +343,8 @@ class Depthwise {
 
     __forceinline__ void write_parts() {
       float* part = kernel_.args_.parts + i64(kernel_.row_block_) * kernel_.walks_.channels * kPositions;
-      merge_columns<Sum<float>, kDepthwiseThreads, kWidth, kTaps, kDepthwiseExchange / kWidth>(kernel_.sharing(),
-          [&](int tap, int i) { return Sum<float>{{sums_[tap][i]}}; },
+      merge_columns<Sum<float>, kDepthwiseThreads, kWidth, kTaps, kDepthwiseExchange / kWidth>(
+          kernel_.sharing(), [&](int tap, int i) { return Sum<float>{{sums_[tap][i]}}; },
           [&](int channel, int tap, const Sum<float>& merged) {
             part[filter_index(channel, kernel_.first_round_ * kTaps + tap)] = merged.fields[0];
           });

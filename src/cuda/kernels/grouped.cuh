@@ -12,9 +12,10 @@ inline u32 piece_address(int piece) { return u32(__cvta_generic_to_shared(&share
 /// Each lane gives the address of one row of the 8 x 8 matrices.
 template <bool kTransposed, int kCount>
 __forceinline__ void read_matrices(u32 from, u32 (&m)[kCount]) {
-#define SPOTWELD_READ(form, ...) asm volatile("ldmatrix.sync.aligned.m8n8." form : __VA_ARGS__ : "r"(from) : "memory")
+#define SPOTWELD_READ(form, ...) asm volatile("ldmatrix.sync.aligned.m8n8." form:__VA_ARGS__ : "r"(from) : "memory")
   if constexpr (kCount == 2 && !kTransposed) SPOTWELD_READ("x2.shared.b16 {%0, %1}, [%2];", "=r"(m[0]), "=r"(m[1]));
-  if constexpr (kCount == 2 && kTransposed) SPOTWELD_READ("x2.trans.shared.b16 {%0, %1}, [%2];", "=r"(m[0]), "=r"(m[1]));
+  if constexpr (kCount == 2 && kTransposed)
+    SPOTWELD_READ("x2.trans.shared.b16 {%0, %1}, [%2];", "=r"(m[0]), "=r"(m[1]));
   if constexpr (kCount == 4 && !kTransposed)
     SPOTWELD_READ("x4.shared.b16 {%0, %1, %2, %3}, [%4];", "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]));
   if constexpr (kCount == 4 && kTransposed)
@@ -25,10 +26,10 @@ __forceinline__ void read_matrices(u32 from, u32 (&m)[kCount]) {
 /// 16 x 16 times 16 x 8.
 template <class T>
 __forceinline__ void add_product(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-#define SPOTWELD_PRODUCT(type)                                                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                                        \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                        \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                              \
+#define SPOTWELD_PRODUCT(type)                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (kSame<T, BFloat16>) SPOTWELD_PRODUCT("bf16");
   if constexpr (kSame<T, Float16>) SPOTWELD_PRODUCT("f16");
@@ -92,7 +93,8 @@ class BoxWalk {
         const int h = first.h + (kOwn.extent.images == 1 ? line + down : (line + down) % kOwn.extent.height);
         const bool copies = is_inside && n < tensor.extent.images && u32(h) < tensor.extent.height;
         if (kLines % kDown == 0 || line + down < kLines)
-          copy_or_clear(target + 16 * line * kOwn.line_pitch, column + i64(n) * tensor.strides[0] + i64(h) * tensor.strides[1], copies);
+          copy_or_clear(target + 16 * line * kOwn.line_pitch,
+                        column + i64(n) * tensor.strides[0] + i64(h) * tensor.strides[1], copies);
       }
     }
   }

@@ -68,7 +68,8 @@ class GroupedConv {
           float sums[kStrip][8];
 #pragma unroll
           for (int j = 0; j < 2 * kStrip; ++j) {
-            const auto four = *reinterpret_cast<const Vector<float, 4>*>(sum_at((down + i * kDown) * kStrip + j / 2, 8 * across + j % 2 * 4));
+            const auto four = *reinterpret_cast<const Vector<float, 4>*>(
+                sum_at((down + i * kDown) * kStrip + j / 2, 8 * across + j % 2 * 4));
 #pragma unroll
             for (int k = 0; k < 4; ++k) sums[j / 2][j % 2 * 4 + k] = four.values[k];
           }
@@ -76,7 +77,8 @@ class GroupedConv {
         }
       }
     };
-    walk_.run(load, [&] { copy_weights(); }, use);
+    walk_.run(
+        load, [&] { copy_weights(); }, use);
     const Sharing sharing{kAcross, kDown, first_column, walk_.groups * kGroup.outputs};
     store_parts<kThreads>(program, results, sharing, walk_.row_block, args_.grid.row_blocks);
   }
@@ -109,8 +111,11 @@ class GroupedConv {
 #pragma unroll 6
     for (u32 i = threadIdx.x; i < walk_.groups * kFilters * kTaps * kLength / kAtOnce; i += kThreads) {
       const u32 filter = i * kAtOnce / (kTaps * kLength);
-      const int piece = kLayout.weights + filter * kLayout.filter_pitch + i * kAtOnce / kLength % kTaps * kLayout.tap_pitch;
-      const int channel = (kWindow.transposed ? filter / kFilters % kLayout.bundle * kLength : filter / kFilters * kLength % 8) + i * kAtOnce % kLength;
+      const int piece =
+          kLayout.weights + filter * kLayout.filter_pitch + i * kAtOnce / kLength % kTaps * kLayout.tap_pitch;
+      const int channel =
+          (kWindow.transposed ? filter / kFilters % kLayout.bundle * kLength : filter / kFilters * kLength % 8) +
+          i * kAtOnce % kLength;
       *reinterpret_cast<Run*>(&shared_as<u16>() + 8 * piece + channel) = from[i];
     }
   }
@@ -128,7 +133,8 @@ class GroupedConv {
     static_assert(kTile.warps % kTeam == 0);
     const int first_slab = threadIdx.x / 32 % kTeam * kTile.slabs;
 #pragma unroll 1
-    for (int group = threadIdx.x / 32 / kTeam * kLayout.bundle; group < walk_.groups; group += kTile.warps / kTeam * kLayout.bundle) {
+    for (int group = threadIdx.x / 32 / kTeam * kLayout.bundle; group < walk_.groups;
+         group += kTile.warps / kTeam * kLayout.bundle) {
       const int first_piece = group * kGroup.inputs / 8;
       const int first_filter = kWindow.transposed ? 8 * first_piece : group * kGroup.outputs;
       Rows rows{.filters = piece_address(kLayout.weights + (first_filter + threadIdx.x % 8) * kLayout.filter_pitch)};

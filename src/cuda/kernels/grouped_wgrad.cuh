@@ -40,7 +40,8 @@ class GroupedWgrad {
         u32 dy[kBands][2];
 #pragma unroll
         for (int i = 0; i < kBands; ++i)
-          read_matrices<true>(piece_address(start + kDy + (16 * slab + lane % 16) * kLayout.dy.pixel_pitch + first_band + i), dy[i]);
+          read_matrices<true>(
+              piece_address(start + kDy + (16 * slab + lane % 16) * kLayout.dy.pixel_pitch + first_band + i), dy[i]);
         const Pixel own = kOwn.pixel(min(16 * slab + lane / 16 * 8 + lane % 8, kPixels - 1));
         const u32 corner = piece_address(start + kBox.corner(own) + piece);
         unrolled<kPairs>([&]<int kPair>() {
@@ -55,7 +56,8 @@ class GroupedWgrad {
     };
     if constexpr (kPixels % 16 != 0) walk_.clear(kLayout.size);
     await_previous_kernel();
-    walk_.run(load, [] {}, use);
+    walk_.run(
+        load, [] {}, use);
 
     const int channel = 8 * piece + lane / 4;
     const int group = channel / kGroup.inputs;

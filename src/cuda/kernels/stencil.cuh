@@ -70,7 +70,9 @@ struct Stencil {
   }
 
   /// The floats between two threads' weights in shared memory: an odd number of 16 bytes, against conflicts.
-  [[nodiscard]] constexpr int weight_pitch(int channels) const { return ((rounds * taps() * channels + 3) / 4 | 1) * 4; }
+  [[nodiscard]] constexpr int weight_pitch(int channels) const {
+    return ((rounds * taps() * channels + 3) / 4 | 1) * 4;
+  }
 
   static constexpr int distance(Taps taps) { return taps.dilation < 0 ? -taps.dilation : taps.dilation; }
   static constexpr int reach(Taps taps) { return (taps.size - 1) * distance(taps); }

@@ -45,7 +45,8 @@ class Strip {
   }
 
   /// The operand that the program computes, with zeros for its padding.
-  __forceinline__ void evaluate(const Program& program, const Columns& columns, int column, const bool (&inside)[kPixels], float (&values)[kPixels][kWidth]) const {
+  __forceinline__ void evaluate(const Program& program, const Columns& columns, int column,
+                                const bool (&inside)[kPixels], float (&values)[kPixels][kWidth]) const {
 #pragma unroll
     for (int j = 0; j < kPixels; ++j) {
       float in[kWidth][kInputs<Program>];
@@ -110,7 +111,8 @@ class Strip {
     }
   }
 
-  __forceinline__ void read(const Columns& columns, int column, int j, bool is_inside, float (&in)[kWidth][kInputs<Program>]) const {
+  __forceinline__ void read(const Columns& columns, int column, int j, bool is_inside,
+                            float (&in)[kWidth][kInputs<Program>]) const {
     columns.template read<early_loads()>(is_inside ? row_ + j * kSpacing : 0, in);
     for_each_early([&]<int I, class T>() {
       const auto& words = words_[I][Program::pitch(I) == 0 ? 0 : j];
@@ -187,7 +189,9 @@ __forceinline__ void store_parts(const Program& program, Results<typename Progra
   unrolled<Program::Reductions::kSize>([&]<int I>() {
     merge_columns<typename Program::Reductions::template At<I>, kThreads, kWidth, 1, 1>(
         sharing, [&](int, int i) { return get<I>(results)[i].result(); },
-        [&](int column, int, const auto& merged) { store_part(merged, partials_pointer<I>(program), column, part, parts); });
+        [&](int column, int, const auto& merged) {
+          store_part(merged, partials_pointer<I>(program), column, part, parts);
+        });
   });
 }
 

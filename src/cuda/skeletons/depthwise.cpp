@@ -16,20 +16,23 @@ bool slide_alike(const Kernel& convolution, const Kernel& other) {
   const auto* gradient = std::get_if<WeightGradient>(&other.core);
   if (core == nullptr || gradient == nullptr) return false;
   const Product& product = core->products[0];
-  const auto [shared, own] = product.transposed ? std::tie(gradient->dy, gradient->x) : std::tie(gradient->x, gradient->dy);
+  const auto [shared, own] =
+      product.transposed ? std::tie(gradient->dy, gradient->x) : std::tie(gradient->x, gradient->dy);
   return product.window == gradient->window && product.groups == gradient->groups && own.shape == convolution.shape &&
          shared.shape == product.x.shape && shared.access == product.x.access;
 }
 
 /// Whether all that a kernel does is to compute an operand.
 bool computes(const KernelPlan& plan, const Kernel& kernel, const Kernel& operand) {
-  return !kernel.has_core() && kernel.reductions.empty() && kernel.stores.size() == 1 && kernel.stores[0].strides.empty() && kernel.shape == operand.shape &&
-         !merges_parts(plan, kernel) && operand.program.loads == std::vector{destination(kernel, kernel.stores[0])};
+  return !kernel.has_core() && kernel.reductions.empty() && kernel.stores.size() == 1 &&
+         kernel.stores[0].strides.empty() && kernel.shape == operand.shape && !merges_parts(plan, kernel) &&
+         operand.program.loads == std::vector{destination(kernel, kernel.stores[0])};
 }
 
 bool is_depthwise(const Context& context, std::span<const Kernel> kernels) {
   const auto in_fp32 = [](const Kernel& kernel) { return kernel.real == DType::Float32; };
-  if (context.hardware.portable || term_of(kernels[0]).groups == 1 || !std::ranges::all_of(kernels, in_fp32)) return false;
+  if (context.hardware.portable || term_of(kernels[0]).groups == 1 || !std::ranges::all_of(kernels, in_fp32))
+    return false;
   const DepthwiseProblem problem(context, kernels);
   const auto [inputs, outputs] = problem.group;
   // A group's inputs take turns, which only a plain load with a pitch can follow.
@@ -46,8 +49,8 @@ bool is_depthwise(const Context& context, std::span<const Kernel> kernels) {
     }
     return std::ranges::count(loads, kernel.stores[0].buffer, &Access::buffer) > 0;
   };
-  return problem.taken == length(kernels) && std::ranges::none_of(kernels, is_loaded) && !is_quantized(problem.dtype) && std::min(inputs, outputs) == 1 &&
-         finds_channels && has_depthwise_tile(problem);
+  return problem.taken == length(kernels) && std::ranges::none_of(kernels, is_loaded) && !is_quantized(problem.dtype) &&
+         std::min(inputs, outputs) == 1 && finds_channels && has_depthwise_tile(problem);
 }
 
 Launch launch_depthwise(Context& context, const Step& step, const Candidate& candidate) {
@@ -119,25 +122,25 @@ DepthwiseProblem::DepthwiseProblem(const Context& context, std::span<const Kerne
   }
 }
 
-constexpr Skeleton kDepthwise{
-    .name = "depthwise",
-    .accepts = is_depthwise,
-    // A thread has too few channels to write a byte of bits.
-    .packs_masks =
-        [](const Context& context, const Kernel& kernel) {
-          return std::ranges::none_of(kernel.stores, [&](const Store& store) {
-            return context.plan.buffers[store.buffer].dtype == DType::Bool;
-          });
-        },
-    .candidates =
-        [](const Context& context, const Step& step) {
-          int64_t bytes = summarize(context.plan, step).bytes;
-          for (const Kernel& kernel : step.kernels) {
-            if (!kernel.has_core()) bytes -= context.plan.buffers[kernel.stores[0].buffer].bytes;
-          }
-          return depthwise_candidates({context, step.kernels}, bytes);
-        },
-    .launch = launch_depthwise,
-    .microseconds = strip_kernel_time};
+constexpr Skeleton kDepthwise{.name = "depthwise",
+                              .accepts = is_depthwise,
+                              // A thread has too few channels to write a byte of bits.
+                              .packs_masks =
+                                  [](const Context& context, const Kernel& kernel) {
+                                    return std::ranges::none_of(kernel.stores, [&](const Store& store) {
+                                      return context.plan.buffers[store.buffer].dtype == DType::Bool;
+                                    });
+                                  },
+                              .candidates =
+                                  [](const Context& context, const Step& step) {
+                                    int64_t bytes = summarize(context.plan, step).bytes;
+                                    for (const Kernel& kernel : step.kernels) {
+                                      if (!kernel.has_core())
+                                        bytes -= context.plan.buffers[kernel.stores[0].buffer].bytes;
+                                    }
+                                    return depthwise_candidates({context, step.kernels}, bytes);
+                                  },
+                              .launch = launch_depthwise,
+                              .microseconds = strip_kernel_time};
 
 }  // namespace spotweld::cuda

@@ -20,16 +20,16 @@ Effort step_effort(const DepthwiseProblem& problem, const DepthwiseTile& tile) {
   const int64_t pixels_out = int64_t{stencil.rows_out()} * tile.pixels;
   const double products = static_cast<double>(weights * tile.pixels) / stencil.w.divisor;
   const double rounds = problem.convolution != nullptr ? stencil.rounds : 1;
-  const Effort lines =
-      strip_effort(problem.context, problem.source, tile.channels, stencil.lines(), stencil.columns());
-  Effort effort{22 + lines.registers + width * stencil.columns(),
+  const Effort lines = strip_effort(problem.context, problem.source, tile.channels, stencil.lines(), stencil.columns());
+  Effort effort{20 + 2 * width + lines.registers + width * stencil.columns(),
                 rounds * (lines.instructions + 18 * stencil.lines()) + 14 * stencil.rows_out()};
   if (!tile.whole) {
     effort.registers += 6 + tile.pixels + 2 * width;
     effort.instructions += rounds * (1 + width) * stencil.lines() * stencil.columns() + 2.0 * pixels_out;
   }
   if (problem.convolution != nullptr) {
-    const Effort epilogue = strip_effort(problem.context, *problem.convolution, tile.channels, stencil.rows_out(), tile.pixels);
+    const Effort epilogue =
+        strip_effort(problem.context, *problem.convolution, tile.channels, stencil.rows_out(), tile.pixels);
     effort.registers += ring + epilogue.registers + (tile.resident ? weights : 8);
     effort.instructions += rounds * (products + (tile.resident ? 0 : weights / 2.0)) + epilogue.instructions;
   }
@@ -63,12 +63,14 @@ int64_t choose_across(const DepthwiseProblem& problem, const DepthwiseTile& tile
   const Stencil stencil(problem.window, tile, problem.group);
   const int64_t vectors = channels(problem.output) / tile.channels;
   const int64_t bytes = int64_t{tile.channels} * size_of(problem.dtype);
+  if (getenv("DW_ACROSS")) return std::min<int64_t>(vectors, atoi(getenv("DW_ACROSS")));  // TEMP
   int64_t best = 1;
   double least = INFINITY;
   for (int64_t across = 1; across <= std::min<int64_t>(vectors, kDepthwiseThreads / 2); ++across) {
     if (shared_bytes(stencil, problem, tile.channels, across) > kMostWeightBytes) break;
     const int64_t down = kDepthwiseThreads / across;
-    const double threads = static_cast<double>(ceil_div(vectors, across) * kDepthwiseThreads) / static_cast<double>(down);
+    const double threads =
+        static_cast<double>(ceil_div(vectors, across) * kDepthwiseThreads) / static_cast<double>(down);
     const double split = across == vectors ? 0 : (across * bytes % 32 == 0 ? 8.0 : 32.0) / (across * bytes);
     const double cost = threads * (1 + split + static_cast<double>(across) / 900);
     if (cost >= least) continue;
@@ -89,8 +91,9 @@ Candidate cover(DepthwiseCover tile, const DepthwiseProblem& problem, int64_t by
   const int64_t column_blocks = ceil_div(channels(problem.output) / tile.channels, across);
   const int64_t rounds = problem.convolution != nullptr ? 1 : stencil.rounds;
   const int64_t strips = ceil_div(output.width, int64_t{tile.pixels} * stencil.spacing()) * stencil.spacing();
-  const int64_t resident = std::min({int64_t{5}, kRegisterFile / kDepthwiseThreads / round_up(effort.registers, 8),
-                                     hardware.shared_bytes / int64_t{shared_bytes(stencil, problem, tile.channels, across)}});
+  const int64_t resident =
+      std::min({int64_t{5}, kRegisterFile / kDepthwiseThreads / round_up(effort.registers, 8),
+                hardware.shared_bytes / int64_t{shared_bytes(stencil, problem, tile.channels, across)}});
   tile.blocks_per_multiprocessor = to_index(resident);
 
   const bool has_parts = problem.held || !problem.convolution->reductions.empty();
@@ -106,8 +109,8 @@ Candidate cover(DepthwiseCover tile, const DepthwiseProblem& problem, int64_t by
     const int64_t count = strips * ceil_div(all_steps, steps);
     const int64_t row_blocks = std::min(most_blocks, ceil_div(count, down));
     const double filling = (stencil.ring() - 1.0) / stencil.rows_out() * (steps % period == 0 ? 0.2 : 0.9);
-    const double walked =
-        static_cast<double>(ceil_div(count, row_blocks * down)) * (static_cast<double>(steps) * (0.2 + 0.8 * real) + filling + 1);
+    const double walked = static_cast<double>(ceil_div(count, row_blocks * down)) *
+                          (static_cast<double>(steps) * (0.2 + 0.8 * real) + filling + 1);
     const int64_t blocks = row_blocks * column_blocks * rounds;
     const auto warps = static_cast<double>(ceil_div(blocks, hardware.multiprocessors));
     const double waiting = 700.0 * (problem.convolution != nullptr ? stencil.rounds : 1);
@@ -146,7 +149,9 @@ bool fits(const DepthwiseProblem& problem, const DepthwiseTile& tile) {
   if (!is_modest(window.d) || !is_modest(window.h) || !is_modest(window.w) || problem.group.inputs > 64) return false;
   const Stencil stencil(window, tile, problem.group);
   const auto has_few_loads = [](const Kernel* kernel) { return kernel == nullptr || sources(*kernel).size() < 64; };
-  if (!std::ranges::all_of(std::array{problem.convolution, &problem.source, problem.held ? &*problem.held : nullptr}, has_few_loads)) return false;
+  if (!std::ranges::all_of(std::array{problem.convolution, &problem.source, problem.held ? &*problem.held : nullptr},
+                           has_few_loads))
+    return false;
   if (problem.convolution != nullptr && problem.held && stencil.rounds > 1) return false;
   return int64_t{stencil.rounds} * stencil.taps() * tile.channels * 4 < kMostWeightBytes - 32 &&
          (!tile.resident || (problem.convolution != nullptr && stencil.rounds == 1)) &&

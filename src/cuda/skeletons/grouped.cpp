@@ -67,11 +67,12 @@ BoxWork conv_work(const GroupedProblem& problem, const GroupedTile& tile) {
   const auto items = static_cast<double>(round_up(int64_t{tile.groups} / layout.bundle * tile.team(), tile.warps));
   const double pairs = (problem.window.taps() * layout.depth + phases) / 2.0;
   const int reduced = kVectorWidth * layout.strip * length(problem.kernel.reductions);
-  BoxWork work{.shared_pieces = std::max(layout.size, 32 * tile.warps * 6),
-               .registers = 44 + std::max(4 * sums + 10 * tile.slabs, reduced / 2 + 16) + 3 * strips + epilogue.registers,
-               .wavefronts = items * (pairs * (4 * tile.slabs + 2 * layout.bands) + 4 * phases * sums) +
-                             phases * tile.pixels() * layout.across / 3.0,
-               .products = items * pairs * sums};
+  BoxWork work{
+      .shared_pieces = std::max(layout.size, 32 * tile.warps * 6),
+      .registers = 44 + std::max(4 * sums + 10 * tile.slabs, reduced / 2 + 16) + 3 * strips + epilogue.registers,
+      .wavefronts = items * (pairs * (4 * tile.slabs + 2 * layout.bands) + 4 * phases * sums) +
+                    phases * tile.pixels() * layout.across / 3.0,
+      .products = items * pairs * sums};
   const double finishing = std::ceil(tile.pixels() * layout.across / (32.0 * layout.strip * strips));
   work.instructions = work.products + items * (pairs * (tile.slabs + 2 * layout.bands) + phases * (30 + 6 * sums)) +
                       phases * (tile.warps * (40.0 + 20 * strips) + finishing * epilogue.instructions);
@@ -99,7 +100,8 @@ std::optional<Candidate> cover_groups(GroupedCover tile, const GroupedProblem& p
   const BoxWork work = problem.gradient != nullptr ? wgrad_work(problem, tile) : conv_work(problem, tile);
   // Each quarter of a multiprocessor has its own registers, and each block 1 KB of the system's.
   const int64_t warps = 4 * (512 / round_up(work.registers, 8));
-  const int64_t fitting = std::min(warps / tile.warps, (hardware.shared_bytes + 1024) / (16 * work.shared_pieces + 1024));
+  const int64_t fitting =
+      std::min(warps / tile.warps, (hardware.shared_bytes + 1024) / (16 * work.shared_pieces + 1024));
   if (fitting == 0 || work.registers > 255) return {};
   tile.shared_bytes = to_index(16 * work.shared_pieces);
 
@@ -112,16 +114,18 @@ std::optional<Candidate> cover_groups(GroupedCover tile, const GroupedProblem& p
   const double busy = overlapped({work.wavefronts, 1.6 * work.products, work.instructions / 3, work.copied_bytes / 30});
   // DRAM prefers long runs.
   const double memory = static_cast<double>(bytes) / (hardware.bytes_per_cycle * hardware.multiprocessors) *
-                        (column_blocks > 1 ? 1 + 6.0 / (tile.groups * problem.group.inputs) : 1);
+                        (column_blocks > 1 ? 1 + 12.0 / (tile.groups * problem.group.inputs) : 1);
 
   double best = INFINITY;
   for (int64_t resident = 1; resident <= std::min<int64_t>(fitting, 4); ++resident) {
-    const int64_t most = std::min(count, problem.gradient != nullptr || !problem.kernel.reductions.empty() ? problem.context.max_parts : count);
+    const int64_t most = std::min(
+        count, problem.gradient != nullptr || !problem.kernel.reductions.empty() ? problem.context.max_parts : count);
     const int64_t row_blocks = std::clamp<int64_t>(resident * hardware.multiprocessors / column_blocks, 1, most);
     const auto blocks = static_cast<double>(ceil_div(row_blocks * column_blocks, hardware.multiprocessors));
     // A block's barriers leave gaps, which only other blocks fill.
     const double alone = busy * (1 + 3.0 / tile.warps) + 500 * problem.window.phases();
-    const double box = overlapped({blocks * busy, std::ceil(blocks / static_cast<double>(resident)) * alone, 1500.0 / (tile.stages - 1)});
+    const double box = overlapped(
+        {blocks * busy, std::ceil(blocks / static_cast<double>(resident)) * alone, 1500.0 / (tile.stages - 1)});
     const double cycles = overlapped({static_cast<double>(ceil_div(count, row_blocks)) * box, memory}) +
                           blocks * filter * (problem.gradient != nullptr ? 0.35 : 0.08);
     if (cycles >= best) continue;
@@ -148,7 +152,8 @@ std::vector<Extent> boxes_for(const GroupedProblem& problem) {
   const auto loaded = [&](const Extent& box) {
     const auto boxes = ceil_div(output.images, box.images) * ceil_div(height, box.height) * ceil_div(width, box.width);
     const int inputs = InputBox(problem.window.h, problem.window.w, box, 8).pixels();
-    return static_cast<double>(boxes) * (inputs + 4.0 * static_cast<double>(round_up(box.images * box.height * box.width, 16)));
+    return static_cast<double>(boxes) *
+           (inputs + 4.0 * static_cast<double>(round_up(box.images * box.height * box.width, 16)));
   };
   const std::array<std::vector<Extent>, 3> sizes{{
       {{1, 7, 7}, {1, 8, 8}, {1, 4, 14}, {1, 4, 16}, {4, 4, 4}, {1, 1, 64}},
@@ -175,7 +180,8 @@ std::vector<Candidate> grouped_candidates(const GroupedProblem& problem, int64_t
       if (width > (groups == fewest ? 128 : 96)) break;
       if (groups > fewest && groups < problem.groups && (width % 16 != 0 || width < 32) && width != 72) continue;
       if (problem.gradient != nullptr) {
-        for (const int stages : {2, 4}) add({.box = box, .groups = groups, .warps = groups * inputs / 8, .stages = stages});
+        for (const int stages : {2, 4})
+          add({.box = box, .groups = groups, .warps = groups * inputs / 8, .stages = stages});
         continue;
       }
       for (const int slabs : {2, 4}) {
@@ -204,17 +210,18 @@ bool is_grouped(const Context& context, std::span<const Kernel> kernels) {
   const StaticWindow& window = problem.window;
   // Each pair of pieces is unrolled.
   constexpr int kMostPieces = 200;
-  return suits(problem.x) && (problem.gradient == nullptr || suits(problem.gradient->dy)) && channels(problem.output) % 8 == 0 &&
-         window.rank < 3 && is_modest(window.h) && is_modest(window.w) && sources(kernel).size() < 64 &&
-         int64_t{window.taps()} * ceil_div(problem.group.inputs, 8) <= kMostPieces && problem.group.outputs <= 128 &&
-         !grouped_candidates(problem, 0, true).empty();
+  return suits(problem.x) && (problem.gradient == nullptr || suits(problem.gradient->dy)) &&
+         channels(problem.output) % 8 == 0 && window.rank < 3 && is_modest(window.h) && is_modest(window.w) &&
+         sources(kernel).size() < 64 && int64_t{window.taps()} * ceil_div(problem.group.inputs, 8) <= kMostPieces &&
+         problem.group.outputs <= 128 && !grouped_candidates(problem, 0, true).empty();
 }
 
 Arguments image_arguments(const KernelPlan& plan, const Operand& image) {
   const DType dtype = plan.dtype(image);
   const Volume strides = as_volume(image.access.strides, 0);
   Arguments fields;
-  fields.add_pointer(fmt::format("const {}", type_name(dtype)), "data", image.access.buffer, image.access.offset * size_of(dtype));
+  fields.add_pointer(fmt::format("const {}", type_name(dtype)), "data", image.access.buffer,
+                     image.access.offset * size_of(dtype));
   fields.add("extent", make_extent(image.shape));
   for (const int64_t stride : {strides.n, strides.h, strides.w}) fields.add("strides[]", static_cast<int>(stride));
   return fields;

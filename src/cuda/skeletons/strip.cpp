@@ -97,7 +97,7 @@ std::string add_epilogue(Arguments& arguments, Context& context, const Kernel& k
 
 double strip_kernel_time(const KernelPlan& plan, const Step& step, const Launch& launch, const Hardware& hardware) {
   const Irregular moved(plan, step.kernels[0]);
-  return 6 + 1.15 * launch.chosen.cycles / hardware.cycles_per_microsecond +
+  return 6 + 1.1 * launch.chosen.cycles / hardware.cycles_per_microsecond +
          (moved.transposed_loads + moved.transposed_stores) / 2.6e5;
 }
 

@@ -24,8 +24,8 @@ struct Skeleton {
 extern const Skeleton kHopperConv, kHopperWgrad, kHopperChain, kCooperative, kRowwise, kDepthwise, kGrouped, kStreaming;
 
 /// In the order of preference. The last takes any step of independent kernels.
-inline constexpr std::array kSkeletons{&kHopperChain, &kCooperative, &kRowwise,
-                                       &kHopperConv,  &kHopperWgrad, &kDepthwise, &kGrouped, &kStreaming};
+inline constexpr std::array kSkeletons{&kHopperChain, &kCooperative, &kRowwise, &kHopperConv,
+                                       &kHopperWgrad, &kDepthwise,   &kGrouped, &kStreaming};
 
 inline const Skeleton& skeleton_for(const Context& context, std::span<const Kernel> independent) {
   return **std::ranges::find_if(

@@ -151,7 +151,9 @@ def _contraction(is_transposed: bool, y: Value, x: Value, w: Value, bias: Value 
         time += products * (5 + max(1.3 * floor, rows * math.prod(w.shape) / _DEPTHWISE_PRODUCTS_PER_US))
     else:
         time += products * (3.5 + floor + 1.65 * max(0, multiplying(32, 32) - floor))
-        time += 0.1 * taps * math.ceil(inputs / 64) + (groups > 1) * products * (2 + 0.3 * floor)
+        time += 0.1 * taps * math.ceil(inputs / 64)
+        if groups > 1:  # cuDNN has fast kernels only for groups whose width is a power of two.
+            time += products * (3 + (0.9 if inputs.bit_count() == 1 else 5) * floor)
     if bias:  # cuDNN leaves it to a kernel of its own.
         time += _LAUNCH_US + 2.7 * _pass(y)
     if taps * stride > 1 and inputs > 1 and not is_channels_last(y.shape, y.strides):  # It transposes each operand.
