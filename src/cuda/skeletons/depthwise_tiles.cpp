@@ -63,7 +63,6 @@ int64_t choose_across(const DepthwiseProblem& problem, const DepthwiseTile& tile
   const Stencil stencil(problem.window, tile, problem.group);
   const int64_t vectors = channels(problem.output) / tile.channels;
   const int64_t bytes = int64_t{tile.channels} * size_of(problem.dtype);
-  if (getenv("DW_ACROSS")) return std::min<int64_t>(vectors, atoi(getenv("DW_ACROSS")));  // TEMP
   int64_t best = 1;
   double least = INFINITY;
   for (int64_t across = 1; across <= std::min<int64_t>(vectors, kDepthwiseThreads / 2); ++across) {
