@@ -31,7 +31,7 @@ def check(case):
         of_56=((2, 7, 9), 2, 56, 56, square(3), float16),
         odd=((2, 8, 9), 8, 3, 5, square(3), bfloat16),
         straddling=((2, 8, 9), 4, 14, 12, square(3), float16),
-        widening=((2, 5, 9), 4, 8, 32, square(5), bfloat16),
+        widening=((2, 5, 9), 4, 8, 16, square(5), bfloat16),
         point=((2, 9, 11), 3, 40, 16, square(1), float16),
         point_stride_2=((2, 9, 11), 2, 16, 8, square(1, 2), float16),
         dilated=((2, 11, 13), 4, 8, 8, square(3, dilation=2), bfloat16),

@@ -91,7 +91,7 @@ Candidate cover(DepthwiseCover tile, const DepthwiseProblem& problem, int64_t by
   const int64_t rounds = problem.convolution != nullptr ? 1 : stencil.rounds;
   const int64_t strips = ceil_div(output.width, int64_t{tile.pixels} * stencil.spacing()) * stencil.spacing();
   const int64_t resident =
-      std::min({int64_t{5}, kRegisterFile / kDepthwiseThreads / round_up(effort.registers, 8),
+      std::min({int64_t{4}, kRegisterFile / kDepthwiseThreads / round_up(effort.registers, 8),
                 hardware.shared_bytes / int64_t{shared_bytes(stencil, problem, tile.channels, across)}});
   tile.blocks_per_multiprocessor = to_index(resident);
 
