@@ -258,6 +258,7 @@ class _Drawing:
         dtype = self.pick(*QUANTIZED)
         x = self.image(dtype=dtype)
         y = layers.conv("w", x, self.choices.width(), self.window(x), dtype).cast(float32) * 0.125
+        y = y + self.case.integers("residual", y.shape, dtype, self.layout()).cast(float32) if self.chance(0.5) else y
         y = self.side_result(y) if self.chance(0.3) else y.relu()
         self.case.output(y=y.cast(self.pick(dtype, dtype, self.case.dtype)))
 

@@ -215,3 +215,23 @@ def test_a_heavy_epilogue_leaves_the_convolution_on_the_tensor_cores(device: str
     wide = case.integers("wide", y.shape, float32 if heavy else torch.float64)
     case.output(**outputs, z=case.pointwise("add", y, wide, dtype=wide.node.dtype))
     case.check()
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "window", "dtype", "layout"),
+    named(
+        ragged=sanitized((2, 9, 11, 32), 80, square(1), torch.int8, "dense"),
+        halo=((2, 15, 14, 64), 64, square(3), torch.float8_e4m3fn, "sliced"),
+        strided=((2, 15, 14, 64), 128, square(3, 2), torch.float8_e5m2, "dense"),
+        large=((37, 56, 56, 64), 256, square(1), torch.int8, "dense"),
+    ),
+)
+def test_a_residual_of_8_bits(
+    device: str, shape: Shape, filters: int, window: Window, dtype: torch.dtype, layout: str
+) -> None:
+    case, shape = start(device, bfloat16, shape)
+    y = conv("w", case.integers("x", shape, dtype), filters, window, dtype).cast(float32) * 0.125
+    every_byte = (case.randint(y.shape, 128) / (1 if dtype == torch.int8 else 64)).clamp(max=127)
+    residual = case.input("residual", every_byte, dtype, layout).cast(float32)
+    case.output(narrow=(y + residual * 0.5).cast(dtype), wide=(y + residual).cast(bfloat16))
+    case.check()

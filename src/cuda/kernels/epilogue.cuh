@@ -22,6 +22,13 @@ inline u32 transpose_bits(u32 bits) {
   return bits;
 }
 
+/// ldmatrix takes two channels of one byte for one, and so gives all eight to the first 16 lanes.
+inline void spread_bytes(u32 (&pairs)[4]) {
+  const int lane = lane_index();
+#pragma unroll
+  for (u32& pair : pairs) pair = __shfl_sync(kAllLanes, pair, lane / 8 * 4 + lane % 4) >> lane / 4 % 2 * 8;
+}
+
 /// One thread of a warpgroup.
 template <class Slots>
 class Epilogue {
@@ -68,6 +75,7 @@ class Epilogue {
 #pragma unroll
         for (int quarter = 0; quarter < 4; ++quarter) {
           load_transposed(matrix_row(slots_.template tile<In, I>(use_), quarter), pairs_in[I][quarter]);
+          if constexpr (sizeof(typename Loads::template At<I>::Type) == 1) spread_bytes(pairs_in[I][quarter]);
         }
       }
     });
@@ -195,7 +203,7 @@ class Epilogue {
       } else if constexpr (Load::kIsColumn) {
         value = columns_[I][at.h];
       } else if constexpr (kIsTile<Load>) {
-        value = Load::Type::unpack(pairs[i / 2], at.e);
+        value = unpack_half<typename Load::Type>(pairs[i / 2], at.e);
       } else {
         value = load_element<I>(program_, max(at.row(chunk), 0), clamped_channel(at.h));
       }

@@ -147,6 +147,19 @@ u32 pack_halves(float low, float high) {
   }
 }
 
+/// One of those two. The bits above a byte may be anything.
+template <class T>
+float unpack_half(u32 pair, int half) {
+  if constexpr (kIsHalf<T>) {
+    return T::unpack(pair, half);
+  } else if constexpr (kIsFloat8<T>) {
+    return T{u8(pair >> 16 * half)}.value();
+  } else {
+    // The byte becomes the last digits of 2^23. A conversion would run at an eighth of an add's rate.
+    return __uint_as_float(__byte_perm(pair ^ 0x00800080, 0x4b000000, 0x7440 + 2 * half)) - (0x1p23f + 128);
+  }
+}
+
 /// N elements that move in accesses of up to 16 bytes.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {

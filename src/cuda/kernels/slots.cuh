@@ -171,6 +171,7 @@ class Mover {
     if (Out::kMaps > 0 && lane_index() == 0) commit_stores();
   }
 
+  /// Values of one byte fill the first half of their piece.
   template <int I>
   __forceinline__ void gather(const SwizzledTile<kBox>& tile, const ChunkRows& chunk) const {
     const int piece = lane_index() % 8;
@@ -188,8 +189,9 @@ class Mover {
         const int owner = 4 * i + lane_index() / 8;
         const int start = __shfl_sync(kAllLanes, mine, owner);
         const bool valid = start >= 0 && has_piece();
-        copy_async<16>(tile.address(lane_index() / 8 * 2 + e, piece) + i * 1024,
-                       load_pointer<I>(program_) + i64(valid ? start + within : 0) * 8, valid);
+        copy_async<8 * sizeof(*load_pointer<I>(program_))>(
+            tile.address(lane_index() / 8 * 2 + e, piece) + i * 1024,
+            load_pointer<I>(program_) + i64(valid ? start + within : 0) * 8, valid);
       }
     }
   }

@@ -14,12 +14,12 @@ constexpr int kMaxTileStores = 2;
 /// Columns in registers, masks and reductions all take room beside the accumulator.
 constexpr int kMaxPorts = 24;
 
-/// Masks and tensors of 16 bits pass through the slots, and so do stores of 8. Other vectors become elements.
+/// Masks and tensors of 8 or 16 bits pass through the slots. Other vectors become elements.
 void take_slot(Route& route, const Buffer& buffer, bool is_store, Slotted& slotted) {
   if (route != Route::kVector) return;
   // The mover counts offsets in 16-byte pieces, in 31 bits.
-  const bool fits =
-      (is_half(buffer.dtype) || (is_store && size_of(buffer.dtype) == 1)) && elements(buffer.shape) < int64_t{1} << 33;
+  const bool is_narrow = is_half(buffer.dtype) || (is_store ? size_of(buffer.dtype) == 1 : is_quantized(buffer.dtype));
+  const bool fits = is_narrow && elements(buffer.shape) < int64_t{1} << 33;
   if (buffer.is_bits) {
     ++slotted.masks;
   } else if (fits && slotted.tiles < (is_store ? kMaxTileStores : kMaxTileLoads)) {
