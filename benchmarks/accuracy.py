@@ -2,15 +2,18 @@
 """Trains ResNet-50 on Fashion-MNIST from several seeds, fused and unfused, and compares the test accuracies.
 
 With equal seeds all contenders start from the same weights and see the same batches, but rounding soon sets them
-apart. So read a difference in the mean beside the spread between seeds.
+apart. So read a difference in the mean beside the spread between seeds. The model that Spotweld has trained is
+also tested in 8 bits, calibrated on two batches of the training set.
 """
 
 from __future__ import annotations
 
 import argparse
+import copy
 import statistics
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,7 +22,7 @@ from torch import nn
 import spotweld
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from images import DataError, load
+from images import DataError, Images, load
 from train import DEVICE, MODELS, Recipe, accuracy, at_least, build, fit
 
 CONTENDERS: dict[str, Callable[[nn.Module], nn.Module]] = {
@@ -27,6 +30,11 @@ CONTENDERS: dict[str, Callable[[nn.Module], nn.Module]] = {
     "spotweld": lambda model: spotweld.fuse(model),
     "gram": lambda model: spotweld.fuse(model, rewrites={"gram": True}),  # also where it would not pay
 }
+
+
+def quantized(model: nn.Module, data: Images, recipe: Recipe, dtype: str) -> nn.Module:
+    batches = data[: 2 * recipe.batch].as_input(recipe.image_size).split(recipe.batch)
+    return spotweld.quantize(copy.deepcopy(model), batches, dtype)
 
 
 def main() -> None:
@@ -44,16 +52,18 @@ def main() -> None:
     except DataError as error:
         parser.exit(1, f"error: {error}\n")
 
-    results: dict[str, list[float]] = {name: [] for name in args.contenders}
+    results: dict[str, list[float]] = defaultdict(list)
     for seed in range(args.seeds):
         recipe = Recipe(args.model, args.epochs, args.batch, args.image_size, seed)
-        for name, percents in results.items():
+        for name in args.contenders:
             began = time.perf_counter()
             model = CONTENDERS[name](build(recipe, train))
             loss = fit(model, train, recipe, progress=False)
-            percents.append(100 * accuracy(model, test, recipe))
+            (percents := results[name]).append(100 * accuracy(model, test, recipe))
             seconds = time.perf_counter() - began
             print(f"seed {seed} {name:9} loss {loss:.4f}  accuracy {percents[-1]:.2f}%  {seconds:.1f} s", flush=True)
+            for dtype in ("int8", "float8_e4m3") if name == "spotweld" else ():
+                results[dtype].append(100 * accuracy(quantized(model, train, recipe, dtype), test, recipe))
 
     print(f"\n{'accuracy, %':12}  mean  stdev  lowest highest")
     for name, each in results.items():

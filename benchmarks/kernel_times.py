@@ -2,6 +2,7 @@
 """Prints each kernel of a step with its time, and how far that is from what the GPU allows.
 
     kernel_times.py resnet50_train resnet50_infer --top 20 --rewrites gram=0
+    kernel_times.py resnet50_infer --eval int8 --exclude layer1.0
 
 The cases and the step are the scorecard's. A kernel's `floor` is the longer of moving its bytes at 3.02 TB/s and doing
 its FLOPs at 775 TFLOP/s, which an H100 reaches in practice; `gap` is its time beyond that, and may be negative where
@@ -19,7 +20,7 @@ import statistics
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -135,17 +136,22 @@ def report(rows: list[Row], top: int | None) -> None:
         print(f"{len(members):4} {total(kind, members)}")
 
 
-def measure(case: Case, rewrites: dict[str, bool], width: int) -> tuple[list[Row], float]:
+def measure(case: Case, args: argparse.Namespace) -> tuple[list[Row], float]:
     """The rows, and the milliseconds of the step as a CUDA graph."""
     model = build(case, "cuda")
     disturb(model)
-    step = Step(case, spotweld.fuse(model, rewrites=rewrites), case.dtype)
+    step = Step(case, spotweld.fuse(model, rewrites=args.rewrites), case.dtype)
+    if args.eval not in (None, "as_is"):
+        spotweld.quantize(model, [step.x[:8]], args.eval, exclude=args.exclude)
+        with step.autocast(), torch.no_grad():
+            layers = spotweld.explain(model, step.x).layers
+        print(f"Of {len(layers)} layers, not in 8 bits:", *(layer.module for layer in layers if layer.reason))
     step()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         step()
     graph_ms = median_ms(graph.replay, 3)  # Before profiling, which can leave launches slower.
-    return match(timings(trace(step)), planned(step), width), graph_ms
+    return match(timings(trace(step)), planned(step), args.width), graph_ms
 
 
 def switches(text: str) -> dict[str, bool]:
@@ -158,6 +164,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+", choices=ALL, metavar="CASE", help=", ".join(ALL))
     parser.add_argument("--rewrites", type=switches, default={}, help="turn off (0) or force (1), as in gram=0")
+    parser.add_argument(
+        "--eval", choices=("as_is", "int8", "float8_e4m3"), help="inference, in the case's type or 8 bits"
+    )
+    parser.add_argument("--exclude", nargs="+", default=[], metavar="MODULE", help="from the 8 bits")
     parser.add_argument("--top", type=int, metavar="N", help="only the N kernels with the largest gaps")
     parser.add_argument("--width", type=int, default=32, help="of the lists of modules and of ops")
     args = parser.parse_args()
@@ -165,7 +175,7 @@ def main() -> None:
         parser.exit(1, "error: this benchmark needs a GPU\n")
     torch.cuda.set_stream(torch.cuda.Stream())
     for name in args.cases:
-        rows, graph_ms = measure(ALL[name], args.rewrites, args.width)
+        rows, graph_ms = measure(replace(ALL[name], train=False) if args.eval else ALL[name], args)
         report(rows, args.top)
         print(f"{name}: {graph_ms:.3f} ms as a CUDA graph on {torch.cuda.get_device_name()}\n", flush=True)
         gc.collect()

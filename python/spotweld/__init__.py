@@ -15,7 +15,7 @@ from spotweld.graph import Graph, Tensor
 if TYPE_CHECKING:
     from spotweld import apex as apex
     from spotweld import nn as nn
-    from spotweld._fuse import disabled, explain, export, fuse, unfuse, verify
+    from spotweld._fuse import disabled, explain, export, fuse, quantize, unfuse, verify
 
 __all__ = [
     "Error",
@@ -29,6 +29,7 @@ __all__ = [
     "export",
     "fuse",
     "load",
+    "quantize",
     "unfuse",
     "verify",
 ]
@@ -46,7 +47,7 @@ _core.set_nvrtc_folders(
 
 def __getattr__(name: str) -> object:
     # These need PyTorch, which `import spotweld` does not.
-    if name in ("disabled", "explain", "export", "fuse", "unfuse", "verify"):
+    if name in ("disabled", "explain", "export", "fuse", "quantize", "unfuse", "verify"):
         from spotweld import _fuse
 
         return getattr(_fuse, name)

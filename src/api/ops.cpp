@@ -121,6 +121,17 @@ Value lower_cast(const Call& call) {
   return x.tensor->op == Op::Input && x.dtype() == dtype ? x : x.with(pointwise(Op::Cast, {x.tensor}, dtype));
 }
 
+Value lower_calibrated(const Call& call) {
+  const core::Tensor w = call.x[0].tensor;
+  const Calibration calibration{parse_dtype(call.record.text("dtype")), call.record.number("limit")};
+  check(is_float(w->dtype) && !is_fp8(w->dtype), "calibrated: expected a floating type of 16 bits or more, got {}",
+        name(w->dtype));
+  check(is_quantized(calibration.dtype), "calibrated: expected int8 or an FP8 type, got {}", name(calibration.dtype));
+  check(calibration.limit >= 0x1p-64 && calibration.limit <= 0x1p64,
+        "calibrated: the limit must be from 2^-64 to 2^64, got {}", calibration.limit);
+  return call.x[0].with(call.lowered.graph.add(Op::Copy, {w}, w->shape, w->dtype, calibration));
+}
+
 Value lower_index(const Call& call) {
   const Shape& shape = call.x[0].shape;
   const int axis = read_axis("index", call.record.integer("axis"), shape);
@@ -216,6 +227,7 @@ std::map<std::string_view, OpEntry> make_table() {
       {"rms_norm", 2, lower_rms_norm, {}, {"axes", "eps"}, {"dtype"}, 2},
       {"softmax", 1, lower_softmax, {}, {"axis"}, {"dtype"}, 2},
       {"attention", 3, lower_attention, row_major, {"scale"}, {}, 2},
+      {"calibrated", 1, lower_calibrated, {}, {"dtype", "limit"}, {}, 2},
       {"expand", 1, lower_expand, {}, {"shape"}, {}, 2},
   };
   const std::vector<std::string_view> pointwise_of_version_1{
@@ -286,8 +298,8 @@ std::vector<Preference> preferences(std::span<const Record> records) {
   for (int id = length(records) - 1; id >= 0; --id) {
     const Record& record = records[id];
     const OpEntry& op = find_op(record.op);
-    const bool keeps_axes =
-        contains(std::array{lower_pointwise, lower_cast, lower_slice, lower_concat, lower_pad}, op.lower);
+    const bool keeps_axes = contains(
+        std::array{lower_pointwise, lower_cast, lower_calibrated, lower_slice, lower_concat, lower_pad}, op.lower);
     Preference own = keeps_axes && wanted[id] != nullptr ? wanted[id] : op.prefers;
     if (op.lower == lower_output && record.integers("strides").empty()) own = default_order;
     for (const int operand : record.operands) {

@@ -74,9 +74,11 @@ void each_overlap(Range range, int64_t size, F f) {
 }
 
 /// Whether sums of int8 products could outgrow the integers that fp32 holds.
-bool outgrows_fp32(const Product& product, const Buffers& buffers) {
-  return buffers[product.x.access.buffer].dtype == DType::Int8 &&
-         taps(product.window) * channels(product.x.shape) / product.groups > 1024;
+bool outgrows_fp32(const Convolution& core, const Buffers& buffers) {
+  int64_t depth = 0;
+  for (const Product& product : core.products)
+    depth += taps(product.window) * channels(product.x.shape) / product.groups;
+  return buffers[core.products[0].x.access.buffer].dtype == DType::Int8 && depth > 1024;
 }
 
 }  // namespace
@@ -85,7 +87,7 @@ template <class T>
 void compute(const Convolution& core, const Shape& shape, const Buffers& buffers, const Tile& tile,
              Scratch<T>& scratch) {
   T* const sums = scratch.results[0].data();
-  if (std::is_same_v<T, float> && outgrows_fp32(core.products[0], buffers)) {
+  if (std::is_same_v<T, float> && outgrows_fp32(core, buffers)) {
     auto& wide = Scratch<double>::of_this_thread();
     compute(core, shape, buffers, tile, wide);
     std::copy_n(wide.results[0].data(), tile.size(), sums);

@@ -3,14 +3,14 @@
 namespace spotweld {
 
 Balance::Balance(const std::vector<Filter>& filters, DType dtype) : dtype_(dtype) {
-  if (dtype != DType::Float16) return;
+  if (dtype != DType::Float16 && !is_quantized(dtype)) return;
   Tensor peak = filters[0].exact.graph->constant(0x1p-100);  // Weights that are all zero need a factor too.
   for (const auto& [exact, output_axis] : filters) {
     Axes others = AxisRange{0, exact.rank()}.axes();
     std::erase(others, output_axis);
     peak = pointwise(Op::Maximum, {reduce(Reduce::AbsMax, exact, others), peak});
   }
-  factor_ = peak * 0x1p-15;
+  factor_ = peak * (is_quantized(dtype) ? 1 / top_of(dtype) : 0x1p-15);
 }
 
 Tensor Balance::operand(const Filter& filter) const {
@@ -26,7 +26,9 @@ Tensor Balance::sum(const std::vector<Tensor>& products, Tensor shift, DType dty
   if (!factor_) return shift ? pointwise(Op::Add, {total, shift}, dtype) : retype(total, dtype);
   std::vector<Tensor> operands(total->args.size());
   for (int i = 0; i < length(operands); ++i) operands[i] = total.arg(i);
-  const Tensor wide = total.graph->add(Op::Conv, operands, total->shape, DType::Float32, total->attribute);
+  const Tensor wide = is_quantized(dtype_)
+                          ? total
+                          : total.graph->add(Op::Conv, operands, total->shape, DType::Float32, total->attribute);
   return shift ? pointwise(Op::Fma, {wide, factor_, shift}, dtype) : pointwise(Op::Mul, {wide, factor_}, dtype);
 }
 

@@ -6,9 +6,9 @@
 
 namespace spotweld {
 
-/// Rounds the filters of one contraction, which have scales folded into them and so may be of any size. fp16 would
-/// underflow or overflow. There each output channel's weights are divided by a factor that puts the largest near the
-/// top of the range, and the sums are multiplied by it again.
+/// Rounds the filters of one contraction, which have scales folded into them and so may be of any size. fp16 and
+/// the 8-bit types would underflow or overflow. There each output channel's weights are divided by a factor that puts
+/// the largest near the top of the range, and the sums are multiplied by it again.
 class Balance {
  public:
   struct Filter {
@@ -29,7 +29,7 @@ class Balance {
   [[nodiscard]] Tensor factor_for(const Filter& filter) const;
 
   DType dtype_;
-  Tensor factor_;  ///< Null unless the type is fp16.
+  Tensor factor_;  ///< Null for the types that have fp32's range.
 };
 
 }  // namespace spotweld

@@ -33,6 +33,11 @@ constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype ==
 /// The 8-bit operands of a contraction.
 constexpr bool is_quantized(DType dtype) { return dtype == DType::Int8 || is_fp8(dtype); }
 
+/// The largest value of one of those.
+constexpr double top_of(DType quantized) {
+  return quantized == DType::Int8 ? 127 : quantized == DType::Float8E4M3 ? 448 : 57344;
+}
+
 /// FP8 only stores values: arithmetic on them, and their gradients, are fp32.
 constexpr DType arithmetic(DType dtype) { return is_fp8(dtype) ? DType::Float32 : dtype; }
 

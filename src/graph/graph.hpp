@@ -74,10 +74,18 @@ struct Peers {
   auto operator<=>(const Peers&) const = default;
 };
 
+/// On a `Copy` of a filter: a contraction with it may round both operands to 8 bits, and clip the other one at `limit`.
+struct Calibration {
+  DType dtype = DType::Int8;
+  double limit = 1;
+
+  bool operator==(const Calibration&) const = default;
+};
+
 /// A scalar has its name; an index, a concatenation and a reduction their axes, in order; `Op::Wgrad` the term whose
 /// filter it is for.
 using Attribute = std::variant<std::monostate, InputInfo, std::string, Number, IndexMap, Axes, Window, Term,
-                               std::vector<Term>, Resample, Peers>;
+                               std::vector<Term>, Resample, Peers, Calibration>;
 
 struct Node {
   Op op = Op::Constant;

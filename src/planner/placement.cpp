@@ -9,7 +9,7 @@ NodeId scaled_down(const Graph& graph, NodeId core, const Cone& cone) {
   const auto user = std::ranges::find_if(cone.inner, [&](NodeId id) {
     const Node& node = graph[id];
     return (node.op == Op::Mul || node.op == Op::Fma) && node.args[0] == core && graph[core].op == Op::Conv &&
-           is_half(node.dtype) && graph[core].dtype == DType::Float32 && graph[node.args.back()].shape.size() == 1;
+           is_half(node.dtype) && size_of(graph[core].dtype) == 4 && graph[node.args.back()].shape.size() == 1;
   });
   return user == cone.inner.end() ? core : *user;
 }

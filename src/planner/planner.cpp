@@ -21,6 +21,7 @@ bool scales_rows(const Node& node) { return node.op == Op::Fma && node.shape.siz
 bool is_gather(const Node& node) { return node.op == Op::Gather; }
 bool is_concat(const Node& node) { return node.op == Op::Concat; }
 bool has_fp16(const Node& node) { return node.dtype == DType::Float16; }
+bool is_calibrated(const Node& node) { return std::holds_alternative<Calibration>(node.attribute); }
 bool has_8_bits(const Node& node) { return is_quantized(node.dtype) && node.op != Op::Second; }
 
 // These change the backward pass too, so they run before differentiation.
@@ -40,9 +41,10 @@ constexpr std::array kLate{
     Rewrite{"compact_dgrad", rewrites::compact_dgrad},
     Rewrite{"balance_scale", rewrites::balance_scale, has_fp16},
     Rewrite{"space_to_depth", rewrites::space_to_depth},
+    Rewrite{"join_products", rewrites::join_products},
+    Rewrite{"quantize", rewrites::quantize, is_calibrated},
     Rewrite{"swap_filters", rewrites::swap_filters, has_8_bits},
     Rewrite{"pad_channels", rewrites::pad_channels},
-    Rewrite{"join_products", rewrites::join_products},
 };
 
 /// Nothing if no rewrite ran.

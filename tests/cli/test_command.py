@@ -76,6 +76,13 @@ def test_bench(command, arguments, title):
     assert float(fused[3].rstrip("x")) == pytest.approx(float(plain[2]) / float(fused[2]), rel=0.02, abs=0.01)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3"])
+def test_bench_in_8_bits(command, dtype):
+    title, _, *rows, count = command(f"bench test_resnet --device cpu --size 32 --steps 1 --dtype {dtype}").splitlines()
+    assert "inference" in title and [row.split()[0] for row in rows] == ["PyTorch", "Spotweld", dtype]
+    assert re.fullmatch(rf"[1-9]\d* of \d+ fused layers run in {dtype}", count)
+
+
 @pytest.mark.gpu
 def test_bench_on_a_gpu(command):
     fused = command("bench test_resnet --batch 2 --size 32 --steps 1 --eval").splitlines()[-1].split()

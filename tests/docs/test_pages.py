@@ -30,9 +30,13 @@ backbone = nn.Sequential(OrderedDict(stem=nn.Conv2d(8, 16, 3), norm=nn.BatchNorm
 model = nn.Sequential(OrderedDict(backbone=backbone, head=nn.Conv2d(16, 8, 1))).to(device)
 x = torch.randn(4, 8, 9, 9, device=device)
 """
+SHIPPED = f"""{MODEL}
+backbone.append(nn.Conv2d(16, 16, 1).to(device))
+batches = [x]
+"""
 # What a page takes for granted. It runs before each example, since an example may reuse a name for something else.
 PRELUDES = {
-    "README.md": f"""{MODEL}
+    "README.md": f"""{SHIPPED}
 images = torch.ones(32, 64, 56, 56, dtype=torch.float16, device=device)
 weights = torch.ones(128, 64, 3, 3, dtype=torch.float16, device=device)
 """,
@@ -41,7 +45,7 @@ if device == "cpu":
     del backbone.norm  # PyTorch's DDP refuses a SyncBatchNorm there.
 rank, world_size, image = 0, 1, torch.randn(2, 256, 6, 6)
 """,
-    "docs/export.md": MODEL,
+    "docs/export.md": SHIPPED,
     "docs/fuse.md": MODEL,
     "docs/gram.md": MODEL,
 }

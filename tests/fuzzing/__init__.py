@@ -4,6 +4,7 @@ from fuzzing.choices import SIZES, Choices, tile_rank
 from fuzzing.features import Feature, pairs_in
 from fuzzing.graphs import run_graph
 from fuzzing.networks import run_network
+from fuzzing.quantized import run_quantized
 
 
 def run(seed: int, device: str) -> set[tuple[Feature, Feature]]:
@@ -11,6 +12,8 @@ def run(seed: int, device: str) -> set[tuple[Feature, Feature]]:
     choices = Choices(seed)
     # PyTorch's tensors cannot be on an architecture.
     runner = run_network if choices.chance(0.25) and not device.startswith("sm_") else run_graph
+    if runner is run_network and choices.seed // SIZES % 5 == 0:
+        runner = run_quantized
     with tile_rank(choices.pick(0, 0, 0, 1, 2, 3, 4, 5, 6, 7)):
         executables = runner(choices, device)
     return {pair for executable in executables for pair in pairs_in(executable, choices.features)}

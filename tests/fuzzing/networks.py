@@ -36,7 +36,7 @@ def _over_channels(norm: nn.Module) -> nn.Module:
     return Net(lambda m, x: m.norm(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), norm=norm)
 
 
-class _Drawing:
+class Drawing:
     def __init__(self, choices: Choices) -> None:
         self.choices, self.pick, self.chance = choices, choices.pick, choices.chance
         # A ReLU that rounds the other way moves some of a gradient's elements as far as a fault would.
@@ -102,7 +102,7 @@ class _Drawing:
 
 
 @contextmanager
-def _filled_memory(byte: int, executables: set[_core.Executable]):
+def filled_memory(byte: int, executables: set[_core.Executable]):
     """Fills all that a plan allocates, and notes what runs."""
     allocate, block, run = FusedNode.allocate, FusedNode._block, FusedNode._run
 
@@ -171,7 +171,7 @@ def run_network(choices: Choices, device: str) -> list[_core.Executable]:
     narrow, has_autocast = choices.pick(bfloat16, bfloat16, float16, float16, float32), choices.chance(0.6)
     autocast = narrow if has_autocast and narrow != float32 else None
     dtype = float32 if autocast else narrow
-    drawing, inputs, (batch, *sides) = _Drawing(choices), choices.width(), choices.pixels(may_be_large=device != "cpu")
+    drawing, inputs, (batch, *sides) = Drawing(choices), choices.width(), choices.pixels(may_be_large=device != "cpu")
     model = drawing.network(inputs, ("pixels", "tiny") not in choices.features).to(device, dtype)
     x = torch.randn(batch, inputs, *sides).to(device, choices.pick(dtype, narrow))
     if choices.note("layout", choices.pick("dense", "dense", "planar")) == "dense":
@@ -187,7 +187,7 @@ def run_network(choices: Choices, device: str) -> list[_core.Executable]:
         exact = _step(copy.deepcopy(model).double(), x.detach().double().requires_grad_(x.requires_grad), None, part)
     theirs, runs, executables = _step(copy.deepcopy(model), x, autocast, part), [], set()
     for byte in (POISON, 0):
-        with _filled_memory(byte, executables):
+        with filled_memory(byte, executables):
             runs.append(_step(spotweld.fuse(copy.deepcopy(model), rewrites=switches), x, autocast, part, True))
     _compare(
         runs[0],

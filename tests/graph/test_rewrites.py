@@ -140,7 +140,8 @@ def rows(table: dict[str, dict[str, Build]], applies: bool) -> list:
 
 
 def test_every_rewrite_has_a_test() -> None:
-    elsewhere = {"swap_filters", "narrow_concats"}  # In test_products.py and fuse/test_interpolation.py.
+    # In test_products.py, fuse/test_interpolation.py and quantize/test_8_bit_plans.py.
+    elsewhere = {"swap_filters", "narrow_concats", "quantize"}
     assert set(_core.rewrite_names()) == {*APPLIES, *IN_FP16, *elsewhere}
 
 

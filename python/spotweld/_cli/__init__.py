@@ -34,7 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--size", type=_count, help="the images' height and width; default: the model's own")
     bench.add_argument("--device", choices=("cuda", "cpu"), help="default: cuda if there is a GPU")
     bench.add_argument(
-        "--dtype", choices=("bfloat16", "float16", "float32"), help="autocast's; default: bfloat16 on a GPU, else none"
+        "--dtype",
+        choices=("bfloat16", "float16", "float32", "int8", "float8_e4m3"),
+        help="autocast's; default: bfloat16 on a GPU, else none. 8 bits imply --eval, and add a quantized row",
     )
     bench.add_argument("--steps", type=_count, default=20, help="how many to time; default: 20")
     bench.add_argument("--eval", dest="training", action="store_false", help="time inference, not forward and backward")

@@ -34,7 +34,10 @@ def bench(
     on_gpu = device == "cuda"
     if on_gpu and not torch.cuda.is_available():
         raise spotweld.Error("bench: PyTorch sees no GPU; `spotweld info` says what is missing")
-    batch, dtype = batch or (64 if on_gpu else 8), dtype or ("bfloat16" if on_gpu else "float32")
+    narrow = dtype if dtype in ("int8", "float8_e4m3") else None
+    training &= not narrow
+    batch = batch or (64 if on_gpu else 8)
+    dtype = dtype if dtype and not narrow else "bfloat16" if on_gpu else "float32"
     build = find_model(name)
     with _failing_as(f"cannot build {name}"):
         found = build()
@@ -53,6 +56,8 @@ def bench(
     contenders: dict[str, Callable[[nn.Module], Any]] = {"PyTorch": lambda plain: plain}
     contenders |= {"torch.compile": torch.compile} if compile else {}
     contenders["Spotweld"] = spotweld.fuse
+    if narrow:
+        contenders[narrow] = lambda plain: spotweld.quantize(plain, [found.inputs(min(batch, 8), size, device)], narrow)
 
     where = torch.cuda.get_device_name() if on_gpu else f"the CPU, {torch.get_num_threads()} threads"
     print(f"{found.name}, {'training' if training else 'inference'}, batch {batch}, {size}x{size}, {dtype}, on {where}")
@@ -65,6 +70,10 @@ def bench(
         times.append(later)
         memory = f"{peak / 1e6:13.0f}" if on_gpu else ""
         print(f"{contender:14}{first:14.2f}{later * 1e3:12.2f}{times[0] / later:7.2f}x{memory}", flush=True)
+    if narrow:
+        with torch.autocast(device, getattr(torch, dtype), dtype != "float32"), torch.no_grad():
+            layers = spotweld.explain(twin, *inputs).layers
+        print(f"{sum(not layer.reason for layer in layers)} of {len(layers)} fused layers run in {narrow}")
 
 
 @contextmanager

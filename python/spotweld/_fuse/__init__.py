@@ -8,8 +8,9 @@ A `Region` stands in for a module's `forward`, and gets a `Program` from it: by 
 
 from spotweld._fuse.inspection.explanation import explain
 from spotweld._fuse.inspection.export import export
+from spotweld._fuse.inspection.quantization import quantize
 from spotweld._fuse.inspection.verification import verify
 from spotweld._fuse.install import fuse, unfuse
 from spotweld._fuse.modes import disabled
 
-__all__ = ["disabled", "explain", "export", "fuse", "unfuse", "verify"]
+__all__ = ["disabled", "explain", "export", "fuse", "quantize", "unfuse", "verify"]

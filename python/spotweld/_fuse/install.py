@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from spotweld import _core, _torch
+from spotweld._fuse import calibration
 from spotweld._fuse.inspection.first_call import FirstCall
 from spotweld._fuse.modes import is_disabled
-from spotweld._fuse.region import Region, is_patched, region_of, set_region
+from spotweld._fuse.region import LayerRegion, Region, is_patched, region_of, set_region
 from spotweld._fuse.strict import StrictRegion
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -27,7 +28,7 @@ def fuse(
     """
     require_module("fuse", model)
     rewrites = _checked(rewrites or {})
-    excluded = _submodules(model, exclude)
+    excluded = submodules("fuse", model, exclude)
     if is_disabled():
         return model
     _align(module for module in model.modules() if module not in excluded)
@@ -44,11 +45,18 @@ def fuse(
 
 
 def unfuse(model: Model) -> Model:
-    """Undoes `fuse`, in place, and returns the model."""
+    """Undoes `fuse` and `quantize`, in place, and returns the model."""
     require_module("unfuse", model)
+    calibration.forget(model)
     for module in model.modules():
         _remove_region(module)
     return model
+
+
+def fuse_whole(model: nn.Module) -> None:
+    """If it is not fused, or only a part of it is."""
+    if isinstance(region_of(model), LayerRegion | None):
+        fuse(model, rewrites=next((part.rewrites for part in map(region_of, model.modules()) if part), None))
 
 
 def require_module(caller: str, model: object) -> None:
@@ -104,16 +112,16 @@ def _checked(rewrites: Mapping[str, bool]) -> dict[str, bool]:
     return dict(rewrites)
 
 
-def _submodules(model: nn.Module, names: Iterable[str]) -> set[nn.Module]:
+def submodules(caller: str, model: nn.Module, names: Iterable[str]) -> set[nn.Module]:
     """The named submodules, and all of theirs."""
     if isinstance(names, str):
-        raise TypeError(f"fuse: exclude takes a list of names, such as [{names!r}]")
+        raise TypeError(f"{caller}: exclude takes a list of names, such as [{names!r}]")
     found: set[nn.Module] = set()
     for name in names:
         if not isinstance(name, str):
-            raise TypeError(f"fuse: exclude takes the names of submodules, got a {type(name).__name__}")
+            raise TypeError(f"{caller}: exclude takes the names of submodules, got a {type(name).__name__}")
         try:
             found.update(model.get_submodule(name).modules())
         except AttributeError as error:
-            raise _core.Error(f"fuse: cannot exclude {name!r}: {error}") from None
+            raise _core.Error(f"{caller}: cannot exclude {name!r}: {error}") from None
     return found

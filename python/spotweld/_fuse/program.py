@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from spotweld._fuse.calibration import Calibration
+
 _CONSTANTS = {type(None), bool, int, float, str, bytes, range, type(...), torch.distributed.ProcessGroup}
 _CONSTANTS |= {torch.Size, torch.dtype, torch.device, torch.memory_format}
 
@@ -38,6 +40,7 @@ class Op:
     name: str
     label: str  # The path of the module that made the call.
     source: str = ""  # The file and the line, outside PyTorch and Spotweld, that led to it.
+    calibration: Calibration | None = None  # Of the layer that made the call.
     # Each register's position in `args`, unless some are nested or keywords. Most calls need no more than this.
     places: list[tuple[int, int]] | None = field(init=False)
 

@@ -51,11 +51,13 @@ Graph compact_dgrad(const Graph& graph, Scope scope);
 Graph balance_scale(const Graph& graph, Scope scope);
 /// Packs blocks of pixels into channels, for a convolution that has few of them.
 Graph space_to_depth(const Graph& graph, Scope scope);
+/// Makes one contraction of a sum of two, so that neither is stored.
+Graph join_products(const Graph& graph, Scope scope);
+/// Runs the contractions whose filters have a `Calibration` in 8 bits, and keeps their inputs so in memory.
+Graph quantize(const Graph& graph, Scope scope);
 /// Has an 8-bit transposed term read a transposed filter: wgmma wants the channels that it sums to be contiguous.
 Graph swap_filters(const Graph& graph, Scope scope);
 /// Pads a contraction's channels to whole aligned rows.
 Graph pad_channels(const Graph& graph, Scope scope);
-/// Makes one contraction of a sum of two, so that neither is stored.
-Graph join_products(const Graph& graph, Scope scope);
 
 }  // namespace spotweld::rewrites

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from spotweld import _torch
 from spotweld._fuse import calls, modes
+from spotweld._fuse.calibration import Calibration, calibration_of
 from spotweld._fuse.deferral.batch import Batch, Programs
 from spotweld._fuse.deferral.context import Context, Stream, context, restored, surroundings
 from spotweld._fuse.deferral.forecast import DEFERRABLE, HEAVY, Forecast, Step, form_of
@@ -29,7 +30,7 @@ from spotweld._fuse.deferral.placeholder import (
     tickets,
 )
 from spotweld._fuse.interpreter import EXCLUDED, Listener
-from spotweld._fuse.lowering.ops import LOWERINGS
+from spotweld._fuse.lowering.ops import LOWERINGS, is_contraction
 from spotweld._fuse.program import ALONE, UNKNOWN, Op, Refusal, fill, is_constant, is_within, map_leaves
 from spotweld._fuse.tracing.recorder import Recorder
 
@@ -200,14 +201,15 @@ class Tape(TorchFunctionMode):
                 return Refusal(EXCLUDED)
         if func in calls.SPLITS:
             key.append(tensors[0].shape)
-        steps, name = self.memory.steps, tuple(key)
+        calibration = calibration_of(calls.running_module()) if func in HEAVY and is_contraction(func) else None
+        steps, name = self.memory.steps, (*key, calibration)
         if (known := steps.get(name)) is None:
             if len(steps) >= _MAX_STEPS:
                 steps.clear()
             callees = [(space, name, space[name]) for space, name in calls.callees(func)]
             if not all(calls.is_original(callee, name) for _, name, callee in callees):
                 return Refusal(_PATCHED)
-            known = steps[name] = _step(func, args, kwargs), callees
+            known = steps[name] = _step(func, args, kwargs, calibration), callees
         step, callees = known
         for space, callee_name, callee in callees:
             if space[callee_name] is not callee:
@@ -313,8 +315,9 @@ def _has_torch_function(kind: Any) -> bool:
     return kind.__torch_function__ is not _torch.NO_TORCH_FUNCTION
 
 
-def _step(func: Any, args: Any, kwargs: dict[str, Any]) -> Step | None:
+def _step(func: Any, args: Any, kwargs: dict[str, Any], calibration: Calibration | None) -> Step | None:
     recorder = Recorder()
+    recorder.calibration = calibration
     try:
         args, kwargs = map_leaves(lambda x: recorder.given(x, Tensor) if isinstance(x, Tensor) else x, (args, kwargs))
         return Step(recorder.program(recorder.call(func, args, kwargs)))

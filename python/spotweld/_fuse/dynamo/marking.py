@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from spotweld._fuse import calls, modes
+from spotweld._fuse import calibration, calls, modes
 from spotweld._fuse.dynamo import internals, runs
 from spotweld._fuse.dynamo.internals import ComptimeContext, comptime
 from spotweld._fuse.modes import is_disabled
@@ -28,6 +28,8 @@ def traced_forward(
     if exclude or modes.thread.is_disabled:  # Other children mark their own nodes.
         return forward(*args, **kwargs)
     rewrites = tuple(switches.items())  # noqa: F841 (`_leave` reads it)
+    stored = getattr(module, calibration.ATTRIBUTE, None) if isinstance(module, calibration.LAYERS) else None
+    layer = stored and (stored, module.training)  # noqa: F841 (and this)
     comptime(_enter)
     result = forward(*args, **kwargs)
     comptime(_leave)
@@ -51,8 +53,10 @@ def _leave(context: ComptimeContext) -> None:
     if not _open.get(graph) or output.export or torch.compiler.is_exporting() or is_disabled():
         return
     last, rewrites = _open[graph].pop(), dict(context.get_local("rewrites").as_python_constant())
+    layer = context.get_local("layer").as_python_constant()
     for node in takewhile(lambda node: node.name != last, reversed(graph.nodes)):
         node.meta[runs.REWRITES] = rewrites
+        node.meta.setdefault(runs.CALIBRATION, layer and calibration.in_effect(*layer))
     if output.compiler_fn is not None and not isinstance(output.compiler_fn, _Backend):
         output.compiler_fn = _Backend(output.compiler_fn)
 

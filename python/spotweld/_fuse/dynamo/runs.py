@@ -22,6 +22,7 @@ from spotweld._fuse.outline import is_strided
 from spotweld._fuse.program import Op, Program, Register, is_constant, last_uses, map_leaves
 
 REWRITES = "spotweld_rewrites"  # In the `meta` of each node that a fused module made.
+CALIBRATION = "spotweld_calibration"  # There too: that of the innermost module.
 EXAMPLE = "example_value"
 
 # The method that an operator calls on its left operand, and on its right one if the left is a number.
@@ -205,7 +206,7 @@ def _program(run: _Run) -> tuple[Program, list[fx.Node], list[fx.Node]]:
         args, kwargs = map_leaves(convert, operands)
         name = calls.name(function)
         registers[node] = reads[0] if calls.is_in_place(name, kwargs) else len(registers)
-        ops.append(Op(function, args, kwargs, reads, registers[node], name, node.name))
+        ops.append(Op(function, args, kwargs, reads, registers[node], name, node.name, "", node.meta.get(CALIBRATION)))
     returned = [registers[node] for node in outputs]
     result, last_use = tuple(map(Register, returned)), last_uses(ops, len(registers), returned)
     # A compiled graph has no gradient at a result for the rest of the graph, so no plan has to end at one.

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
+from spotweld._fuse.calibration import Calibration
 from spotweld._fuse.inspection.drawing import draw
 from spotweld._fuse.inspection.observer import Observer
 from spotweld._fuse.inspection.rehearsal import rehearse
@@ -14,13 +16,16 @@ from spotweld._fuse.inspection.report import (
     CONVOLUTIONS,
     Fused,
     Kernel,
+    Layer,
     Unfused,
     kernel_row,
+    list_layers,
     list_unfused,
     plan_title,
     table,
 )
 from spotweld._fuse.install import require_module
+from spotweld._fuse.lowering.builder import type_name
 from spotweld._fuse.lowering.stretch import Stretch
 from spotweld._fuse.program import Op
 
@@ -37,6 +42,11 @@ class Report:
     def unfused(self) -> list[Unfused]:
         return [step for step in self._steps if isinstance(step, Unfused)]
 
+    @property
+    def layers(self) -> list[Layer]:
+        """Those that `quantize` has seen, and that a plan runs."""
+        return [layer for plan in self.plans for layer in plan.layers]
+
     def svg(self) -> str:
         """A drawing of each plan's kernels and the tensors between them, and of PyTorch's ops between the plans."""
         return draw(self._steps)
@@ -44,6 +54,7 @@ class Report:
     def __repr__(self) -> str:
         header = ("pass", "kernel", "MB", "ops", "modules")
         parts = [table(plan_title(p, n), header, map(kernel_row, p.kernels)) for n, p in enumerate(self.plans, 1)]
+        parts += [list_layers(self.layers)] if self.layers else []
         unfused = list_unfused("In PyTorch", self.unfused) if self.unfused else "Nothing stays in PyTorch."
         return "\n\n".join([self._summary(), *parts, unfused])
 
@@ -81,7 +92,13 @@ class _Notes(Observer):
             for step in node.executable.steps()
         )
         names, modules = tuple(op.name for op in ops), tuple(self.path(op.label) for op in ops)
-        self.steps.append(Fused(self.path(), names, modules, kernels, node.graph, node.compiled))
+        layers = tuple(self._layer(*layer) for layer in stretch.layers)
+        self.steps.append(Fused(self.path(), names, modules, kernels, layers, node.graph, node.compiled))
+
+    def _layer(self, label: str, dtype: torch.dtype, calibration: Calibration) -> Layer:
+        is_off = self._region is not None and self._region.rewrites.get("quantize") is False
+        reason = calibration.objection or ("the rewrite is switched off" if is_off else "")
+        return Layer(self.path(label), type_name(dtype if reason else calibration.dtype), calibration.error, reason)
 
     def unfused(self, item: Unfused) -> None:
         self.steps.append(item)

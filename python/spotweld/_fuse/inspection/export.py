@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,14 +12,14 @@ from torch import Tensor, nn
 from spotweld import _core, _torch
 from spotweld._fuse import calls, modes
 from spotweld._fuse.deferral.placeholder import METADATA
+from spotweld._fuse.inspection.containers import named_leaves, named_tensors
 from spotweld._fuse.inspection.observer import Observer
 from spotweld._fuse.inspection.rehearsal import a_copy, is_sharded, same_random_numbers
 from spotweld._fuse.inspection.report import Unfused, list_unfused, module_name
-from spotweld._fuse.install import fuse, require_module
+from spotweld._fuse.install import fuse_whole, require_module
 from spotweld._fuse.lowering.builder import type_name
 from spotweld._fuse.lowering.stretch import Stretch
 from spotweld._fuse.program import Op, map_leaves
-from spotweld._fuse.region import region_of
 from spotweld._plan import Plan
 
 _OUTSIDE = "it runs outside the forward, as a hook of the model itself does"
@@ -39,11 +37,10 @@ def export(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Plan:
     if is_sharded(model):
         raise _core.Error("export: the model is sharded; load its full state_dict into a plain one")
     with torch.no_grad(), a_copy(model) as twin:
-        if not region_of(twin):  # Only a part of it is fused.
-            fuse(twin, rewrites=next((part.rewrites for part in map(region_of, twin.modules()) if part), None))
+        fuse_whole(twin)
         # An input of its own for each argument, in a layout that a caller can make.
         args, kwargs = map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, (inputs, keywords))
-        given = dict(_tensors(_by_name(twin, args, kwargs)))
+        given = dict(named_tensors(_by_name(twin, args, kwargs)))
         call = _Call(twin, given)
         with modes.exporting(), same_random_numbers([*twin.parameters(), *twin.buffers(), *given.values()]):
             result = call.observe(twin, args, kwargs, modes.DISABLED if modes.is_disabled() else _OUTSIDE)
@@ -117,25 +114,6 @@ class _Call(Observer):
         return runs[0]
 
 
-def _leaves(value: object, path: str = "") -> Iterator[tuple[str, object]]:
-    """What nested containers hold, under the keys that lead there."""
-    if isinstance(value, Mapping):
-        items: Any = value.items()
-    elif isinstance(value, (tuple, list)):
-        items = zip(getattr(value, "_fields", itertools.count()), value, strict=False)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    else:
-        yield path, value
-        return
-    for key, item in items:
-        yield from _leaves(item, f"{path}.{key}" if path else str(key))
-
-
-def _tensors(value: object) -> Iterator[tuple[str, Tensor]]:
-    return ((name, x) for name, x in _leaves(value) if isinstance(x, Tensor))
-
-
 def _by_name(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments, under the names of the forward's parameters where those have any."""
     parameters = inspect.signature(model.forward).parameters.values()
@@ -154,7 +132,7 @@ def _state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _results(result: object) -> list[tuple[str, object]]:
-    named = ((name if name[:1].isalpha() else f"output{name}", y) for name, y in _leaves(result))
+    named = ((name if name[:1].isalpha() else f"output{name}", y) for name, y in named_leaves(result))
     return [(name, y) for name, y in named if y is not None]
 
 

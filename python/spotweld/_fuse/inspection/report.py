@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from spotweld import _core
@@ -27,6 +28,16 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """A call of a quantized model's layer. `error` is how far rounding it alone has moved the model's results."""
+
+    module: str
+    dtype: str
+    error: float | None
+    reason: str  # Why it is not in 8 bits.
+
+
+@dataclass(frozen=True)
 class Fused:
     """One call of a plan. `ops` names the PyTorch calls that it replaces, and `modules` the modules that make them."""
 
@@ -34,6 +45,7 @@ class Fused:
     ops: tuple[str, ...]
     modules: tuple[str, ...]
     kernels: tuple[Kernel, ...]
+    layers: tuple[Layer, ...]
     _graph: Graph = field(repr=False, compare=False)  # To plan it for another device.
     _compiled: _core.Compiled = field(repr=False, compare=False)
 
@@ -72,6 +84,14 @@ def list_unfused(title: str, items: Iterable[Unfused]) -> str:
     return table(title, ("module", "op", "why", "where"), rows)
 
 
+def list_layers(layers: Sequence[Layer]) -> str:
+    narrow = [layer for layer in layers if not layer.reason]
+    error = math.hypot(*(layer.error or 0 for layer in narrow))
+    title = f"{len(narrow)} of {len(layers)} layers in 8 bits, with an error of about {error:.1%} together"
+    rows = ((module_name(x.module), x.dtype, "" if x.error is None else f"{x.error:.2%}", x.reason) for x in layers)
+    return table(title, ("module", "type", "error", "why not 8 bits"), rows)
+
+
 def module_name(path: str) -> str:
     return path or "(model)"
 
@@ -88,6 +108,6 @@ def kernel_row(kernel: Kernel) -> tuple[str, ...]:
 def table(title: str, header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
     lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    aligns = [">" if name == "MB" else "<" for name in header]
+    aligns = [">" if name in ("MB", "error") else "<" for name in header]
     cells = ([f"{c:{align}{width}}" for c, align, width in zip(line, aligns, widths, strict=True)] for line in lines)
     return "\n".join([title, *("  " + "  ".join(line).rstrip() for line in cells)])

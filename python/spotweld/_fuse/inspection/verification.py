@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from spotweld import _core, _ranks, _torch
-from spotweld._fuse import calls
+from spotweld._fuse import calibration, calls
 from spotweld._fuse.inspection import tolerance
 from spotweld._fuse.inspection.observer import Observer
 from spotweld._fuse.inspection.rehearsal import copy_module, copy_tensors, is_sharded, rehearse, same_random_numbers
@@ -54,6 +54,7 @@ class _Results(NamedTuple):
 class _Verifier(Observer):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
+        calibration.forget(model)  # PyTorch has no 8-bit result to compare with.
         self.plans = 0
         self._names: dict[int, str] = {}
 

@@ -12,6 +12,7 @@ import torch
 
 from spotweld import _torch
 from spotweld._arrays import to_float
+from spotweld._fuse.calibration import Calibration
 from spotweld._fuse.lowering import layout
 from spotweld._fuse.lowering.layout import Order, Sizes
 from spotweld._fuse.node import Backward, Collective, FusedNode, Spec
@@ -72,6 +73,9 @@ class Builder:
         self.graph = Graph()
         self.device = device
         self.label = ""  # Of the ops that are added from now on.
+        self.calibration: Calibration | None = None  # Likewise.
+        # For each calibrated contraction: its label, its own type, and what becomes of it here.
+        self.layers: list[tuple[str, torch.dtype, Calibration]] = []
         self.values: dict[int, Value] = {}
         self.inputs: list[int] = []  # The registers that the plan takes, in its order.
         self.collectives: list[Collective] = []  # Indexed by a norm's tag.

@@ -11,6 +11,7 @@ import torch
 
 from spotweld import _core
 from spotweld._fuse import modes
+from spotweld._fuse.calibration import Calibration
 from spotweld._fuse.lowering import ops, overlap, speed
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.node import FusedNode
@@ -30,6 +31,7 @@ class Stretch:
     node: FusedNode
     draws: list[Draw]  # Their noise is among the inputs, in the registers after the program's.
     given: list[int]  # The other inputs.
+    layers: list[tuple[str, torch.dtype, Calibration]]  # As the builder has them.
 
     def draw(self, values: list[Any]) -> list[Any]:
         """The registers of one call."""
@@ -76,7 +78,7 @@ def find_stretch(
     noise = [draw.noise for draw in builder.draws]
     node.replay = Replay(with_noise(program.ops[start:stop], len(tensors)), builder.inputs, outputs, [*tensors, *noise])
     given = [register for register in builder.inputs if register < len(tensors)]
-    return Stretch(stop, builder.inputs, outputs, node, builder.draws, given)
+    return Stretch(stop, builder.inputs, outputs, node, builder.draws, given, builder.layers)
 
 
 def _build(program: Program, start: int, end: int, tensors: Sequence[Any], device: torch.device) -> tuple[Builder, int]:
@@ -148,7 +150,7 @@ def _gains_alone(builder: Builder, op: Op) -> bool:
 def _apply(builder: Builder, op: Op) -> Value:
     lowering = ops.LOWERINGS[op.function]
     args, kwargs = arguments(op, builder.value)
-    builder.label = op.label
+    builder.label, builder.calibration = op.label, op.calibration
     try:
         return lowering(builder, *args, **kwargs)
     except _core.Error as error:

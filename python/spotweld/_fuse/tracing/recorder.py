@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from spotweld._fuse import calls
+from spotweld._fuse.calibration import Calibration
 from spotweld._fuse.program import Op, Program, Refusal, Register, is_constant, last_uses, map_leaves
 from spotweld._fuse.tracing.sizes import Dependence, axis_read
 
@@ -55,12 +56,14 @@ class _Call(NamedTuple):
     name: str
     label: str
     source: str
+    calibration: Calibration | None
 
 
 class Recorder:
     def __init__(self, attribute: Callable[[Symbol, str], Any] = Symbol._refuse) -> None:
         """`attribute` says what a symbol's are."""
         self.label = ""
+        self.calibration: Calibration | None = None
         self.dependence = Dependence()
         self._attribute = attribute
         self._given: dict[int, tuple[int, type]] = {}  # By a symbol's id, as are the next two.
@@ -116,7 +119,8 @@ class Recorder:
         if not reads:
             raise Refusal(f"it uses `{name}` without a tensor")
         result = reads[0] if calls.is_in_place(name, kwargs) else Symbol(self._attribute)
-        self._calls.append(_Call(function, args, kwargs, reads, result, name, self.label, calls.source()))
+        where = self.label, calls.source(), self.calibration
+        self._calls.append(_Call(function, args, kwargs, reads, result, name, *where))
         return result
 
     def program(self, result: Any) -> Program:
@@ -128,9 +132,9 @@ class Recorder:
             return map_leaves(lambda leaf: Register(registers[id(leaf)]) if type(leaf) is Symbol else leaf, value)
 
         ops = []
-        for function, args, kwargs, reads, writes, *where in self._calls:
+        for function, args, kwargs, reads, writes, name, label, source, calibration in self._calls:
             read, written = [registers[id(x)] for x in reads], registers[id(writes)]
-            ops.append(Op(function, template(args), template(kwargs), read, written, *where))
+            ops.append(Op(function, template(args), template(kwargs), read, written, name, label, source, calibration))
         returned = frozenset(registers[id(symbol)] for symbol in _symbols(result))
         return Program(ops, template(result), returned, last_uses(ops, len(registers), returned))
 

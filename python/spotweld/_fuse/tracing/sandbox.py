@@ -33,7 +33,7 @@ import torch
 from torch import Tensor, nn, overrides
 
 from spotweld import _torch
-from spotweld._fuse import calls
+from spotweld._fuse import calibration, calls
 from spotweld._fuse.lowering.ops import HEAVY, LOWERINGS, is_contraction
 from spotweld._fuse.primitives import norm
 from spotweld._fuse.program import Program, Refusal, is_constant, join, map_leaves
@@ -353,15 +353,22 @@ class Sandbox:
     def _forward(self, module: Any, path: str, forward: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`forward` is None for that of the module's class."""
         recorder, kind = self.recorder, self.guard.class_of(module)
-        outer, recorder.label = recorder.label, path
+        outer = recorder.label, recorder.calibration
+        recorder.label, recorder.calibration = path, self._calibration(module)
         if forward is not None:
             result = self._admit(forward, path)(*args, **kwargs)
         elif (method := self._inherited(kind.__mro__, "forward")) and (layer := calls.norm_layer(module)):
             result = self._norm(layer, self._admit(module), *args, **kwargs)
         else:
             result = self._bind(method, "forward", module, kind, path)(*args, **kwargs)
-        recorder.label = outer
+        recorder.label, recorder.calibration = outer
         return result
+
+    def _calibration(self, module: nn.Module) -> calibration.Calibration | None:
+        if not isinstance(module, calibration.LAYERS):
+            return None
+        stored = self.guard.item(vars(module), calibration.ATTRIBUTE)
+        return None if stored is ABSENT else calibration.in_effect(stored, self.guard.item(vars(module), "training"))
 
     def _norm(self, layer: Callable[..., Any], module: Any, x: Symbol, /) -> Symbol:
         """One op, which holds the settings that the layer has now."""

@@ -33,6 +33,21 @@ def tensor_core_types(device: torch.device) -> list[str]:
         raise Refusal(str(error).removeprefix("device: ")) from None
 
 
+def _calibrated(b: Builder, w: Value, dtype: torch.dtype) -> Value:
+    """The weight, marked for the planner if its layer is to run in 8 bits."""
+    if (own := b.calibration) is None:
+        return w
+    objections = {
+        own.objection: bool(own.objection),
+        "gradients are enabled": torch.is_grad_enabled(),
+        "this GPU has no fast kernel for it": b.device.type == "cuda" and own.dtype not in tensor_core_types(b.device),
+        "its plan has another type": any(x.dtype != own.dtype and not x.objection for *_, x in b.layers),
+    }
+    objection = next((text for text, applies in objections.items() if applies), "")
+    b.layers.append((b.label, dtype, own._replace(objection=objection)))
+    return w if objection else replace(w, tensor=b.add("calibrated", w, dtype=own.dtype, limit=own.limit))
+
+
 def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memory: Order, **window: Any) -> Value:
     groups = window.get("groups", 1)
     is_depthwise = groups > 1 and 1 in (w.shape[0] // groups, w.shape[1])
@@ -47,7 +62,7 @@ def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memor
         require(bool(fast), "there is no fast kernel for it on this GPU")
         require(type_name(dtype) in fast, f"there is no fast GPU kernel for it in {type_name(dtype)}")
 
-    y = b.add(op, b.cast(x, dtype), b.cast(w, dtype), **window)
+    y = b.add(op, b.cast(x, dtype), b.cast(_calibrated(b, w, dtype), dtype), **window)
     if bias is not None:
         outputs = w.shape[1] * groups if op == "dgrad" else w.shape[0]
         require(bias.shape == (outputs,), "its bias is not a vector of the output's width")
