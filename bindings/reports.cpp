@@ -59,6 +59,15 @@ void bind_reports(nanobind::module_& m) {
   m.def("gpu_count", &count_gpus);
   m.def("gpu_capability", [](int ordinal) { return cuda::Device::get(ordinal).hardware().capability; });
   m.def("tensor_core_types", &tensor_core_types);
+  m.def("is_measured", [](int capability) { return cuda::describe(capability).has_wgmma(); });
+  m.def("peaks_with_mma", [](int capability) { return cuda::describe(capability).peaks_with_mma(); });
+  m.def("gpu_stamp", [](int ordinal) { return api::Target(fmt::format("cuda:{}", ordinal)).stamp(); });
+  m.def("read_verdict", [](std::string_view key) {
+    const std::string entry = cuda::DiskCache().read_entry(key, "verdict");
+    return nanobind::bytes(entry.data(), entry.size());
+  });
+  m.def("write_verdict",
+        [](std::string_view key, std::string_view text) { cuda::DiskCache().write_entry(key, "verdict", text); });
   m.def("cache_usage", [] {
     const cuda::CacheUsage usage = cuda::DiskCache().usage();
     return std::tuple(usage.folder.empty() ? std::nullopt : std::optional(usage.folder), usage.entries, usage.bytes,

@@ -94,6 +94,12 @@ def seed_pytorch() -> None:
 
 
 @pytest.fixture(autouse=True)
+def exact_fp32(monkeypatch) -> None:
+    """PyTorch allows TF32 in convolutions by default. A test of that says so."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(autouse=True)
 def release_gpu_memory() -> Iterator[None]:
     """A large case takes gigabytes, and several workers share the GPU."""
     yield

@@ -4,8 +4,9 @@
     fuzz.py --seconds 300         on all cores, from a random seed
     fuzz.py --seed 123 --cases 1  one case again
 
-Each result is compared element by element, in poisoned memory, and must have the same bits in a second run. On "sm_90"
-the kernels are only compiled, and their machine code is checked.
+Each result is compared element by element, in poisoned memory, and must have the same bits in a second run. Some cases
+are planned as sm_80 or as sm_86. On a device such as "sm_90" the kernels are only compiled, and their machine code is
+checked.
 """
 
 import argparse
@@ -47,7 +48,9 @@ def run_some(job):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", default="cuda", choices=("cuda", "cpu", "sm_90"))
+    parser.add_argument(
+        "--device", default="cuda", choices=("cuda", "cpu", "sm_80", "sm_86", "sm_89", "sm_90", "sm_120")
+    )
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--cases", type=int, default=10**6, help="stop after so many, if there is time left")
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="of the first case")

@@ -58,6 +58,7 @@ struct ConvOptions {
   Extents padding = 0;
   Extents dilation = 1;
   std::int64_t groups = 1;
+  bool tf32 = false;  ///< A GPU may round fp32 operands to 10 bits of mantissa, and use its tensor cores.
 };
 
 struct PoolOptions {
@@ -173,7 +174,7 @@ class Graph {
 
   // Contractions.
 
-  Tensor matmul(const Tensor& a, const Tensor& b);
+  Tensor matmul(const Tensor& a, const Tensor& b, bool tf32 = false);
   Tensor conv(const Tensor& x, const Tensor& w, const ConvOptions& options = {});
   /// The gradient of `conv` for an x of `shape`.
   Tensor dgrad(const Tensor& dy, const Tensor& w, const Shape& shape, const ConvOptions& options = {});

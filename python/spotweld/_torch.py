@@ -6,8 +6,8 @@ Most are bound once, so that a call through this module costs no more than a dir
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter, methodcaller
 from types import FrameType
@@ -78,7 +78,8 @@ _BACKENDS = [(_find(f"_C._get_{name}"), _find(f"_C._set_{name}")) for name in _F
 for _name in ("cudnn", "flash", "math", "mem_efficient"):
     _BACKENDS += [(_find(f"_C._get_{_name}_sdp_enabled"), _find(f"_C._set_sdp_use_{_name}"))]
 _PRECISION = _find("_C._get_fp32_precision_getter"), _find("_C._set_fp32_precision_setter")
-_BACKENDS += [(partial(_PRECISION[0], "cuda", op), partial(_PRECISION[1], "cuda", op)) for op in ("conv", "matmul")]
+_PRECISIONS = [(partial(_PRECISION[0], "cuda", op), partial(_PRECISION[1], "cuda", op)) for op in ("conv", "matmul")]
+_BACKENDS += _PRECISIONS
 
 # Autograd's engine.
 keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
@@ -132,10 +133,23 @@ def backends() -> tuple[Any, ...]:
     return tuple([get() for get, _ in _BACKENDS])
 
 
+def using_backends(values: tuple[Any, ...]) -> AbstractContextManager[None]:
+    return _switched(_BACKENDS, values)
+
+
+def fp32_precisions() -> tuple[str, str]:
+    """Of convolutions and of matrix products on a GPU."""
+    return _PRECISION[0]("cuda", "conv"), _PRECISION[0]("cuda", "matmul")
+
+
+def using_fp32_precisions(values: tuple[str, str]) -> AbstractContextManager[None]:
+    return _switched(_PRECISIONS, values)
+
+
 @contextmanager
-def using_backends(values: tuple[Any, ...]) -> Iterator[None]:
+def _switched(switches: Sequence[tuple[Any, Any]], values: tuple[Any, ...]) -> Iterator[None]:
     with ExitStack() as stack:
-        for (get, put), value in zip(_BACKENDS, values, strict=True):
+        for (get, put), value in zip(switches, values, strict=True):
             if get() != value:
                 stack.callback(put, get())
                 put(value)

@@ -43,7 +43,7 @@ _PARAMETERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     **dict.fromkeys(("shape", "strides", "axes", "size", "stride", "padding", "dilation"), (_list, "64-bit integers")),
     **dict.fromkeys(("before", "after", "factor"), (_list, "64-bit integers")),
     **dict.fromkeys(("axis", "start", "stop", "step", "groups", "workspace_limit"), (_integer, "a 64-bit integer")),
-    **dict.fromkeys(("propagate_nan", "count_padding", "align_corners"), (bool, "true or false")),
+    **dict.fromkeys(("propagate_nan", "count_padding", "align_corners", "tf32"), (bool, "true or false")),
     **dict.fromkeys(("eps", "scale"), (float, "a number")),
     **dict.fromkeys(("name", "mode"), (_text, "a string")),
     "dtype": (_type_name, "a type"),
@@ -365,8 +365,9 @@ class Graph:
     # Contractions. A stride or a dilation is one number, or height and width. Padding may also be top, bottom, left,
     # right.
 
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._add("matmul", [a, b])
+    def matmul(self, a: Tensor, b: Tensor, *, tf32: bool = False) -> Tensor:
+        """With `tf32`, here and below, a GPU may round fp32 operands to 10 bits of mantissa for its tensor cores."""
+        return self._contract("matmul", [a, b], tf32)
 
     def conv(
         self,
@@ -377,8 +378,9 @@ class Graph:
         padding: Integers = 0,
         dilation: Integers = 1,
         groups: int = 1,
+        tf32: bool = False,
     ) -> Tensor:
-        return self._add("conv", [x, w], stride=stride, padding=padding, dilation=dilation, groups=groups)
+        return self._contract("conv", [x, w], tf32, stride=stride, padding=padding, dilation=dilation, groups=groups)
 
     def dgrad(
         self,
@@ -390,10 +392,11 @@ class Graph:
         padding: Integers = 0,
         dilation: Integers = 1,
         groups: int = 1,
+        tf32: bool = False,
     ) -> Tensor:
         """The gradient of `conv` for an x of `shape`."""
-        return self._add(
-            "dgrad", [dy, w], shape=shape, stride=stride, padding=padding, dilation=dilation, groups=groups
+        return self._contract(
+            "dgrad", [dy, w], tf32, shape=shape, stride=stride, padding=padding, dilation=dilation, groups=groups
         )
 
     def wgrad(
@@ -406,10 +409,11 @@ class Graph:
         padding: Integers = 0,
         dilation: Integers = 1,
         groups: int = 1,
+        tf32: bool = False,
     ) -> Tensor:
         """The gradient of `conv` for a w of `shape`."""
-        return self._add(
-            "wgrad", [dy, x], shape=shape, stride=stride, padding=padding, dilation=dilation, groups=groups
+        return self._contract(
+            "wgrad", [dy, x], tf32, shape=shape, stride=stride, padding=padding, dilation=dilation, groups=groups
         )
 
     # Pooling. The stride is the window's size by default. A backward op takes the shape of x.
@@ -564,6 +568,10 @@ class Graph:
     def _add(self, op: str, operands: Sequence[Operand], **parameters: object) -> Tensor:
         attributes = {key: _parameter(op, key, value) for key, value in parameters.items()}
         return Tensor(self, self._recording.add(op, [self._position(op, x) for x in operands], attributes))
+
+    def _contract(self, op: str, operands: Sequence[Operand], tf32: bool, **parameters: object) -> Tensor:
+        """Files of version 1 lack the option."""
+        return self._add(op, operands, **parameters, **({"tf32": True} if tf32 else {}))
 
     def _logical(self, sign: str, op: str, *operands: Operand) -> Tensor:
         """On integers, a reader would take these operators to be bitwise."""

@@ -58,12 +58,18 @@ Tensor record(const std::shared_ptr<Recording>& recording, std::string_view op, 
   return Recorder::add(recording, op, operands, std::move(attributes));
 }
 
+/// Files of version 1 lack the option.
+Attributes with_tf32(bool tf32, Attributes rest = {}) {
+  if (tf32) rest.insert({"tf32", true});
+  return rest;
+}
+
 Attributes conv_attributes(const ConvOptions& options, Attributes rest = {}) {
   rest.insert({{"stride", options.stride.values},
                {"padding", options.padding.values},
                {"dilation", options.dilation.values},
                {"groups", options.groups}});
-  return rest;
+  return with_tf32(options.tf32, std::move(rest));
 }
 
 Attributes pool_attributes(const Extents& size, const auto& options, Attributes rest) {
@@ -198,7 +204,9 @@ Tensor Graph::max(const Tensor& x, const Axes& axes) { return record(recording_,
 Tensor Graph::min(const Tensor& x, const Axes& axes) { return record(recording_, "min", {x}, {{"axes", axes}}); }
 Tensor Graph::absmax(const Tensor& x, const Axes& axes) { return record(recording_, "absmax", {x}, {{"axes", axes}}); }
 
-Tensor Graph::matmul(const Tensor& a, const Tensor& b) { return record(recording_, "matmul", {a, b}); }
+Tensor Graph::matmul(const Tensor& a, const Tensor& b, bool tf32) {
+  return record(recording_, "matmul", {a, b}, with_tf32(tf32));
+}
 Tensor Graph::conv(const Tensor& x, const Tensor& w, const ConvOptions& options) {
   return record(recording_, "conv", {x, w}, conv_attributes(options));
 }

@@ -259,7 +259,7 @@ std::optional<Kernel> without_epilogue(Context& context, const Kernel& kernel) {
   const auto* convolution = std::get_if<Convolution>(&kernel.core);
   if (convolution == nullptr || skeleton_for(context, {&kernel, 1}).multiplies) return {};
   Kernel bare{.shape = kernel.shape, .core = kernel.core, .program = {.core_results = 1}, .label = kernel.label};
-  if (!is_half(context.plan.dtype(convolution->products[0].x)) || !skeleton_for(context, {&bare, 1}).multiplies) {
+  if (is_quantized(context.plan.dtype(convolution->products[0].x)) || !skeleton_for(context, {&bare, 1}).multiplies) {
     if (kernel.reduced.begin == 0) return {};  // The portable contraction does all but reduce each image.
     bare.real = kernel.real;
   }

@@ -95,6 +95,7 @@ Selection lay_out(const KernelPlan& plan, const Hardware& hardware, const Tuning
       const size_t index = selection.launches.size();
       const int own = index < tuning.choices.size() ? tuning.choices[index] : 0;
       selection.launches.push_back(launch_step(context, step, own, tuning.choices, position));
+      selection.launches.back().shape.may_start_early = hardware.has_dependent_launch();
     }
   }
   allocate(selection.plan);
@@ -122,6 +123,7 @@ TargetInfo target_info(const Hardware& hardware) {
     const auto multiplies = [&](const Skeleton* row) { return row->multiplies && row->multiplies(hardware, dtype); };
     if (std::ranges::any_of(kSkeletons, multiplies)) info.tensor_core_types.push_back(dtype);
   }
+  info.has_tf32 = !hardware.portable;
   return info;
 }
 

@@ -2,7 +2,13 @@
 
 namespace spotweld {
 
-Balance::Balance(const std::vector<Filter>& filters, DType dtype) : dtype_(dtype) {
+Tensor to_tf32(Tensor x) {
+  // The first sum has no room for x's last 13 bits.
+  const Tensor sum = pointwise(Op::Fma, {x, x.graph->constant(0x1p13), x}, x->dtype);
+  return pointwise(Op::Fma, {x, x.graph->constant(-0x1p13), sum}, x->dtype);
+}
+
+Balance::Balance(const std::vector<Filter>& filters, DType dtype, bool tf32) : dtype_(dtype), tf32_(tf32) {
   if (dtype != DType::Float16 && !is_quantized(dtype)) return;
   Tensor peak = filters[0].exact.graph->constant(0x1p-100);  // Weights that are all zero need a factor too.
   for (const auto& [exact, output_axis] : filters) {
@@ -14,6 +20,7 @@ Balance::Balance(const std::vector<Filter>& filters, DType dtype) : dtype_(dtype
 }
 
 Tensor Balance::operand(const Filter& filter) const {
+  if (tf32_) return to_tf32(filter.exact);
   return cast(factor_ ? filter.exact / factor_for(filter) : filter.exact, dtype_);
 }
 

@@ -6,6 +6,9 @@
 
 namespace spotweld {
 
+/// Rounds fp32 values to those that TF32 holds.
+Tensor to_tf32(Tensor x);
+
 /// Rounds the filters of one contraction, which have scales folded into them and so may be of any size. fp16 and
 /// the 8-bit types would underflow or overflow. There each output channel's weights are divided by a factor that puts
 /// the largest near the top of the range, and the sums are multiplied by it again.
@@ -16,7 +19,7 @@ class Balance {
     int output_axis = 0;
   };
 
-  Balance(const std::vector<Filter>& filters, DType dtype);
+  Balance(const std::vector<Filter>& filters, DType dtype, bool tf32 = false);
 
   /// The operand for a filter, which must be no larger than those that the balance was made for.
   [[nodiscard]] Tensor operand(const Filter& filter) const;
@@ -29,6 +32,7 @@ class Balance {
   [[nodiscard]] Tensor factor_for(const Filter& filter) const;
 
   DType dtype_;
+  bool tf32_;
   Tensor factor_;  ///< Null for the types that have fp32's range.
 };
 

@@ -5,8 +5,11 @@
 namespace spotweld {
 namespace {
 
-Term make_term(const Window& window, bool transposed, int64_t groups) {
-  return {is_identity(window) ? Window{} : window, transposed, groups};
+Term make_term(Tensor x, const Window& window, bool transposed, int64_t groups, bool tf32) {
+  return {.window = is_identity(window) ? Window{} : window,
+          .transposed = transposed,
+          .groups = groups,
+          .tf32 = tf32 && x->dtype == DType::Float32};
 }
 
 Tensor contract(Tensor x, Tensor w, const Term& term, const Shape& shape) {
@@ -40,31 +43,32 @@ Tensor transpose_matrices(Tensor x) {
 }
 
 Tensor filter_gradient(Tensor x, Tensor dy, const Term& term, const Shape& shape) {
-  if (term.batches == 1) return wgrad(x, dy, term.window, shape, term.groups);
+  if (term.batches == 1) return wgrad(x, dy, term.window, shape, term.groups, term.tf32);
   const auto stack = [&](Tensor t) {
     return reshape(t, {term.batches, rows(t->shape) / term.batches, channels(t->shape)});
   };
-  return reshape(matmul(transpose_matrices(stack(dy)), stack(x)), shape);
+  return reshape(matmul(transpose_matrices(stack(dy)), stack(x), term.tf32), shape);
 }
 
 }  // namespace
 
-Tensor conv(Tensor x, Tensor w, const Window& window, int64_t groups) {
-  return contract(x, w, make_term(window, false, groups), with_channels(slide("conv", x->shape, window), w->shape[0]));
+Tensor conv(Tensor x, Tensor w, const Window& window, int64_t groups, bool tf32) {
+  return contract(x, w, make_term(x, window, false, groups, tf32),
+                  with_channels(slide("conv", x->shape, window), w->shape[0]));
 }
 
-Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape, int64_t groups) {
-  return contract(dy, w, make_term(window, true, groups), shape);
+Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape, int64_t groups, bool tf32) {
+  return contract(dy, w, make_term(dy, window, true, groups, tf32), shape);
 }
 
-Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape, int64_t groups) {
+Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape, int64_t groups, bool tf32) {
   // wgmma cannot sum 8-bit operands along their pixels, and fp16 holds all their values.
   const DType dtype = is_quantized(x->dtype) ? DType::Float16 : x->dtype;
   return x.graph->add(Op::Wgrad, {cast(x, dtype), cast(dy, dtype)}, shape, accumulator(dtype),
-                      make_term(window, false, groups));
+                      make_term(x, window, false, groups, tf32));
 }
 
-Tensor matmul(Tensor a, Tensor b) {
+Tensor matmul(Tensor a, Tensor b, bool tf32) {
   check(a.rank() >= 2 && b.rank() >= 2 && a->shape.back() == b->shape.end()[-2],
         "matmul: expected shapes ...,M,K and ...,K,N, got {} and {}", a->shape, b->shape);
   const auto stack_of = [](Tensor x) { return Shape(x->shape.begin(), x->shape.end() - 2); };
@@ -85,7 +89,8 @@ Tensor matmul(Tensor a, Tensor b) {
   const bool by_columns = likely_strides(b).end()[-2] == 1;
   Tensor w = by_columns ? transpose_matrices(b) : b;
   if (elements(filters) > elements(stack_of(b))) w = broadcast_to(w, with_stack(w, filters));
-  const Term term{.transposed = !by_columns, .batches = elements(filters)};
+  Term term = make_term(a, {}, !by_columns, 1, tf32);
+  term.batches = elements(filters);
   return contract(broadcast_to(a, with_stack(a, stack)), reshape(w, {rows(w->shape), channels(w->shape)}), term, shape);
 }
 
@@ -104,7 +109,8 @@ Gradients contraction_gradients(Tensor y, Tensor g) {
     const auto& term = y->as<Term>();
     const Tensor x = y.arg(0);
     const Tensor filter = retype(g, x->dtype);
-    return {dgrad(y.arg(1), filter, term.window, x->shape, term.groups), conv(x, filter, term.window, term.groups)};
+    return {dgrad(y.arg(1), filter, term.window, x->shape, term.groups, term.tf32),
+            conv(x, filter, term.window, term.groups, term.tf32)};
   }
   Gradients gradients;
   for (const Term& term : y->as<std::vector<Term>>()) {

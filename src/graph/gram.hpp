@@ -1,6 +1,6 @@
 // The composite of a matrix product and the training norm behind it: `batch_norm(a @ w.T)`. Its statistics and
 // gradients come from the narrow `a`, so the wide product is never stored. docs/gram.md derives the algebra.
-// Its operands are a, gain, bias, mean, variance and w.
+// Its operands are a, gain, bias, mean, variance and w; and a constant, if the product may be in TF32.
 #pragma once
 
 #include <vector>
@@ -10,8 +10,8 @@
 namespace spotweld {
 
 /// The moments of `conv(a, w)`.
-Moments gram_moments(Tensor a, Tensor w);
-Tensor gram_norm(Tensor a, Tensor w, Tensor gain, Tensor bias, double eps);
+Moments gram_moments(Tensor a, Tensor w, bool tf32);
+Tensor gram_norm(Tensor a, Tensor w, Tensor gain, Tensor bias, double eps, bool tf32);
 
 /// The norm as the product's epilogue.
 Tensor decompose_gram_norm(Tensor norm);

@@ -40,6 +40,8 @@ struct Term {
   /// The filter lies as C,R,S,K, its taps in their usual order. Only in a transposed term that has a window, and no
   /// groups.
   bool swapped = false;
+  /// An engine may round the operands, which are fp32, to 10 bits of mantissa.
+  bool tf32 = false;
 
   auto operator<=>(const Term&) const = default;
 };

@@ -88,15 +88,16 @@ Tensor over_operand(Tensor value, Tensor reduction);
 
 // Contractions. Without a window they are matrix products: `x` may then have any rank, and `w` be K,C.
 // The operands have one floating type, which the result takes; or any two FP8 types, for fp32; or int8, for int32.
+// `tf32` is the `Term`'s, and means nothing for other types than fp32.
 
 /// x is N,H,W,C and w is K,R,S,C/groups, each with as many axes in the middle as the window has.
-Tensor conv(Tensor x, Tensor w, const Window& window = {}, int64_t groups = 1);
+Tensor conv(Tensor x, Tensor w, const Window& window = {}, int64_t groups = 1, bool tf32 = false);
 /// The gradient of `conv` for an x of `shape`.
-Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape, int64_t groups = 1);
+Tensor dgrad(Tensor dy, Tensor w, const Window& window, const Shape& shape, int64_t groups = 1, bool tf32 = false);
 /// The gradient of `conv` for a w of `shape`, in fp32 (fp64 for fp64). It widens 8-bit operands to fp16.
-Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape, int64_t groups = 1);
+Tensor wgrad(Tensor x, Tensor dy, const Window& window, const Shape& shape, int64_t groups = 1, bool tf32 = false);
 /// a is ...,M,K and b is ...,K,N. The leading axes broadcast.
-Tensor matmul(Tensor a, Tensor b);
+Tensor matmul(Tensor a, Tensor b, bool tf32 = false);
 /// The sum of several results of `conv` or `dgrad`, of one shape and type, as one contraction.
 Tensor join(const std::vector<Tensor>& convs);
 

@@ -113,6 +113,7 @@ struct WeightGradient {
   Window window;
   int64_t groups = 1;
   BufferId result = -1;
+  bool tf32 = false;
 };
 
 /// Pools a value that `prologue` computes for each element of `input`; padding takes no part.

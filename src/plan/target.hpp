@@ -22,8 +22,11 @@ struct TargetInfo {
   int argument_bytes = std::numeric_limits<int>::max();  ///< The most that one launch can be passed.
   bool reduces_images = true;  ///< Whether a convolution's epilogue can reduce each image apart.
   Rates rates;
+  bool has_tf32 = false;  ///< fp32 operands too, where a contraction allows that.
 
-  [[nodiscard]] bool uses_tensor_cores(DType operand) const { return contains(tensor_core_types, operand); }
+  [[nodiscard]] bool uses_tensor_cores(DType operand, bool tf32 = false) const {
+    return tf32 ? has_tf32 : contains(tensor_core_types, operand);
+  }
   /// So many channels of an 8-bit operand, or of any wider one, make an aligned row.
   [[nodiscard]] int64_t channel_multiple(DType operand) const {
     return operand_alignment / (is_quantized(operand) ? 1 : 2);

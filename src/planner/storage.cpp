@@ -138,8 +138,12 @@ Core Placer::make_core(NodeId id) {
   const NodeId x = node.args[0];
   if (node.op == Op::Wgrad) {
     const auto& term = node.as<Term>();
-    return WeightGradient{image(x, term.window), image(node.args[1], term.window, Spacing::Even), term.window,
-                          term.groups};
+    return WeightGradient{image(x, term.window),
+                          image(node.args[1], term.window, Spacing::Even),
+                          term.window,
+                          term.groups,
+                          -1,
+                          term.tf32};
   }
   if (node.op == Op::Resample) {
     const Spacing spacing = node.shape.size() == 5 ? Spacing::Even : Spacing::Any;  // Two of a volume's axes merge.

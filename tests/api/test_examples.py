@@ -17,6 +17,7 @@ from _demo import random_inputs
 from rounding import check
 
 import spotweld
+from support.case import planned_chip
 from support.machine_code import local_bytes
 
 FOLDER = Path(_reference.__file__).parent
@@ -138,7 +139,7 @@ def test_example(name, options, device, tmp_path):
     plan = run_and_check(name, options, device, tmp_path)
     if options.get("count_padding", True):  # Otherwise dy is first divided by each window's size.
         assert_fused(name, plan)
-    if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+    if planned_chip(device) == "sm_90":
         assert_skeleton(plan, portable=options.get("dtype") == "float32")
 
 
@@ -149,12 +150,12 @@ def test_example_on_the_portable_skeleton(name, options, tmp_path, monkeypatch):
     assert_skeleton(run_and_check(name, options, "cuda", tmp_path), portable=True)
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_120"])
 @pytest.mark.parametrize("name", ["dgrad_drelu_bn_weights", "conv_scale_bias_relu_int8", "fp8_conv_amax"])
 def test_compiles_without_spills(name, architecture):
     plan = build(name).compile(architecture)
     assert set(local_bytes(plan._compiled.executable).values()) == {0}
-    assert_skeleton(plan, portable=architecture != "sm_90")
+    assert_skeleton(plan, portable="fp8" in name and int(architecture[3:]) < 89)
     if architecture == "sm_90":
         assert_fused(name, plan)
 

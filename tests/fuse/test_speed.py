@@ -33,7 +33,7 @@ def unit(inputs, outputs):
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
 
 
-def test_a_window_that_misses_the_tensor_cores(device):
+def test_a_dgrad_of_many_phases(device):
     assert left_to_pytorch(device, [unit(16, 16), nn.Conv2d(16, 64, 16, 16), unit(64, 64)], 2, 16, 32, 32) == ["1"]
 
 

@@ -18,6 +18,10 @@ class Choices:
         self.features: set[tuple[str, str]] = set()  # Those of the whole case.
         self._structure = random.Random(seed // SIZES)
         self._sizes = random.Random(seed)
+        # From a generator of its own, which leaves each seed its graph.
+        machine = random.Random(f"machine {seed // SIZES}")
+        self.chip = machine.choice([None, None, None, "sm_80", "sm_86"])
+        self.allows_tf32 = machine.random() < 0.7
 
     def pick(self, *options):
         return self._structure.choice(options)
@@ -71,3 +75,8 @@ class Choices:
 
 def tile_rank(rank: int):
     return mock.patch.dict(os.environ, SPOTWELD_TILE_RANK=str(rank))
+
+
+def planned_as(chip: str | None):
+    """A chip that the environment names holds for all cases."""
+    return mock.patch.dict(os.environ, SPOTWELD_PLAN_AS=os.environ.get("SPOTWELD_PLAN_AS") or chip or "")

@@ -22,6 +22,8 @@ class _Drawing:
         self.pixels = choices.pixels(may_be_large=device != "cpu")
         # These round in other places, so each has a kind of graph that allows for that.
         self.switches = choices.switches() | {"gram": False, "fold_upsampling": False}
+        if self.case.dtype == float32 and choices.allows_tf32:
+            self.case.tf32, self.switches["fold_scale"] = True, False
         self.is_exact = True  # Nothing has rounded yet, so the oracle knows which element a maximum takes.
         self.has_constants = self.has_norm = False  # From a frozen norm's gain of 0; and a training norm since.
 
@@ -255,7 +257,7 @@ class _Drawing:
         branch.allow_backward(self.case.expected["dx"], self.case.inputs[-1].node.ball.value * (y.node.ball.value > 0))
 
     def quantized(self) -> None:
-        dtype = self.pick(*QUANTIZED)
+        dtype, self.case.tf32 = self.pick(*QUANTIZED), False
         x = self.image(dtype=dtype)
         y = layers.conv("w", x, self.choices.width(), self.window(x), dtype).cast(float32) * 0.125
         y = y + self.case.integers("residual", y.shape, dtype, self.layout()).cast(float32) if self.chance(0.5) else y
@@ -270,6 +272,8 @@ def run_graph(choices: Choices, device: str) -> list[_core.Executable]:
     kinds |= {"other_axes": 7, "within_images": 4, "depthwise": 6, "grouped": 5}
     getattr(drawing, choices.pick(*[kind for kind, weight in kinds.items() for _ in range(weight)]))()
     choices.note_rewrites(
-        drawing.case.graph.recording, drawing.switches, device != "cpu" and drawing.case.dtype.itemsize == 2
+        drawing.case.graph.recording,
+        drawing.switches,
+        device != "cpu" and (drawing.case.dtype.itemsize == 2 or drawing.case.tf32),
     )
     return [drawing.case.check(drawing.switches, may_spill=True, portable=None)]

@@ -14,7 +14,8 @@ def device(request: pytest.FixtureRequest) -> str:
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     def wanted(item: pytest.Item) -> bool:
-        compiles = hasattr(item, "callspec") and item.callspec.params.get("device") == "sm_90"
+        device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        compiles = device == "sm_90" or (device == "sm_80" and item.path.parent.name == "kernels")
         return not compiles or config.getoption("--compile-all") or item.get_closest_marker("sanitize") is not None
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

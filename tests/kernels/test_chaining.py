@@ -31,7 +31,7 @@ def test_weight_gradients_ride_on_the_dgrad(
     case.output(y=y)
     case.backward([y, joined], [case.integers("dy", y.shape), case.integers("dskip", joined.shape)], weights)
     steps = case.check().steps()
-    if device != "cpu":
+    if case.is_hopper:
         assert [step["ops"].count("wgrad") for step in steps if "dgrad" in step["ops"]] == [len(narrow)]
 
 
@@ -63,7 +63,7 @@ def test_narrow_layers_chain(
     else:
         case.output(y=y)
     executable = case.check()
-    if device != "cpu":
+    if case.is_hopper:
         steps = [step for step in executable.steps() if step["name"].startswith("spotweld_chain")]
         assert [step["ops"].count("conv") for step in steps] == chains
         if not trains and chains == [len(widths) - 1]:
@@ -79,7 +79,7 @@ def test_a_chain_hides_its_spare_channels(device: str) -> None:
     case.output(hidden=hidden)
     case.output(y=conv("w2", conv("w1", hidden, 72).relu(), 8))
     steps = case.check().steps()
-    assert device == "cpu" or [step["name"] for step in steps] == ["spotweld_chain_3"]
+    assert not case.is_hopper or [step["name"] for step in steps] == ["spotweld_chain_3"]
 
 
 @pytest.mark.parametrize("activation", ["gelu", "sigmoid"])

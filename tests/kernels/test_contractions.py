@@ -90,8 +90,7 @@ def check_conv(case: Case, shape: tuple[int, ...], filters: int, window: Window,
     x = case.integers("x", shape, layout=layout)
     w = case.integers("w", (filters, *window.size, shape[-1]), layout=layout)
     case.train(x.conv(w, window), layout=layout)
-    is_beyond_tma = max(window.stride) > 8 or max(window.dilation) * (max(window.size) - 1) > 127
-    return " ".join(step["name"] for step in case.check(portable=is_beyond_tma).steps())
+    return " ".join(step["name"] for step in case.check().steps())
 
 
 @pytest.mark.parametrize(("shape", "filters", "window", "dtype"), SMALL)

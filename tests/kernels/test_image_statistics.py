@@ -70,8 +70,8 @@ def test_in_the_epilogues(device, shape, filters, window, rank):
     case.train(conv("w2", add_relu("residual", group_norm("norm", x, 8)), 64, window), case.inputs[:2])
     with tile_rank(rank):
         steps = case.check().steps()
-    assert any({"conv", "moments"} <= set(step["ops"]) for step in steps)
-    assert any({"dgrad", "sum"} <= set(step["ops"]) for step in steps)
+    for ops in ({"conv", "moments"}, {"dgrad", "sum"}):
+        assert any(ops <= set(step["ops"]) for step in steps) == (device == "cpu" or case.is_hopper)
 
 
 @pytest.mark.parametrize(("mean", "dtype"), named(fp16=(200, float16), fp32=(1e5, float32)))

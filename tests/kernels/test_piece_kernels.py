@@ -55,7 +55,7 @@ def test_a_chain_of_layers_leaves_each_in_its_piece(device):
     first = conv("v", case.integers("x", (2, 31, 33, 64)), 64).relu()
     case.output(y=first.concat(conv("u", conv("w", first, 128).relu(), 40)))
     steps = case.check().steps()
-    assert device == "cpu" or "chain" in steps[-1]["name"]
+    assert not case.is_hopper or "chain" in steps[-1]["name"]
 
 
 @pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.sanitize), 3])

@@ -14,11 +14,11 @@ line, cube = (functools.partial(Window.square, axes=axes) for axes in (1, 3))
 UNEVEN = Window((2, 3, 2), (3, 2, 1), (2, 1, 3), (2, 0, 1), (0, 1, 2))
 
 
-def check_conv(case, shape, filters, window, layout="dense", portable=False):
+def check_conv(case, shape, filters, window, layout="dense"):
     """Returns the kernels' names."""
     x = case.integers("x", shape, layout=layout)
     case.train(x.conv(case.integers("w", (filters, *window.size, shape[-1]), layout=layout), window), layout=layout)
-    return [step["name"] for step in case.check(portable=portable).steps()]
+    return [step["name"] for step in case.check().steps()]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,8 @@ def test_halo(device, shape, window):
 
 def test_a_volumes_window_beyond_tma(device):
     window = Window((3, 1, 1), (1, 1, 1), (8, 1, 1), (8, 0, 0), (8, 0, 0))
-    check_conv(Case(device, bfloat16), (2, 18, 2, 3, 16), 8, window, portable=True)
+    names = check_conv(Case(device, bfloat16), (2, 18, 2, 3, 16), 8, window)
+    assert device == "cpu" or any("_mma_" in name for name in names)
 
 
 @pytest.mark.parametrize("layout", ["planar", "sliced", "misaligned", "expanded"])

@@ -112,8 +112,15 @@ class Ball:
         """`f` adds up to `terms` elements."""
         return self.summed(f(self.value), f(self.radius), f(self.value.abs()), terms, self.integral())
 
-    def contract(self, other: Ball, f: Callable[[Tensor, Tensor], Tensor], terms: int) -> Ball:
+    def maybe_tf32(self) -> Ball:
+        """Rounded to 10 bits of mantissa, within two thirds of the last place; or not at all."""
+        fits = (self.radius == 0) & ((torch.frexp(self.value).mantissa * 2**11).frac() == 0)
+        return self.widen(torch.where(fits, 0, 2**-10 / 1.5 * (self.value.abs() + self.radius)))
+
+    def contract(self, other: Ball, f: Callable[[Tensor, Tensor], Tensor], terms: int, tf32: bool = False) -> Ball:
         """`f` adds up to `terms` products of an element of each."""
+        if tf32:
+            return self.maybe_tf32().contract(other.maybe_tf32(), f, terms)
         a, b = self.value.abs(), other.value.abs()
         magnitude = f(a + self.radius, b + other.radius)
         radius = (magnitude - f(a, b)).abs()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,13 @@ from support.oracle import Window
 from support.records import MATRIX, Shape
 
 NARROW_PORTABLE = re.compile(r"Portable\w+<(?!float|double)")
+
+
+def planned_chip(device: str) -> str:
+    if device == "cpu":
+        return device
+    own = "sm_{}{}".format(*torch.cuda.get_device_capability()) if device == "cuda" else device
+    return os.environ.get("SPOTWELD_PLAN_AS") or own
 
 
 @dataclass(eq=False)
@@ -110,12 +118,12 @@ class Value:
         return Value(self.case, records.reshape(core, node.shape), node)
 
     def conv(self, w: Value, window: Window = MATRIX, groups: int = 1) -> Value:
-        core = records.conv(self.core, w.core, window, groups)
-        return Value(self.case, core, oracle.conv(self.node, w.node, window, groups))
+        core = records.conv(self.core, w.core, window, groups, self.case.tf32)
+        return Value(self.case, core, oracle.conv(self.node, w.node, window, groups, self.case.tf32))
 
     def dgrad(self, w: Value, window: Window, shape: list[int], groups: int = 1) -> Value:
-        core = records.dgrad(self.core, w.core, window, shape, groups)
-        return Value(self.case, core, oracle.dgrad(self.node, w.node, window, shape, groups))
+        core = records.dgrad(self.core, w.core, window, shape, groups, self.case.tf32)
+        return Value(self.case, core, oracle.dgrad(self.node, w.node, window, shape, groups, self.case.tf32))
 
     def max_pool(self, window: Window, ceil_mode: bool = False) -> Value:
         core = records.max_pool(self.core, window, ceil_mode)
@@ -154,16 +162,19 @@ class Value:
 
 
 class Case:
-    """A graph with its data. On the device "sm_90" it has no data, and `check` only compiles it."""
+    """A graph with its data. On a device such as "sm_90" it has no data, and `check` only compiles it."""
 
-    def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float64, seed: int = 0) -> None:
-        self.device = "meta" if device == "sm_90" else device
+    def __init__(
+        self, device: str = "cpu", dtype: torch.dtype = torch.float64, seed: int = 0, tf32: bool = False
+    ) -> None:
+        self.device = "meta" if device.startswith("sm_") else device
         self.target = f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device
-        self.is_hopper = device == "sm_90" or (device == "cuda" and torch.cuda.get_device_capability() == (9, 0))
+        self.is_hopper = planned_chip(device) == "sm_90"
+        self.tf32 = tf32  # Of every contraction.
         self.dtype = dtype
         self.real = accumulator(dtype)
         self.graph = records.Graph()
-        self.random = None if device == "sm_90" else torch.Generator(device).manual_seed(seed)
+        self.random = None if self.device == "meta" else torch.Generator(device).manual_seed(seed)
         self.inputs: list[Value] = []
         self.memory: dict[str, tuple[Block, Tensor]] = {}
         self.initial: dict[str, Tensor] = {}  # Each input's bytes.
@@ -275,11 +286,11 @@ class Case:
     ) -> _core.Executable:
         """Each element must be within the oracle's bound, or else within `tolerance` times (1 + its size).
 
-        On Hopper no 8- or 16-bit contraction may take the portable kernel, unless one must (`portable`) or may (None).
+        No contraction of 8 or 16 bits may take the portable kernel, unless one must (`portable`) or may (None).
         """
         assert self.expected
         executable = self.compile(rewrites)
-        if portable is not None and self.is_hopper:
+        if portable is not None and self.target != "cpu":
             slow = [name for name, source, *_ in executable.kernels() if NARROW_PORTABLE.search(source)]
             assert bool(slow) == portable, f"the kernels are {[step['name'] for step in executable.steps()]}"
         if self.device == "meta":

@@ -1,6 +1,6 @@
 """What the oracle must allow for the Gram rewrite, which rounds the weights into which it folds the scale."""
 
-from torch import Tensor
+from torch import Tensor, float16
 
 from support.ball import ulp
 from support.case import Case
@@ -23,7 +23,9 @@ class Branch:
         self.y = norm(f"{name}.norm", raw)
         raw.node.dtype = case.real  # Its gradient is never stored, so it gets no allowance for rounding.
         scale = self.y.node.ball.value.std((0, 1, 2)) / raw.node.ball.value.std((0, 1, 2))
-        self.weight_error = ulp(case.dtype) / 2 * (w * scale.nan_to_num(0).view(-1, 1, 1, 1)).abs()
+        self.weight_error = (
+            ulp(float16 if case.tf32 else case.dtype) / 2 * (w * scale.nan_to_num(0).view(-1, 1, 1, 1)).abs()
+        )
 
     def allow_forward(self) -> None:
         a = self.x.node.ball.value[:, :: self.window.stride[0], :: self.window.stride[1]]

@@ -148,25 +148,25 @@ def convolve(x: Tensor, w: Tensor, window: Window, groups: int = 1) -> Tensor:
     )
 
 
-def conv(x: Node, w: Node, window: Window, groups: int = 1) -> Node:
+def conv(x: Node, w: Node, window: Window, groups: int = 1, tf32: bool = False) -> Node:
     def dgrad(g: Tensor, filters: Tensor) -> Tensor:
         return transposed(lambda t: convolve(t, filters, window, groups), x.shape)(g)
 
     def wgrad(g: Tensor, image: Tensor) -> Tensor:
         return transposed(lambda t: convolve(image, t, window, groups), w.shape)(g)
 
-    y = x.seen.contract(w.seen, lambda a, b: convolve(a, b, window, groups), w.shape[1:].numel())
+    y = x.seen.contract(w.seen, lambda a, b: convolve(a, b, window, groups), w.shape[1:].numel(), tf32)
     return Node(
         y,
         x.dtype if x.dtype.itemsize > 1 else torch.int32 if x.dtype == torch.int8 else torch.float32,
         [
-            (x, lambda g: g.contract(w.seen, dgrad, w.shape[:-1].numel() // groups)),
-            (w, lambda g: g.contract(x.seen, wgrad, y.value.shape[:-1].numel())),
+            (x, lambda g: g.contract(w.seen, dgrad, w.shape[:-1].numel() // groups, tf32)),
+            (w, lambda g: g.contract(x.seen, wgrad, y.value.shape[:-1].numel(), tf32)),
         ],
     )
 
 
-def dgrad(x: Node, w: Node, window: Window, shape: Sequence[int], groups: int = 1) -> Node:
+def dgrad(x: Node, w: Node, window: Window, shape: Sequence[int], groups: int = 1, tf32: bool = False) -> Node:
     """A transposed convolution, whose result has `shape`."""
 
     def spread(image: Tensor, filters: Tensor) -> Tensor:
@@ -176,11 +176,11 @@ def dgrad(x: Node, w: Node, window: Window, shape: Sequence[int], groups: int = 
         return transposed(lambda t: convolve(g, t, window, groups), w.shape)(image)
 
     return Node(
-        x.seen.contract(w.seen, spread, w.shape[:-1].numel() // groups),
+        x.seen.contract(w.seen, spread, w.shape[:-1].numel() // groups, tf32),
         x.dtype,
         [
-            (x, lambda g: g.contract(w.seen, lambda a, b: convolve(a, b, window, groups), w.shape[1:].numel())),
-            (w, lambda g: g.contract(x.seen, wgrad, x.shape[:-1].numel())),
+            (x, lambda g: g.contract(w.seen, lambda a, b: convolve(a, b, window, groups), w.shape[1:].numel(), tf32)),
+            (w, lambda g: g.contract(x.seen, wgrad, x.shape[:-1].numel(), tf32)),
         ],
     )
 

@@ -162,20 +162,26 @@ def _sliding(window: Window) -> dict[str, list[int]]:
     return {"stride": list(window.stride), "padding": padding}
 
 
-def conv(x: Tensor, w: Tensor, window: Window = MATRIX, groups: int = 1) -> Tensor:
+def _rounding(tf32: bool) -> dict[str, bool]:
+    return {"tf32": True} if tf32 else {}
+
+
+def conv(x: Tensor, w: Tensor, window: Window = MATRIX, groups: int = 1, tf32: bool = False) -> Tensor:
     """As a matrix product, x may have any rank, and w be K,C."""
     if window == MATRIX and (x.rank, w.rank) != (4, 4):
         assert groups == 1
-        return x.add("linear", reshape(w, [w.shape[0], w.shape[-1]]))
+        return x.add("linear", reshape(w, [w.shape[0], w.shape[-1]]), **_rounding(tf32))
     assert tuple(w.shape[1:-1]) == tuple(window.size)
-    return x.planes.add("conv", w.planes, **_sliding(window), dilation=list(window.dilation), groups=groups).pixels
+    options = {"dilation": list(window.dilation), "groups": groups, **_rounding(tf32)}
+    return x.planes.add("conv", w.planes, **_sliding(window), **options).pixels
 
 
-def dgrad(dy: Tensor, w: Tensor, window: Window, shape: Shape, groups: int = 1) -> Tensor:
+def dgrad(dy: Tensor, w: Tensor, window: Window, shape: Shape, groups: int = 1, tf32: bool = False) -> Tensor:
     options = {
         "shape": [shape[axis] for axis in channels_first(dy.rank)],
         "dilation": list(window.dilation),
         "groups": groups,
+        **_rounding(tf32),
     }
     return dy.planes.add("dgrad", w.planes, **_sliding(window), **options).pixels
 

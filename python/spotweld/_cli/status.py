@@ -25,7 +25,7 @@ def info() -> None:
     for name, describe in rows.items():
         try:
             print(f"{name:10}{describe()}")
-        except _core.Error as error:
+        except (_core.Error, ValueError) as error:
             print(f"{name:10}unusable: {error}")
     for name, value in sorted(os.environ.items()):
         if name.startswith("SPOTWELD_"):
@@ -57,9 +57,25 @@ def _gpu(ordinal: int) -> str:
     capability = _core.gpu_capability(ordinal)
     if not _core.nvrtc_knows(f"sm_{capability}"):
         raise _core.Error(f"sm_{capability} is newer than NVRTC, so `fuse` leaves everything to PyTorch")
-    return f"sm_{capability}" + (
-        "" if _core.tensor_core_types(f"sm_{capability}") else "; `fuse` leaves convolutions to PyTorch on this GPU"
-    )
+    return "\n".join([f"sm_{capability}", *(f"{'':10}{line}" for line in _verdicts(ordinal))])
+
+
+def _verdicts(ordinal: int) -> list[str]:
+    """Who runs `fuse`'s convolutions. It starts no trial."""
+    if importlib.util.find_spec("torch") is None:
+        return []
+    import torch
+
+    from spotweld._fuse.lowering import verdict
+
+    if not torch.cuda.is_available():
+        return []
+    types: dict[str, list[str]] = {}
+    for name, dtype in {"bf16": torch.bfloat16, "fp16": torch.float16, "TF32": torch.float32}.items():
+        found = verdict.known(torch.device("cuda", ordinal), dtype)
+        runner = found and f"run in {'Spotweld' if found.takes else 'PyTorch'}: {found.reason}"
+        types.setdefault(runner or "await a trial at their first use", []).append(name)
+    return [f"convolutions in {', '.join(names)} {text}" for text, names in types.items()]
 
 
 def _cache_size() -> str:

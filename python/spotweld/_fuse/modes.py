@@ -77,7 +77,14 @@ def autocasting(dtypes: tuple[Any, Any]) -> Iterator[None]:
         yield
 
 
+def allows_tf32(is_convolution: bool) -> bool:
+    """Whether PyTorch's switches let a GPU round such an op's fp32 operands."""
+    conv, matmul = _torch.fp32_precisions()
+    return (conv if is_convolution else matmul) == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
 def current() -> tuple[object, ...]:
     """The settings that change what every call does. A trace belongs to one state of them."""
     world = _torch.world()
-    return torch.is_grad_enabled(), autocast(), world and weakref.ref(world), _buckets.bucket_bytes()
+    precisions = _torch.fp32_precisions()
+    return torch.is_grad_enabled(), autocast(), precisions, world and weakref.ref(world), _buckets.bucket_bytes()

@@ -17,6 +17,7 @@ from spotweld._fuse.inspection.observer import Observer, is_convolution_or_norm
 from spotweld._fuse.inspection.report import Unfused, list_unfused
 from spotweld._fuse.interpreter import EXCLUDED
 from spotweld._fuse.lowering.speed import SLOWER
+from spotweld._fuse.lowering.verdict import DECLINED
 from spotweld._fuse.program import Op
 from spotweld._fuse.region import Region, active_observer
 
@@ -58,7 +59,7 @@ class _Audit(Observer):
         return is_convolution_or_norm(function)
 
     def refused(self, op: Op, reason: str) -> None:
-        if reason not in (EXCLUDED, SLOWER) and is_convolution_or_norm(op.function):
+        if reason not in (EXCLUDED, SLOWER, DECLINED) and is_convolution_or_norm(op.function):
             super().refused(op, reason)
 
     def untraced(self, reason: str) -> None:

@@ -77,12 +77,12 @@ struct CachedFile {
   std::pair<std::time_t, long> last_use;
 };
 
-/// A kernel, a tuning result, or the draft of either that a killed process left behind.
+/// A kernel, a tuning result, a verdict, or the draft of one that a killed process left behind.
 bool is_entry_name(const fs::path& name) {
   if (name.extension() == ".draft") return is_entry_name(name.stem().stem());
   const std::string hash = name.stem();
-  return (name.extension() == ".kernel" || name.extension() == ".tuning") && hash.size() == 16 &&
-         hash.find_first_not_of("0123456789abcdef") == std::string::npos;
+  return (name.extension() == ".kernel" || name.extension() == ".tuning" || name.extension() == ".verdict") &&
+         hash.size() == 16 && hash.find_first_not_of("0123456789abcdef") == std::string::npos;
 }
 
 std::vector<CachedFile> list_entries(const fs::path& folder) {

@@ -47,9 +47,9 @@ Device::Device(int ordinal) : state_(std::make_shared<State>()) {
     api.require(api.cuDeviceGetAttribute(&value, attribute, device), "query GPU {}", ordinal);
     return value;
   };
-  hardware_ = {.capability = 10 * query(DeviceAttribute::Major) + query(DeviceAttribute::Minor),
-               .multiprocessors = query(DeviceAttribute::Multiprocessors),
-               .shared_bytes = query(DeviceAttribute::SharedBytesOptIn)};
+  hardware_ = describe(10 * query(DeviceAttribute::Major) + query(DeviceAttribute::Minor),
+                       query(DeviceAttribute::Multiprocessors));
+  hardware_.shared_bytes = query(DeviceAttribute::SharedBytesOptIn);
   check(hardware_.capability >= kOldestCapability, "cuda: GPU {} is sm_{}; Spotweld needs sm_{} or later", ordinal,
         hardware_.capability, kOldestCapability);
   // The caller may capture any launch, so this too depends on what graphs can hold.
@@ -109,7 +109,7 @@ void Device::launch(const Call& call, void* stream) const {
                             .shared_bytes = shape.shared_bytes,
                             .stream = stream,
                             .attributes = attributes.data(),
-                            .attribute_count = launches_early_ ? 2 : 1};
+                            .attribute_count = launches_early_ && shape.may_start_early ? 2 : 1};
   // A green context, or MPS, has only some multiprocessors. A capture would not survive the failed launch, so ask.
   Status status = Status::CooperativeLaunchTooLarge;
   if (!shape.cooperative || is_primary(stream))
@@ -143,7 +143,7 @@ std::shared_ptr<void> Device::make_graph(std::span<const Call> calls) const {
                             .kernel = function.handle,
                             .context = state_->context};
     const LaunchAttribute cooperative{LaunchAttributeId::Cooperative, {1}};
-    const bool is_early = launches_early_ && previous != nullptr;
+    const bool is_early = launches_early_ && shape.may_start_early && previous != nullptr;
     void* node = nullptr;
     Status status = api.cuGraphAddKernelNode_v2(&node, graph, &previous, previous && !is_early ? 1 : 0, &kernel);
     if (status == Status::Success && shape.cooperative)

@@ -45,6 +45,7 @@ struct LaunchShape {
   int threads = 1;
   int shared_bytes = 0;
   bool cooperative = false;  ///< It has a grid barrier, and its arguments start with `Halves`.
+  bool may_start_early = true;
 };
 
 /// A kernel with its one parameter.

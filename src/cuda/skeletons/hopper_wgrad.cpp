@@ -124,7 +124,7 @@ Operand planes_of(Operand dy) {
 Launch launch_hopper_wgrad(Context& context, const Step& step, const Candidate& candidate) {
   const KernelPlan& plan = context.plan;
   const auto tile = std::any_cast<WgradCover>(candidate.tile);
-  const auto [x, dy, slide, groups, result] = gradient_of(step, tile.packing).value_or(WeightGradient{});
+  const auto [x, dy, slide, groups, result, tf32] = gradient_of(step, tile.packing).value_or(WeightGradient{});
   const StaticWindow window = static_window({slide});
   context.set_parts(result, tile.splits * tile.packing.y, Route::kSplitSum);
   check_fits_index(tile.steps * kBox);

@@ -21,11 +21,12 @@ struct Skeleton {
   double (*microseconds)(const KernelPlan&, const Step&, const Launch&, const Hardware&) = nullptr;
 };
 
-extern const Skeleton kHopperConv, kHopperWgrad, kHopperChain, kCooperative, kRowwise, kDepthwise, kGrouped, kStreaming;
+extern const Skeleton kHopperConv, kHopperWgrad, kHopperChain, kMmaConv, kMmaWgrad, kDepthwise, kGrouped, kCooperative,
+    kRowwise, kStreaming;
 
 /// In the order of preference. The last takes any step of independent kernels.
-inline constexpr std::array kSkeletons{&kHopperChain, &kCooperative, &kRowwise, &kHopperConv,
-                                       &kHopperWgrad, &kDepthwise,   &kGrouped, &kStreaming};
+inline constexpr std::array kSkeletons{&kHopperChain, &kCooperative, &kRowwise, &kHopperConv, &kHopperWgrad,
+                                       &kDepthwise,   &kGrouped,     &kMmaConv, &kMmaWgrad,   &kStreaming};
 
 inline const Skeleton& skeleton_for(const Context& context, std::span<const Kernel> independent) {
   return **std::ranges::find_if(

@@ -10,8 +10,8 @@ Graph compact_dgrad(const Graph& source, Scope /*scope*/) {
     const Tensor dy = graph(node.args[0]);
     IndexMap spread = identity_map(dy.rank());
     for (int axis = 0; axis < length(term->window); ++axis) spread[axis + 1].divisor = term->window[axis].stride;
-    return gather(dgrad(dy, graph(node.args[1]), {}, with_channels(dy->shape, channels(node.shape))), node.shape,
-                  spread);
+    const Shape compact = with_channels(dy->shape, channels(node.shape));
+    return gather(dgrad(dy, graph(node.args[1]), {}, compact, 1, term->tf32), node.shape, spread);
   });
 }
 

@@ -17,7 +17,8 @@ Graph decompose(const Graph& source) {
     // Two Gram norms that are added, such as a block's tail and its shortcut, become one product.
     const auto joins = [&](NodeId arg) {
       const Node& norm = graph[arg];
-      return norm.op == Op::GramNorm && graph.uses(arg) == 1 && norm.shape == node.shape && norm.dtype == node.dtype;
+      return norm.op == Op::GramNorm && graph.uses(arg) == 1 && norm.shape == node.shape && norm.dtype == node.dtype &&
+             norm.args.size() == graph[node.args[0]].args.size();
     };
     if (node.op != Op::Add || !std::ranges::all_of(node.args, joins)) return {};
     return add_gram_norms(graph.copy(graph[node.args[0]]), graph.copy(graph[node.args[1]]), node.dtype);

@@ -39,7 +39,7 @@ Graph fold_padding(const Graph& source, Scope /*scope*/) {
     const auto window = with_padding(term.window, graph[id], x->shape);
     if (!window) return {};
     for (const Node* cast : casts) x = pointwise(cast->op, {x}, cast->dtype);
-    return conv(x, graph(node.args[1]), *window, term.groups);
+    return conv(x, graph(node.args[1]), *window, term.groups, term.tf32);
   });
 }
 

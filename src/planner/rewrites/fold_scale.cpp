@@ -18,8 +18,8 @@ Graph fold_scale(const Graph& source, Scope scope) {
     const bool copies_more = w->op != Op::Cast && elements(w->shape) > elements(node.shape);
     if (copies_more && !scope.target.tensor_core_types.empty() && !scope.forced) return {};
     const Tensor folded = cast(scale_filter(w, scale, term->transposed ? w.rank() - 1 : 0), w->dtype);
-    const Tensor product =
-        term->transposed ? dgrad(x, folded, term->window, graph[match->conv].shape) : conv(x, folded, term->window);
+    const Tensor product = term->transposed ? dgrad(x, folded, term->window, graph[match->conv].shape, 1, term->tf32)
+                                            : conv(x, folded, term->window, 1, term->tf32);
     Tensor shift = graph(node.args[2]);
     if (match->bias >= 0) shift = graph(match->bias) * scale + shift;
     return pointwise(Op::Add, {product, shift}, node.dtype);

@@ -26,7 +26,7 @@ bool can_fold(const Graph& graph, const Node& node) {
   const auto is_simple = [](const WindowAxis& w) {
     return w.stride == 1 && w.dilation == 1 && std::max(w.before, w.after) < w.size;
   };
-  return term == Term{term.window} && std::ranges::all_of(term.window, is_simple);
+  return term == Term{.window = term.window, .tf32 = term.tf32} && std::ranges::all_of(term.window, is_simple);
 }
 
 /// A 3x3 behind a doubling takes 4/9 of the products. With other channels beside it, its sums go through memory.
@@ -34,12 +34,13 @@ bool pays(const Graph& graph, const Node& conv, const Node& upsampling, Scope sc
   const Window& window = conv.as<std::vector<Term>>()[0].window;
   if (window.empty() || scope.forced) return true;
   const bool is_alone = &graph[conv.args[0]] == &upsampling;
-  return scope.covers(conv.dtype) && taps(upsampling.as<Window>()) <= 1 << window.size() &&
+  return scope.covers(conv.dtype, conv.as<std::vector<Term>>()[0].tf32) &&
+         taps(upsampling.as<Window>()) <= 1 << window.size() &&
          (is_alone || channels(upsampling.shape) >= channels(conv.shape));
 }
 
 /// The convolution of x's upsampling, as a transposed one of x. The taps that meet the same pixel are summed.
-Tensor transposed(Tensor x, const Window& factors, Tensor w, const Window& window, const Shape& shape) {
+Tensor transposed(Tensor x, const Window& factors, Tensor w, const Window& window, const Shape& shape, bool tf32) {
   Window sums(window.size());
   Window wide(window.size());
   IndexMap turned = identity_map(w.rank());
@@ -57,7 +58,7 @@ Tensor transposed(Tensor x, const Window& factors, Tensor w, const Window& windo
   }
   // Wide, or backward would round each tap's gradient before it adds them up.
   const Tensor filter = sum_pool(retype(master_weights(w), accumulator(w->dtype)), sums);
-  return dgrad(x, cast(gather(filter, swapped, turned), w->dtype), wide, shape);
+  return dgrad(x, cast(gather(filter, swapped, turned), w->dtype), wide, shape, 1, tf32);
 }
 
 }  // namespace
@@ -80,6 +81,7 @@ Graph fold_upsampling(const Graph& source, Scope scope) {
     const Tensor small = graph(upsampling.args[0]);
     const auto& factors = upsampling.as<Window>();
     const Window& window = node.as<std::vector<Term>>()[0].window;
+    const bool tf32 = node.as<std::vector<Term>>()[0].tf32;
     const auto weights = [&](int64_t begin, int64_t count) {
       return view_before_cast(graph(node.args[1]),
                               [&](Tensor w) { return slice(w, w.rank() - 1, begin, begin + count); });
@@ -90,15 +92,15 @@ Graph fold_upsampling(const Graph& source, Scope scope) {
     const int64_t others = channels(input.shape) - own;
     const bool is_first = others == 0 || &graph[input.args[0]] == &upsampling;
     const Tensor w = weights(is_first ? 0 : others, own);
-    const Tensor y = window.empty()
-                         ? small.graph->add(Op::SumPoolGrad, {conv(small, w)}, node.shape, node.dtype, factors)
-                         : transposed(small, factors, w, window, node.shape);
+    const Tensor y = window.empty() ? small.graph->add(Op::SumPoolGrad, {conv(small, w, {}, 1, tf32)}, node.shape,
+                                                       node.dtype, factors)
+                                    : transposed(small, factors, w, window, node.shape, tf32);
     if (others == 0) return y;
     std::vector<Tensor> rest;
     for (const NodeId arg : input.args) {
       if (&graph[arg] != &upsampling) rest.push_back(graph(arg));
     }
-    return y + conv(concat(rest, y.rank() - 1), weights(is_first ? own : 0, others), window);
+    return y + conv(concat(rest, y.rank() - 1), weights(is_first ? own : 0, others), window, 1, tf32);
   });
 }
 

@@ -24,14 +24,15 @@ std::vector<bool> find_normalized(const Graph& graph) {
 }
 
 /// The time that the rewrite saves in a training step, in microseconds.
-double gain(const Rates& rates, const Shape& result, int64_t input_channels, bool strided) {
+double gain(const Rates& rates, const Node& conv, int64_t input_channels, bool strided) {
   constexpr double kSmallKernelsUs = 30;
-  const auto pixels = static_cast<double>(rows(result));
-  const auto wide = static_cast<double>(channels(result));
+  const auto pixels = static_cast<double>(rows(conv.shape));
+  const double size = size_of(conv.dtype);  // TF32 also multiplies half as fast.
+  const auto wide = static_cast<double>(channels(conv.shape));
   const auto narrow = static_cast<double>(input_channels);
   // Six passes over the wide tensor go. Two over the narrow one come, or four if it is first subsampled.
-  const double bytes = 2 * pixels * (6 * wide - (strided ? 4 : 2) * narrow);
-  return bytes / rates.bytes - 6 * pixels * narrow * narrow / rates.tensor_flops -
+  const double bytes = size * pixels * (6 * wide - (strided ? 4 : 2) * narrow);
+  return bytes / rates.bytes - 3 * size * pixels * narrow * narrow / rates.tensor_flops -
          4 * wide * narrow * narrow / rates.float_flops - kSmallKernelsUs;
 }
 
@@ -60,20 +61,21 @@ Graph gram(const Graph& source, Scope scope) {
     if (!match || !before_norm.contains(product)) return {};
     const Node& conv = graph[match->conv];
     const auto term = only_term(graph, conv);
-    if (!term || term->transposed || !is_one_by_one(term->window) || !scope.covers(conv.dtype)) return {};
+    if (!term || term->transposed || !is_one_by_one(term->window) || !scope.covers(conv.dtype, term->tf32)) return {};
     const Tensor x = graph(conv.args[0]);
     const int64_t multiple = scope.target.channel_multiple(conv.dtype);
     const auto pays = [&] {
       return normalized[conv.args[0]] && channels(x->shape) % multiple == 0 && channels(conv.shape) % multiple == 0 &&
-             gain(scope.target.rates, conv.shape, channels(x->shape), is_strided(term->window)) > 0;
+             gain(scope.target.rates, conv, channels(x->shape), is_strided(term->window)) > 0;
     };
     if (!scope.forced && !pays()) return {};
 
     const Tensor a = subsample(x, term->window, conv.shape);
     const Tensor w = graph(conv.args[1]);
     // The norm cancels the convolution's bias, which therefore shows in the mean alone.
-    if (node.op == Op::BatchNorm) return gram_norm(a, w, graph(node.args[1]), graph(node.args[2]), node.number());
-    const Moments moments = gram_moments(a, w);
+    if (node.op == Op::BatchNorm)
+      return gram_norm(a, w, graph(node.args[1]), graph(node.args[2]), node.number(), term->tf32);
+    const Moments moments = gram_moments(a, w, term->tf32);
     if (is_variance) return moments.variance;
     return match->bias < 0 ? moments.mean : retype(moments.mean + graph(match->bias), node.dtype);
   });

@@ -46,9 +46,9 @@ Graph pad_channels(const Graph& source, Scope scope) {
   }
 
   return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
-    if ((node.op != Op::Conv && node.op != Op::Wgrad) || !scope.covers(graph[node.args[0]].dtype)) return {};
+    if (node.op != Op::Conv && node.op != Op::Wgrad) return {};
     const Term& term = node.op == Op::Wgrad ? node.as<Term>() : node.as<std::vector<Term>>()[0];
-    if (term.groups > 1) return {};
+    if (term.groups > 1 || !scope.covers(graph[node.args[0]].dtype, term.tf32)) return {};
     const int64_t multiple = scope.target.channel_multiple(graph[node.args[0]].dtype);
     if (is_narrow_forward(node)) {
       std::vector<Tensor> args;

@@ -12,7 +12,9 @@ struct Scope {
   bool forced = false;  ///< Wherever it is valid, whether it pays or not.
 
   /// For the rewrites that exist to feed tensor cores.
-  [[nodiscard]] bool covers(DType dtype) const { return forced || target.uses_tensor_cores(dtype); }
+  [[nodiscard]] bool covers(DType dtype, bool tf32 = false) const {
+    return forced || target.uses_tensor_cores(dtype, tf32);
+  }
 };
 
 // Before differentiation.

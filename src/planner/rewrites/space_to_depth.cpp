@@ -101,19 +101,21 @@ Graph space_to_depth(const Graph& source, Scope scope) {
     const auto term = only_term(graph, node);
     if (node.op == Op::Wgrad ? !is_plain(graph, node) : !term || term->transposed) return {};
     const Window window = term ? term->window : node.as<Term>().window;
+    const bool tf32 = term ? term->tf32 : node.as<Term>().tf32;
     const Tensor x = graph(node.args[0]);
     // The pixels between or within windows would be packed too, and multiplied by zeros.
     const auto skips_pixels = [](const WindowAxis& w) { return w.dilation > 1 || w.stride > w.size; };
     if (taps(window) == 1 || std::ranges::any_of(window, skips_pixels)) return {};
-    if (channels(x->shape) >= kFewChannels || !scope.covers(x->dtype)) return {};
+    if (channels(x->shape) >= kFewChannels || !scope.covers(x->dtype, tf32)) return {};
 
     constexpr int64_t kManyPixels = 1 << 17;
     const Shape& output = term ? node.shape : graph[node.args[1]].shape;
     const Packing packing(window, channels(x->shape), output, scope.target.channel_multiple(x->dtype),
                           scope.forced || rows(output) >= kManyPixels);
-    if (term) return conv(packing.image(x, node.shape), packing.filter(graph(node.args[1])), packing.window());
+    if (term) return conv(packing.image(x, node.shape), packing.filter(graph(node.args[1])), packing.window(), 1, tf32);
     const Tensor dy = graph(node.args[1]);
-    const Tensor packed = wgrad(packing.image(x, dy->shape), dy, packing.window(), packing.filter_shape(node.shape[0]));
+    const Tensor packed =
+        wgrad(packing.image(x, dy->shape), dy, packing.window(), packing.filter_shape(node.shape[0]), 1, tf32);
     return packing.unpack_filter(packed, node.shape);
   });
 }

@@ -19,11 +19,12 @@ class Context(NamedTuple):
     grad: bool
     inference: bool
     autocast: tuple[Any, Any]
+    precisions: tuple[str, str]
 
 
 def context() -> tuple[Any, ...]:
     """It equals a `Context`, and is quicker to make."""
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), modes.autocast()
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), modes.autocast(), _torch.fp32_precisions()
 
 
 def surroundings() -> tuple[object, ...]:
@@ -39,6 +40,7 @@ def restored(then: Context, hooks: Any, backends: tuple[Any, ...] | None) -> Ite
         stack.enter_context(torch.inference_mode(then.inference))
         stack.enter_context(torch.set_grad_enabled(then.grad))
         stack.enter_context(modes.autocasting(then.autocast))
+        stack.enter_context(_torch.using_fp32_precisions(then.precisions))
         if backends:
             stack.enter_context(_torch.using_backends(backends))
         yield

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from spotweld._fuse import modes
+
 SLACK = 4  # How many times PyTorch's own rounding error a plan's may be.
 _FEW_VALUES = 8  # Of a channel, to tell its spread.
 
@@ -29,6 +31,8 @@ def narrowest_eps(tensors: Iterable[Tensor]) -> float:
     for tensor in filter(Tensor.is_floating_point, tensors):
         narrowed = tensor.dtype != torch.float64 and torch.is_autocast_enabled(tensor.device.type)
         dtypes |= {tensor.dtype, torch.get_autocast_dtype(tensor.device.type) if narrowed else tensor.dtype}
+        if tensor.is_cuda and tensor.dtype == torch.float32 and any(map(modes.allows_tf32, (True, False))):
+            dtypes.add(torch.float16)  # TF32 has as many digits.
     return max(torch.finfo(dtype).eps for dtype in dtypes)
 
 

@@ -103,7 +103,7 @@ def _in_pytorch(op: Op, builder: Builder) -> float:
         return float((3.5 if trains else 1) * (_LAUNCH_US + flops / _WIDE_ATTENTION_FLOPS_PER_US))
     if lowering in attention.PRODUCTS:
         given = _given(op, builder)
-        flops = 2 * math.prod(result.shape) * given.get("batch1", given["input"]).shape[-1]
+        flops = result.dtype.itemsize * math.prod(result.shape) * given.get("batch1", given["input"]).shape[-1]
         floor: float = max(flops / _FLOPS_PER_US, _pass(result) + sum(map(_pass, operands)))
         return (1 + sum(bool(x.leaves) for x in operands)) * (3.2 + 0.9 * floor)
     if lowering in (group_norms.layer_norm, group_norms.rms_norm):
@@ -127,10 +127,10 @@ def _contraction(is_transposed: bool, y: Value, x: Value, w: Value, bias: Value 
 
     def multiplying(input_multiple: int, output_multiple: int) -> float:
         padded = (inputs + -inputs % input_multiple) * (outputs + -outputs % output_multiple)
-        return 2 * rows * taps * padded / _FLOPS_PER_US
+        return y.dtype.itemsize * rows * taps * padded / _FLOPS_PER_US  # TF32 runs at half the rate.
 
     moving = (
-        2
+        y.dtype.itemsize
         * (
             math.prod(source.shape) * (1 if is_transposed else min(1, taps / stride))
             + rows * outputs

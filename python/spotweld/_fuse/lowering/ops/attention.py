@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from spotweld._fuse.lowering import layout
-from spotweld._fuse.lowering.builder import FLOATS, Builder, Value, type_name
+from spotweld._fuse.lowering.builder import FLOATS, Builder, Value
 from spotweld._fuse.lowering.ops.common import (
     CONTESTED,
     HEAVY,
@@ -16,7 +16,7 @@ from spotweld._fuse.lowering.ops.common import (
     require_number,
     spellings,
 )
-from spotweld._fuse.lowering.ops.contractions import tensor_core_types
+from spotweld._fuse.lowering.ops.contractions import precision, require_tensor_cores
 from spotweld._fuse.lowering.ops.formats import broadcast_shape, rehearse
 
 _FLASH_CHANNELS = 256  # Up to here, PyTorch's kernels keep a head's scores on the chip.
@@ -43,8 +43,6 @@ def _product_type(b: Builder, *operands: Value) -> torch.dtype:
         require_float(operand)
     dtype, *others = set(map(b.narrowed, operands))
     require(not others, "its operands' types differ")
-    is_fast = b.device.type != "cuda" or type_name(dtype) in tensor_core_types(b.device)
-    require(is_fast, f"there is no fast GPU kernel for it in {type_name(dtype)}")
     return dtype
 
 
@@ -58,8 +56,9 @@ def _save_factors(b: Builder, result: Value, x: Value, y: Value) -> Value:
 @lowers(*spellings("matmul"), kind=HEAVY)
 def matmul(b: Builder, input: Value, other: Value) -> Value:
     dtype = _product_type(b, input, other)
+    require_tensor_cores(b, dtype, **(options := precision(b, dtype)))
     require(min(input.rank, other.rank) > 1, "an operand is a vector")
-    y = b.add("matmul", b.cast(input, dtype), b.cast(other, dtype))
+    y = b.add("matmul", b.cast(input, dtype), b.cast(other, dtype), **options)
     return _save_factors(b, b.result(y, layout.row_major(len(y.shape)), input, other), input, other)
 
 
@@ -105,6 +104,7 @@ def attention(
     require(query.rank == 3 or query.shape[1] == 1, "it has several heads")
     require_number(scale := query.shape[-1] ** -0.5 if scale is None else scale)
     dtype = _product_type(b, query, key, value)
+    require_tensor_cores(b, dtype)
     y = b.add("attention", *[b.cast(x, dtype) for x in (query, key, value)], scale=scale)
     return b.result(y, layout.row_major(query.rank), query, key, value)
 

@@ -11,7 +11,8 @@ import torch
 from torch.nn import functional
 
 from spotweld import _core
-from spotweld._fuse.lowering import layout
+from spotweld._fuse import modes
+from spotweld._fuse.lowering import layout, verdict
 from spotweld._fuse.lowering.builder import FLOATS, Builder, Value, type_name
 from spotweld._fuse.lowering.layout import Order
 from spotweld._fuse.lowering.ops.common import HEAVY, Integers, each, lowers, lowers_by_axes, require, require_float
@@ -31,6 +32,20 @@ def tensor_core_types(device: torch.device) -> list[str]:
         return _core.tensor_core_types(f"sm_{10 * major + minor}")
     except _core.Error as error:
         raise Refusal(str(error).removeprefix("device: ")) from None
+
+
+def precision(b: Builder, dtype: torch.dtype, is_convolution: bool = False) -> dict[str, bool]:
+    """The option of a contraction's record that PyTorch's switches ask for."""
+    rounds = b.device.type == "cuda" and dtype == torch.float32 and modes.allows_tf32(is_convolution)
+    return {"tf32": True} if rounds else {}
+
+
+def require_tensor_cores(b: Builder, dtype: torch.dtype, tf32: bool = False) -> None:
+    if b.device.type != "cuda":
+        return
+    name = type_name(dtype)
+    require(name in tensor_core_types(b.device) or tf32, f"there is no fast GPU kernel for it in {name}")
+    require(modes.thread.is_exporting or verdict.decide(b.device, dtype).takes, verdict.DECLINED)
 
 
 def _calibrated(b: Builder, w: Value, dtype: torch.dtype) -> Value:
@@ -57,12 +72,13 @@ def _contract(b: Builder, op: str, x: Value, w: Value, bias: Value | None, memor
     dtypes = set(map(b.narrowed, operands))
     require(len(dtypes) == 1 and all(operand.dtype in FLOATS for operand in operands), "its operands' types differ")
     dtype = dtypes.pop()
-    if b.device.type == "cuda":
-        fast = _DEPTHWISE_TYPES if is_depthwise else tensor_core_types(b.device)
-        require(bool(fast), "there is no fast kernel for it on this GPU")
-        require(type_name(dtype) in fast, f"there is no fast GPU kernel for it in {type_name(dtype)}")
+    options = {} if is_depthwise else precision(b, dtype, op != "linear")
+    if not is_depthwise:
+        require_tensor_cores(b, dtype, **options)
+    elif b.device.type == "cuda":
+        require(type_name(dtype) in _DEPTHWISE_TYPES, f"there is no fast GPU kernel for it in {type_name(dtype)}")
 
-    y = b.add(op, b.cast(x, dtype), b.cast(_calibrated(b, w, dtype), dtype), **window)
+    y = b.add(op, b.cast(x, dtype), b.cast(_calibrated(b, w, dtype), dtype), **window, **options)
     if bias is not None:
         outputs = w.shape[1] * groups if op == "dgrad" else w.shape[0]
         require(bias.shape == (outputs,), "its bias is not a vector of the output's width")

@@ -1,0 +1,220 @@
+#include "cuda/skeletons/hopper.hpp"
+#include "cuda/skeletons/mma.hpp"
+#include "cuda/skeletons/traffic.hpp"
+
+namespace spotweld::cuda {
+namespace {
+
+/// A tile, and how blocks of it cover the output.
+struct MmaConvCover : MmaCover {
+  MmaEpilogue epilogue{};
+  Volume grid{};  ///< In the order of computing: one phase, with gaps between batches.
+  int64_t group_tiles = 0;
+  int64_t row_tiles = 0;
+  int64_t row_blocks = 0;
+};
+
+/// A kernel as the mma convolution sees it.
+class MmaProblem {
+ public:
+  MmaProblem(const Context& context, const Kernel& kernel)
+      : context_(context), kernel_(kernel), products_(std::get<Convolution>(kernel.core).products) {
+    const bool slides = std::ranges::any_of(products_, [](const Product& product) { return !product.window.empty(); });
+    output_ = slides ? kernel.shape : Shape{batches_, 1, rows(kernel.shape) / batches_, channels(kernel.shape)};
+  }
+
+  [[nodiscard]] int width() const { return filters_ % kVectorWidth == 0 ? kVectorWidth : 1; }
+
+  [[nodiscard]] bool is_possible() const {
+    const auto suits = [&](const Product& product) {
+      const bool reads_across = static_window(product).transposed;
+      return suits_mma(context_, product.x, groups_, product.tf32) && suits_mma(context_, product.w, 1, product.tf32) &&
+             has_small_coordinates(product.x, product.window) &&
+             !(reads_across && is_quantized(context_.plan.dtype(product.w)));
+    };
+    constexpr int kMaxPorts = 24;
+    return kernel_.real == DType::Float32 && kernel_.reduced.begin == 0 && std::ranges::all_of(products_, suits) &&
+           length(routes_.loads) + length(routes_.stores) <= kMaxPorts && epilogue_for(16, 1);
+  }
+
+  [[nodiscard]] std::vector<Candidate> candidates(int64_t bytes) const {
+    struct Size {
+      int channels, pixels, warp_pixels, blocks;
+    };
+    constexpr std::array kSizes{Size{128, 128, 64, 2}, Size{64, 256, 64, 2}, Size{128, 256, 64, 1},
+                                Size{256, 128, 64, 1}, Size{128, 96, 48, 2}, Size{64, 192, 48, 2},
+                                Size{128, 64, 32, 3},  Size{64, 128, 32, 3}, Size{64, 64, 16, 3}};
+    std::vector<Candidate> all;
+    for (auto [channels, pixels, warp_pixels, blocks] : kSizes) {
+      if (channels >= 2 * round_up(filters_, kWarpChannels)) continue;
+      if (blocks > 2 && !epilogue_for(warp_pixels, blocks)) blocks = 2;
+      const auto epilogue = epilogue_for(warp_pixels, blocks);
+      for (const int depth : {128, 64}) {
+        MmaConvCover tile{{{channels, pixels, warp_pixels, depth}, blocks, products_[0].tf32},
+                          epilogue.value_or(MmaEpilogue{})};
+        if (epilogue && tile.deepen(context_.hardware)) all.push_back(cover(tile, bytes));
+      }
+    }
+    return all;
+  }
+
+  [[nodiscard]] Launch launch(const std::string& name, const MmaConvCover& tile) const {
+    const KernelPlan& plan = context_.plan;
+    std::vector<std::string> windows;
+    for (const Product& product : products_) windows.push_back(to_source(static_window(product)));
+    const std::string type = fmt::format(
+        "MmaConv<{}, {}, Arguments,\n  {},\n  MmaEpilogue{{.width = {}, .rows = {}, .unrolled = {}}}, {},\n  {}>",
+        type_name(plan.dtype(products_[0].x)), type_name(plan.dtype(products_[0].w)), tile.source(),
+        tile.epilogue.width, tile.epilogue.rows, tile.epilogue.unrolled, batches_ > 1, fmt::join(windows, ",\n  "));
+    const ProgramCode program(context_, kernel_, matrix_of(kernel_), routes_);
+    return make_launch(tile.shape(tile.row_blocks * groups_ * tile.group_tiles), arguments(tile, program),
+                       {.name = name,
+                        .header = "mma_conv.cuh",
+                        .definitions = program.definition("Program"),
+                        .type = type,
+                        .blocks_per_multiprocessor = tile.resident_blocks});
+  }
+
+ private:
+  /// With as many rows in flight as the registers beside the sums allow. Nothing if there are too few for any.
+  [[nodiscard]] std::optional<MmaEpilogue> epilogue_for(int warp_pixels, int blocks) const {
+    int kept = 0;  // Also while it multiplies.
+    for (const Reduction& reduction : kernel_.reductions)
+      kept += reduction.op == Op::Moments ? 3 * kVectorWidth + kVectorWidth / width() : kVectorWidth;
+    const bool is_simple = products_.size() == 1 && static_window(products_[0]).phases() == 1;
+    const int addresses = is_simple ? 44 : products_[0].tf32 ? 72 : 56;  // As ptxas has them, with a margin.
+    // Chips with faster instructions than mma.sync widen its FP8 operands in registers.
+    const int widened = is_fp8(context_.plan.dtype(products_[0].x)) && !context_.hardware.peaks_with_mma() ? 112 : 0;
+    const int room = (blocks > 2 ? 168 : 255) - 2 * warp_pixels - addresses - widened - kept;
+    if (room < 24 + warp_pixels / 2) return {};  // Two slices of each operand.
+    int fixed = 0;
+    int each = 2 + (kernel_.reductions.empty() ? 0 : width() / 2);
+    for (int i = 0; i < length(routes_.loads); ++i) {
+      const Route route = routes_.loads[i];
+      fixed += route == Route::kColumn || route == Route::kColumnVector ? width() : 0;
+      each += route == Route::kElement ? width() + 2 : 0;
+      if (route == Route::kVector) each += 2 * size_of(context_.plan.dtype(kernel_.program.loads[i])) + 1;
+    }
+    fixed += 2 * width() + (arithmetic_cost(kernel_.program) > 2 * kLightArithmetic ? 2 * width() : 0);
+    const bool is_light = is_simple && !products_[0].tf32 && width() > 1 && each <= 6 &&
+                          arithmetic_cost(kernel_.program) <= kLightArithmetic &&
+                          !contains(routes_.stores, Route::kElement);
+    for (const int rows : {4, 2}) {
+      if (fixed + rows * each <= room) return MmaEpilogue{width(), rows, is_light};
+    }
+    return {};
+  }
+
+  [[nodiscard]] int64_t steps_of(const Product& product, const MmaTile& tile) const {
+    return ceil_div(channels(product.x.shape) / groups_ * size_of(context_.plan.dtype(product.x)), tile.depth_bytes);
+  }
+
+  [[nodiscard]] Candidate cover(MmaConvCover tile, int64_t bytes) const {
+    const Hardware& hardware = context_.hardware;
+    const StaticWindow window = static_window(products_[0]);
+    const auto [n, d, h, w, c] = as_volume(output_);
+    tile.grid = {n, ceil_div(d, window.d.divisor), ceil_div(h, window.h.divisor), ceil_div(w, window.w.divisor), c};
+    if (batches_ > 1) tile.grid.w = round_up(tile.grid.w, tile.columns);
+    tile.row_tiles = ceil_div(pixel_count(tile.grid), tile.columns);
+    tile.group_tiles = ceil_div(filters_, tile.channels);
+    const int64_t across = groups_ * tile.group_tiles;
+    const int64_t places = int64_t{hardware.multiprocessors} * tile.resident_blocks;
+    tile.row_blocks = std::clamp<int64_t>(places / across, 1, tile.row_tiles);
+    if (!kernel_.reductions.empty()) tile.row_blocks = std::min(tile.row_blocks, context_.max_parts);
+
+    double steps = 0;  // Of a tile, over all its phases.
+    for (const Product& product : products_)
+      steps += static_cast<double>(taps(product.window) * steps_of(product, tile));
+    const int64_t own = ceil_div(tile.row_tiles, tile.row_blocks);
+    const auto serial = static_cast<double>(own * ceil_div(tile.row_blocks * across, places));
+    const auto busiest = static_cast<double>(own * ceil_div(tile.row_blocks * across, hardware.multiprocessors));
+    const auto vectors = static_cast<double>(std::ranges::count(routes_.loads, Route::kVector));
+    const double work = 3 + arithmetic_cost(kernel_.program) + 2 * vectors + 2 * length(kernel_.reductions);
+    const double epilogue = window.phases() * 4.4 * tile.warp_columns * work;  // Of one warp.
+    const double waits = vectors > 0 ? window.phases() * 1100.0 * tile.warp_columns / 4 / tile.epilogue.rows : 0;
+    tile.serial_steps = serial * steps;
+    tile.busiest_steps = busiest * steps;
+    tile.busiest_epilogues = busiest * epilogue * tile.warps() / 4;
+
+    const double memory = static_cast<double>(bytes) / (hardware.bytes_per_cycle * hardware.multiprocessors);
+    const double cycles =
+        overlapped({tile.busiest_steps * tile.step_cycles(hardware) + tile.busiest_epilogues,
+                    tile.serial_steps * tile.step_latency(hardware) + serial * (epilogue + waits), memory});
+    return {tile.name(products_[0].transposed ? "dgrad" : "conv"), cycles, tile};
+  }
+
+  [[nodiscard]] Arguments arguments(const MmaConvCover& tile, const ProgramCode& program) const {
+    const KernelPlan& plan = context_.plan;
+    Arguments all;
+    for (const Product& product : products_) {
+      const auto weights = [&](int64_t count) { return pieces_of(plan, product.w, count); };
+      const int64_t inputs = channels(product.x.shape) / groups_;
+      Arguments own;
+      add_pieces(own, "x", plan, product.x);
+      add_pieces(own, "w", plan, product.w);
+      own.add("input", make_lattice(plan, product.x));
+      own.add("inputs", to_index(inputs));
+      own.add("pieces", pieces_of(plan, product.x, inputs));
+      own.add("steps", to_index(steps_of(product, tile)));  // Of a tap.
+      own.add("tap_pitch", weights(channels(product.w.shape)));
+      own.add("w_pitch", weights(channels(product.w.shape) * taps(product.window)));
+      own.add("filter_pitch", weights(elements(product.w.shape) / (groups_ * batches_)));
+      all.add("products[]", own);
+    }
+    all.add("Program", "program", program.fields);
+
+    check_fits_index(tile.row_tiles * tile.columns);
+    const Volume output = as_volume(output_);
+    Arguments tiling;
+    tiling.add("grid", make_voxel_grid(tile.grid));
+    tiling.add("output", make_lattice(output, {output.d * output.h * output.w, output.h * output.w, output.w, 1}));
+    tiling.add("channel_tiles", make_divisor(groups_ * tile.group_tiles));
+    tiling.add("group_tiles", make_divisor(tile.group_tiles));
+    tiling.add("channels", to_index(filters_));
+    tiling.add("row_blocks", to_index(tile.row_blocks));
+    tiling.add("row_tiles", to_index(tile.row_tiles));
+    tiling.add("reversed", context_.reversed ? 1 : 0);
+    all.add("tiling", tiling);
+    return all;
+  }
+
+  const Context& context_;
+  const Kernel& kernel_;
+  const std::vector<Product>& products_;
+  int64_t groups_ = products_[0].groups;
+  int64_t batches_ = products_[0].batches;
+  int64_t filters_ = channels(kernel_.shape) / groups_;  ///< Of a group.
+  Routes routes_ = routes_of(context_, kernel_, matrix_of(kernel_), width());
+  Shape output_;
+};
+
+bool is_mma_conv(const Context& context, std::span<const Kernel> kernels) {
+  return std::holds_alternative<Convolution>(kernels[0].core) && MmaProblem(context, kernels[0]).is_possible();
+}
+
+Launch launch_mma_conv(Context& context, const Step& step, const Candidate& candidate) {
+  const auto& tile = std::any_cast<const MmaConvCover&>(candidate.tile);
+  context.set_parts(step.kernels[0], tile.row_blocks);
+  return MmaProblem(context, step.kernels[0]).launch(candidate.name, tile);
+}
+
+double mma_conv_time(const KernelPlan& plan, const Step& step, const Launch& launch, const Hardware& hardware) {
+  return std::any_cast<const MmaConvCover&>(launch.chosen.tile).microseconds(plan, step, hardware) +
+         Irregular(plan, step.kernels[0]).odd / 1.3e5;
+}
+
+}  // namespace
+
+constexpr Skeleton kMmaConv{
+    .name = "mma_conv",
+    .multiplies = mma_takes,
+    .accepts = is_mma_conv,
+    .packs_masks = [](const Context& context, const Kernel& kernel) { return MmaProblem(context, kernel).width() > 1; },
+    .candidates =
+        [](const Context& context, const Step& step) {
+          return MmaProblem(context, step.kernels[0]).candidates(summarize(context.plan, step).bytes);
+        },
+    .launch = launch_mma_conv,
+    .microseconds = mma_conv_time};
+
+}  // namespace spotweld::cuda
