@@ -35,6 +35,7 @@ float __double2float_rz(double);
 int __double2int_rn(double);
 long long __double2ll_rn(double);
 float __fdividef(float, float);
+int __ffs(int);
 int __float2int_rn(float);
 unsigned __float_as_uint(float);
 unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift);

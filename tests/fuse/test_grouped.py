@@ -71,7 +71,7 @@ def test_backward_is_one_kernel_with_the_norms_pass(monkeypatch):
     ("layer", "sides"),
     [
         (nn.Conv1d(8, 8, 1024, groups=8), [2048]),
-        (nn.Conv2d(512, 512, 3, groups=2), [9, 9]),
+        (nn.Conv2d(520, 520, 3, groups=2), [9, 9]),
         (nn.Conv3d(8, 8, 3, groups=2), [9] * 3),
     ],
     ids=["long", "wide", "volume"],

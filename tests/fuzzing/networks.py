@@ -81,7 +81,9 @@ class Drawing:
         width, stride = self.choices.width(), self.pick(1, 1, 2) if may_shrink else 1
         parts = {"stem": nn.Sequential(self.unit(inputs, width, stride), self.activation())}
         if self.chance(0.25):
-            parts["stem"].append((nn.AvgPool2d if self.is_smooth else nn.MaxPool2d)(3, 1, 1))
+            # On a GPU, PyTorch 2.11's gradient of a channels-last average forgets its padding.
+            average = nn.Sequential(nn.ZeroPad2d(1), nn.AvgPool2d(3, 1))
+            parts["stem"].append(average if self.is_smooth else nn.MaxPool2d(3, 1, 1))
         if self.chance(0.2):
             parts["stem"].append(self.resizing(may_shrink))
         parts["body"] = self.unit(width, width)

@@ -73,13 +73,26 @@ def test_transposed(device):
     case.check()
 
 
-def test_an_infinity_reaches_no_other_row_of_outputs(device):
+@pytest.mark.parametrize(
+    ("shape", "filters", "window"),
+    named(
+        four=sanitized((2, 8, 24, 16), 16, square(3)),
+        widening=((2, 8, 24, 16), 64, square(3)),
+        stride_2=((2, 9, 24, 32), 64, square(3, 2)),
+        volume=((2, 4, 5, 12, 32), 32, square(3, axes=3)),
+    ),
+)
+def test_inf_and_nan_reach_only_their_windows(device, shape, filters, window):
+    def spoiled(name, shape):
+        values = case.randint(shape)
+        values.view(-1)[5 :: values.numel() // 3 - 1][:3] = torch.tensor([torch.inf, torch.nan, -torch.inf])
+        return case.input(name, values)
+
     case = Case(device, bfloat16)
-    x = case.randint((2, 8, 16, 32))
-    x[0, 0, 15, 3] = x[1, 7, 0, 5] = torch.inf
-    y = conv("w", case.input("x", x), 32, square(3))
-    case.output(below=y.slice(0, 0, 1).slice(1, 2, 8), above=y.slice(0, 1, 2).slice(1, 0, 6))
-    check(case, "packed", "conv")
+    x, w = spoiled("x", shape), case.input("w", case.randint((filters, *window.size, shape[-1]), 1))
+    y = x.conv(w, window)
+    case.output(y=y, dx=spoiled("dy", y.shape).dgrad(w, window, list(shape)))
+    check(case, "packed", "conv", "dgrad")
 
 
 @pytest.mark.parametrize(

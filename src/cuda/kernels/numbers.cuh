@@ -160,6 +160,13 @@ float unpack_half(u32 pair, int half) {
   }
 }
 
+/// Whether either is NaN, in one instruction.
+inline bool are_unordered(float a, float b) {
+  u32 result;
+  asm("{.reg .pred p; setp.nan.f32 p, %1, %2; selp.b32 %0, 1, 0, p;}" : "=r"(result) : "f"(a), "f"(b));
+  return result != 0;
+}
+
 /// N elements that move in accesses of up to 16 bytes.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {

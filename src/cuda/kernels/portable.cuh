@@ -3,6 +3,7 @@
 // A grouped convolution has little to share within a tile, so there each thread sums its own elements.
 #pragma once
 
+#include "direct.cuh"
 #include "streaming.cuh"
 
 namespace spotweld::cuda {
@@ -92,29 +93,6 @@ class TileProduct {
 
   Real sums_[4][4] = {};
 };
-
-/// The input that one tap of a filter reads for one output pixel, or zero.
-template <StaticWindow kWindow, class Real, class T>
-Real tap_input(const T* x, const auto& operand, const PixelGrid& output, int row, int tap, int channel) {
-  const Image& image = operand.image;
-  if constexpr (kWindow.is_matrix) return widen<Real>(x[row * image.strides[2] + channel]);
-  constexpr Taps kH = kWindow.h;
-  constexpr Taps kW = kWindow.w;
-  const Pixel at = output.pixel(row);
-  const Offset within = kWindow.tap(tap);
-  const int h = at.h * kH.stride + within.h * kH.dilation + kH.offset;
-  const int w = at.w * kW.stride + within.w * kW.dilation + kW.offset;
-  Pixel source{at.n, h / kH.divisor, w / kW.divisor};
-  if constexpr (kWindow.rank == 3) {
-    const auto [n, d] = operand.depths.source(at.n, kWindow.d, within.d);
-    if (d < 0) return 0;
-    source.n = n;
-    x += d * operand.slice_stride;
-  }
-  if (h % kH.divisor != 0 || w % kW.divisor != 0 || !image.extent.holds(source)) return 0;
-  return widen<Real>(
-      x[source.n * image.strides[0] + source.h * image.strides[1] + source.w * image.strides[2] + channel]);
-}
 
 /// Sums of int8 are exact.
 template <class T, class Real>

@@ -2,6 +2,7 @@
 
 #include "base/check.hpp"
 #include "cuda/skeletons/packing.hpp"
+#include "cuda/skeletons/streaming.hpp"
 #include "cuda/skeletons/traffic.hpp"
 #include "plan/summary.hpp"
 
@@ -146,9 +147,16 @@ Launch launch_hopper_conv(Context& context, const Step& step, const Candidate& c
       tile.batched, tile.quarters, tile.used_quarters, to_source(tile.packing), tile.filters, tile.pixel_stages,
       tile.weight_stages, tile.slots, tile.wgrad_boxes, tile.wgrad_stages, tile.unrolled, fmt::join(windows, ",\n  "));
   const ProgramCode program(context, conv.kernel, conv.matrix, conv.routes);
+  Arguments arguments = conv_arguments(conv, tile, program);
+  std::string definitions = program.definition("Program");
+  if (wide) {
+    const Arguments direct = direct_arguments(context.plan, step.kernels[0]);
+    const StaticWindow narrow = static_window(std::get<Convolution>(step.kernels[0].core).products[0]);
+    definitions += direct.definition("Direct");
+    arguments.add(fmt::format("DirectConv<Direct, {}>", to_source(narrow)), "direct", direct);
+  }
   return make_launch({to_index(tile.row_blocks * conv.channel_tiles(tile)), 3 * 128, shared_bytes(conv, tile)},
-                     conv_arguments(conv, tile, program),
-                     {candidate.name, "hopper_conv.cuh", program.definition("Program"), type});
+                     std::move(arguments), {candidate.name, "hopper_conv.cuh", definitions, type});
 }
 
 double hopper_conv_time(const KernelPlan& plan, const Step& step, const Launch& launch, const Hardware& hardware) {

@@ -34,6 +34,9 @@ struct CoreCode {
 
 CoreCode core_code(const Context& context, const Kernel& kernel, int width);
 
+/// Of kernels/direct.cuh, for a convolution of one product.
+Arguments direct_arguments(const KernelPlan& plan, const Kernel& kernel);
+
 /// What a thread takes at once, if the core chooses its rows.
 struct Patches {
   int64_t count = 0;

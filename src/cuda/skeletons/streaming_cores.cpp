@@ -23,6 +23,15 @@ void add_image(Arguments& fields, const Operand& x, const Shape& output) {
   fields.add("i64", "slice_stride", strides.d);
 }
 
+Arguments product_arguments(const KernelPlan& plan, const Product& product, const Shape& output) {
+  Arguments fields;
+  add_image(fields, product.x, output);
+  add_operand(fields, "x", plan, product.x);
+  add_operand(fields, "w", plan, product.w);
+  fields.add("depth", make_divisor(channels(product.x.shape) / product.groups));
+  return fields;
+}
+
 /// Of the patches that cover a plane. A matrix product has no use for it, and any rank.
 PixelGrid grid_of(const Shape& shape, int64_t height = 1, int64_t width = 1) {
   if (shape.size() < 3 || shape.size() > 5) return make_grid(1, 1);
@@ -124,12 +133,7 @@ CoreCode code(const Context& context, const Kernel& kernel, const Convolution& c
   for (const Product& product : convolution.products) {
     check_fits_index(taps(product.window) * channels(product.x.shape));
     windows.push_back(to_source(static_window(product)));
-    Arguments own;
-    add_image(own, product.x, kernel.shape);
-    add_operand(own, "x", plan, product.x);
-    add_operand(own, "w", plan, product.w);
-    own.add("depth", make_divisor(channels(product.x.shape) / product.groups));
-    fields.add("products[]", own);
+    fields.add("products[]", product_arguments(plan, product, kernel.shape));
   }
   return {.name = "portable_conv",
           .header = "portable.cuh",
@@ -161,6 +165,14 @@ CoreCode code(const Context& context, const Kernel& kernel, const WeightGradient
 CoreCode code(const Context&, const Kernel&, const AllGather&, int) { fail("cuda: an all-gather has no kernel"); }
 
 }  // namespace
+
+Arguments direct_arguments(const KernelPlan& plan, const Kernel& kernel) {
+  Arguments fields;
+  fields.add("output", grid_of(kernel.shape));
+  fields.add("outs", to_index(channels(kernel.shape)));
+  fields.add("product", product_arguments(plan, std::get<Convolution>(kernel.core).products[0], kernel.shape));
+  return fields;
+}
 
 CoreCode core_code(const Context& context, const Kernel& kernel, int width) {
   CoreCode result = std::visit([&](const auto& core) { return code(context, kernel, core, width); }, kernel.core);

@@ -24,14 +24,10 @@ class Packing {
       before_.push_back(w.before);
     }
     depth_ = round_up(channels, multiple / std::gcd(multiple, elements(block_)));
-    // Loading so many lines of so few channels would take longer than writing the result. Rows that do not overlap
-    // are copied, but an engine can then take several pixels at once.
-    constexpr int64_t kTaps = 4;
+    // Loading so many lines of so few channels would take longer than writing the result. Without padding, the row of
+    // taps is copied for each pixel, but an engine can then take several pixels at once.
     const bool is_narrow = 16 * elements(taps_) / taps_.back() >= output.back() && output[rank_] % 8 == 0;
-    if (elements(block_) == 1 && std::max(channels, taps_.back()) <= kTaps && is_narrow && is_large) {
-      taps_.back() = kTaps;
-      depth_ = round_up(channels, multiple / kTaps);
-    }
+    if (elements(block_) == 1 && channels * taps_.back() <= 2 * multiple && is_narrow && is_large) depth_ = channels;
   }
 
   [[nodiscard]] Window window() const {
