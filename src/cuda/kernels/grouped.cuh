@@ -2,7 +2,7 @@
 #pragma once
 
 #include "boxes.cuh"
-#include "numbers.cuh"
+#include "mma.cuh"
 
 namespace spotweld::cuda {
 
@@ -21,19 +21,6 @@ __forceinline__ void read_matrices(u32 from, u32 (&m)[kCount]) {
   if constexpr (kCount == 4 && kTransposed)
     SPOTWELD_READ("x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];", "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]));
 #undef SPOTWELD_READ
-}
-
-/// 16 x 16 times 16 x 8.
-template <class T>
-__forceinline__ void add_product(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-#define SPOTWELD_PRODUCT(type)                                               \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (kSame<T, BFloat16>) SPOTWELD_PRODUCT("bf16");
-  if constexpr (kSame<T, Float16>) SPOTWELD_PRODUCT("f16");
-#undef SPOTWELD_PRODUCT
 }
 
 /// A block keeps some groups for life, and walks over boxes of pixels.
@@ -55,7 +42,7 @@ class BoxWalk {
   __forceinline__ void run(Load load, Prepare prepare, Use use) const {
     const auto start = [&](int turn, int stage) {
       if (turn < grid_.count) load(first_pixel(turn), stage);
-      asm volatile("cp.async.commit_group;" ::: "memory");
+      commit_copies();
     };
 #pragma unroll 1
     for (int stage = 0; stage < kTile.stages - 1; ++stage) start(row_block + stage * grid_.row_blocks, stage);

@@ -255,7 +255,8 @@ class GroupedConv {
           w[1] &= mask(bundle, owner, kSecond);
 #pragma unroll
           for (int j = 0; j < kTile.slabs; ++j)
-            add_product<T>(sums[band][j], {x[j][0] & first, x[j][1] & first, x[j][2] & second, x[j][3] & second}, w);
+            multiply_bands<T, T>(sums[band][j], {x[j][0] & first, x[j][1] & first, x[j][2] & second, x[j][3] & second},
+                                 w);
         }
       }
     });

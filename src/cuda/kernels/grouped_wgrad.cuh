@@ -50,7 +50,7 @@ class GroupedWgrad {
           u32 x[4];
           read_matrices<true>(corner + lane / 8 % 2 * 16 * (kSecond - kFirst) + 16 * kFirst, x);
 #pragma unroll
-          for (int i = 0; i < kBands; ++i) add_product<T>(sums[kPair][i], x, dy[i]);
+          for (int i = 0; i < kBands; ++i) multiply_bands<T, T>(sums[kPair][i], x, dy[i]);
         });
       }
     };
