@@ -51,6 +51,10 @@ def test_a_wide_layer_on_one_row(device, training):
         assert left_to_pytorch(device, [nn.Linear(4096, 4096)], 1, 4096) == ["0"]
 
 
+def test_a_lone_linear_layer_whose_tiles_leave_multiprocessors_idle(device):
+    assert left_to_pytorch(device, [nn.Linear(768, 11008)], 4096, 768) == ["0"]
+
+
 def test_a_layer_whose_time_is_mostly_its_cast(device):
     layers = nn.Sequential(nn.Linear(11008, 4096, device="meta"), nn.ReLU()).to_empty(device=device)
     with torch.no_grad(), torch.autocast(device, torch.bfloat16):

@@ -81,8 +81,8 @@ def _margin(stretch: Sequence[Op], layers: list[int], builder: Builder, theirs: 
     if layers and len(ops.work(stretch)) == 1:
         layer = stretch[layers[0]]
         y, (x, w, *bias) = builder.values[layer.writes], [builder.values[register] for register in layer.reads]
-        if not y.leaves and x.dtype == w.dtype == y.dtype and (w.rank < 3 or not bias):
-            return _CLEAR_GAIN  # PyTorch too needs only one kernel, so only a clear win counts.
+        if x.dtype == w.dtype == y.dtype and (w.rank < 3 or not (bias or y.leaves)):
+            return 0.95 if y.leaves else _CLEAR_GAIN  # PyTorch needs no more kernels, so only a win counts.
     return 0.95 if theirs < _SMALL_US else 1.1  # Small layers are the least predictable.
 
 
