@@ -22,6 +22,12 @@ void keep_greater(const T* values, T tap, int64_t count, T* __restrict maxima, T
   }
 }
 
+bool reads_fp32(const Pooling& core, const Buffers& buffers) {
+  const Program& prologue = core.prologue;
+  const int load = core.value - prologue.first_load();
+  return load < length(prologue.loads) && buffers[prologue.loads[load].buffer].dtype == DType::Float32;
+}
+
 }  // namespace
 
 template <class T>
@@ -30,6 +36,7 @@ void compute(const Pooling& core, const Shape& shape, const Buffers& buffers, co
   const int64_t width = tile.columns.size();
   const Volume input = as_volume(core.input);
   const Volume output = as_volume(shape);
+  const bool in_fp32 = reads_fp32(core, buffers);  // As PyTorch sums them, also under an epilogue in fp64.
   Pixel pixel = pixel_at(output, tile.rows.begin);
   for (int64_t row = 0; row < tile.rows.size(); ++row, advance(output, pixel)) {
     T* const pooled = &scratch.results[0][row * width];
@@ -46,6 +53,8 @@ void compute(const Pooling& core, const Shape& shape, const Buffers& buffers, co
         // Where every value is -inf none wins, and the tap must still be a real one.
         if (std::exchange(first, false)) std::fill_n(argmax, width, static_cast<T>(tap));
         keep_greater(values, static_cast<T>(tap), width, pooled, argmax);
+      } else if (in_fp32) {
+        for (int64_t i = 0; i < width; ++i) pooled[i] = static_cast<float>(pooled[i] + values[i]);
       } else {
         for (int64_t i = 0; i < width; ++i) pooled[i] += values[i];
       }

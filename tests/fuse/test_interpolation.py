@@ -248,3 +248,13 @@ def test_under_torch_compile(plans):
 
 def test_the_dispatcher_tells_where_autocast_widens():
     assert _torch.autocasts("aten::upsample_bilinear2d", "cuda") and not _torch.autocasts("aten::relu", "cuda")
+
+
+def test_upsampling_in_fp32_within_an_fp64_model():
+    """Backward sums in fp32 as PyTorch does, although the kernel goes on in fp64."""
+
+    class Upsample(nn.Upsample):
+        def forward(self, x):
+            return super().forward(x.float()).type_as(x)
+
+    check(nn.Sequential(nn.Conv2d(4, 8, 3), Upsample(scale_factor=2), nn.Conv2d(8, 4, 3)), randn(2, 4, 6, 6))
