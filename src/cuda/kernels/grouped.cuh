@@ -7,20 +7,27 @@
 namespace spotweld::cuda {
 
 /// Of a piece of the block's shared memory.
-inline u32 piece_address(int piece) { return u32(__cvta_generic_to_shared(&shared_as<u8>())) + 16 * piece; }
+inline u32 piece_address(int piece) { return shared_address(&shared_as<u8>()) + 16 * piece; }
 
 /// Each lane gives the address of one row of the 8 x 8 matrices.
-template <bool kTransposed, int kCount>
-__forceinline__ void read_matrices(u32 from, u32 (&m)[kCount]) {
-#define SPOTWELD_READ(form, ...) asm volatile("ldmatrix.sync.aligned.m8n8." form:__VA_ARGS__ : "r"(from) : "memory")
-  if constexpr (kCount == 2 && !kTransposed) SPOTWELD_READ("x2.shared.b16 {%0, %1}, [%2];", "=r"(m[0]), "=r"(m[1]));
-  if constexpr (kCount == 2 && kTransposed)
-    SPOTWELD_READ("x2.trans.shared.b16 {%0, %1}, [%2];", "=r"(m[0]), "=r"(m[1]));
-  if constexpr (kCount == 4 && !kTransposed)
-    SPOTWELD_READ("x4.shared.b16 {%0, %1, %2, %3}, [%4];", "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]));
-  if constexpr (kCount == 4 && kTransposed)
-    SPOTWELD_READ("x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];", "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]));
-#undef SPOTWELD_READ
+template <bool kTransposed>
+__forceinline__ void read_matrices(u32 from, u32 (&m)[4]) {
+  kTransposed ? load_transposed(from, m) : load_matrices(from, m);
+}
+
+template <bool kTransposed>
+__forceinline__ void read_matrices(u32 from, u32 (&m)[2]) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(m[0]), "=r"(m[1])
+                 : "r"(from)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(m[0]), "=r"(m[1])
+                 : "r"(from)
+                 : "memory");
+  }
 }
 
 /// A block keeps some groups for life, and walks over boxes of pixels.
