@@ -243,7 +243,7 @@ class _Drawing:
 
     def grouped(self) -> None:
         inputs, outputs = self.choices.note("group", self.pick((4, 4), (8, 8), (24, 24), (32, 32), (2, 16), (12, 6)))
-        groups = self.pick(2, 3, 7) * 8 // math.gcd(inputs, outputs, 8)
+        groups = self.pick(2, 3, 7) * (8 // math.gcd(inputs, outputs, 8) if self.chance(0.8) else 1)
         x = self.epilogue(self.image(groups * inputs))
         self.finish(self.epilogue(layers.conv("w", x, groups * outputs, self.window(x), groups=groups)))
 

@@ -69,6 +69,22 @@ def test_several_channels_on_one_side(device, inputs, outputs, is_transposed):
     check(case)
 
 
+@pytest.mark.parametrize(
+    ("groups", "inputs", "outputs", "window", "dtype"),
+    named(
+        tf32=sanitized(10, 4, 4, square(3), float32),
+        widening=(3, 8, 16, square(3, 2), float32),
+        odd=(3, 5, 3, square(3, dilation=2), float16),
+        cube=(4, 4, 2, cube(3), bfloat16),
+    ),
+)
+def test_narrow_groups_that_the_grouped_skeleton_does_not_take(device, groups, inputs, outputs, window, dtype):
+    case = Case(device, dtype, tf32=dtype == float32)
+    x = case.integers("x", (2, *(5, 9, 10)[-len(window.size) :], groups * inputs))
+    case.train(layers.conv("w", x, groups * outputs, window, groups=groups).relu())
+    check(case)
+
+
 @pytest.mark.parametrize("layout", ["planar", "sliced", "misaligned"])
 def test_layout(device, layout):
     case = Case(device, float16)

@@ -106,10 +106,10 @@ def test_a_forward_and_a_transposed_product_share_their_sums(device):
 
 @pytest.mark.parametrize(
     ("groups", "inputs", "filters", "dtype"),
-    named(wide=(2, 72, 136, float16), tf32=(3, 4, 12, float32)),
+    named(wide=(2, 72, 136, float16), tf32=(3, 12, 20, float32)),
 )
 def test_groups(device, groups, inputs, filters, dtype):
-    """Those that the grouped skeleton does not take."""
+    """Those that neither the grouped skeleton nor the depthwise one takes."""
     case = Case(device, dtype, tf32=dtype == float32)
     x, w = case.integers("x", (2, 9, 10, groups * inputs)), case.integers("w", (groups * filters, 3, 3, inputs))
     case.train(x.conv(w, square(3, 2), groups).relu())

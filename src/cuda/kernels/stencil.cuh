@@ -18,7 +18,7 @@ struct DepthwiseTile {
   bool whole;     ///< No strip is cut by the image's edge, so only its halo needs tests.
 };
 
-/// The channels of one group. One of the two numbers is 1.
+/// The channels of one group.
 struct Group {
   int inputs;
   int outputs;

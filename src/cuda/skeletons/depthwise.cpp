@@ -28,8 +28,12 @@ bool is_depthwise(const Context& context, std::span<const Kernel> kernels) {
   // A group's inputs take turns, which only a plain load with a pitch can follow.
   const bool finds_channels =
       inputs * outputs == 1 || (kernels.size() == 1 && strip_pitches(context, problem.source, 1)[0] > 0);
-  return problem.taken == length(kernels) && !is_quantized(problem.dtype) && std::min(inputs, outputs) == 1 &&
-         finds_channels && has_depthwise_tile(problem);
+  // A tile of the mma skeletons has 64 filters, so they would waste more on such a group than tensor cores gain.
+  constexpr int64_t kMostPairs = 128;
+  const bool is_narrow = std::min(inputs, outputs) == 1 ||
+                         (int64_t{inputs} * outputs <= kMostPairs && !kGrouped.accepts(context, kernels));
+  return problem.taken == length(kernels) && !is_quantized(problem.dtype) && is_narrow && finds_channels &&
+         has_depthwise_tile(problem);
 }
 
 Launch launch_depthwise(Context& context, const Step& step, const Candidate& candidate) {
