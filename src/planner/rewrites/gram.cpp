@@ -14,6 +14,11 @@ bool is_smooth_activation(Op op) {
 }
 bool is_activation(Op op) { return op == Op::Relu || is_smooth_activation(op); }
 
+bool is_depthwise(const Graph& graph, const Node& node) {
+  return node.op == Op::Conv && node.as<std::vector<Term>>()[0].groups == channels(node.shape) &&
+         channels(graph[node.args[0]].shape) == channels(node.shape);
+}
+
 /// Which nodes come from a training norm, through ops that keep a channel's mean near its spread. Gram's sums are
 /// not centred, so they would cancel on raw data.
 std::vector<bool> find_normalized(const Graph& graph) {
@@ -60,14 +65,19 @@ Graph gram(const Graph& source, Scope scope) {
   const std::vector<bool> normalized = find_normalized(source);
   const std::vector<int> uses = count_uses(source);
   std::map<NodeId, Passes> before_norm;
+  std::vector<bool> before_depthwise(source.size());
   for (NodeId id = 0; id < source.size(); ++id) {
     const Node& node = source[id];
     if (uses[id] > 0 && node.op == Op::BatchNorm) before_norm.try_emplace(node.args[0]);
+    if (uses[id] > 0 && is_depthwise(source, node)) before_depthwise[node.args[0]] = uses[node.args[0]] == 1;
     if (uses[id] > 0 && is_smooth_activation(node.op) && source[node.args[0]].op == Op::BatchNorm)
       before_norm[source[node.args[0]].args[0]].wide = 4;
   }
 
   return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
+    // Backward needs the norm's result in memory. The activation's need not be there too, if it becomes a prologue.
+    if (is_smooth_activation(node.op) && before_depthwise[graph.current()] && graph(node.args[0])->op == Op::GramNorm)
+      return pointwise(node.op, {stored(graph(node.args[0]))}, node.dtype);
     const bool is_variance = node.op == Op::Second && graph[node.args[0]].op == Op::Moments;
     if (!is_variance && node.op != Op::Moments && node.op != Op::BatchNorm) return {};
     const NodeId product = is_variance ? graph[node.args[0]].args[0] : node.args[0];
