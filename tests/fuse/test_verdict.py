@@ -21,6 +21,7 @@ def fresh(monkeypatch, tmp_path):
     monkeypatch.setenv("SPOTWELD_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("SPOTWELD_CONVOLUTIONS", raising=False)
     monkeypatch.setattr(verdict, "_outcomes", {})
+    monkeypatch.setattr(verdict, "_failures", {})
 
 
 @pytest.fixture
@@ -108,6 +109,17 @@ def test_a_trial_without_memory_is_not_remembered(gpu):
     wins, gpu.outcome = gpu.outcome, torch.OutOfMemoryError()
     assert not takes()
     gpu.outcome = wins
+    assert takes()
+
+
+@pytest.mark.parametrize("error", [spotweld.Error("NVRTC failed"), RuntimeError("cuDNN failed")], ids=str)
+def test_a_trial_that_raises_is_lost_for_this_process(gpu, error):
+    wins, gpu.outcome = gpu.outcome, error
+    with pytest.warns(UserWarning, match=f"in torch.bfloat16 to PyTorch, since its trial failed: {error}"):
+        assert not takes()
+    gpu.outcome = wins
+    assert not takes() and len(gpu.trials) == 1
+    verdict._failures.clear()
     assert takes()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ DECLINED = "on this GPU, convolutions and matrix products stay in PyTorch; `spot
 _VARIABLE = "SPOTWELD_CONVOLUTIONS"
 _lock = threading.Lock()
 _outcomes: dict[str, trial.Outcome] = {}  # The cache may be read-only.
+_failures: dict[str, str] = {}  # The errors of trials. Their cause may pass, so the cache does not get them.
 
 
 class Verdict(NamedTuple):
@@ -34,13 +36,18 @@ def decide(device: torch.device, dtype: torch.dtype) -> Verdict:
             return verdict
         if _is_capturing(device):
             return Verdict(False, "nothing is timed during a capture")
+        key = _key(device, dtype)
         # A new thread is free of the caller's autocast, grad mode, hooks and tracers.
         with ThreadPoolExecutor(1) as thread:
             try:
                 outcome = thread.submit(_try, device, dtype).result()
             except torch.OutOfMemoryError:
                 return Verdict(False, "there is no memory for a trial")
-        _outcomes[key := _key(device, dtype)] = outcome
+            except RuntimeError as error:  # Spotweld's or cuDNN's. The user's own layers may well work in PyTorch.
+                reason = _failures[key] = f"its trial failed: {error}"
+                warnings.warn(f"Spotweld leaves convolutions in {dtype} to PyTorch, since {reason}", stacklevel=1)
+                return Verdict(False, reason)
+        _outcomes[key] = outcome
         _core.write_verdict(key, json.dumps([key, *outcome]))
         return _judge(outcome)
 
@@ -59,7 +66,9 @@ def known(device: torch.device, dtype: torch.dtype) -> Verdict | None:
         return Verdict(False, "Spotweld lacks this GPU's fastest instructions")
     if torch.are_deterministic_algorithms_enabled():  # Even a remembered one would make the bits depend on a timing.
         return Verdict(False, "deterministic algorithms are on")
-    outcome = _recall(_key(device, dtype))
+    if (key := _key(device, dtype)) in _failures:
+        return Verdict(False, _failures[key])
+    outcome = _recall(key)
     return None if outcome is None else _judge(outcome)
 
 
