@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import pickle
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,6 +14,7 @@ from torch.nn.utils import prune
 from torchvision.models.resnet import BasicBlock
 
 import spotweld
+from spotweld._fuse.inspection.containers import tensors_in
 from support.comparison import EXACT, Net, block, randn
 from support.h100 import plan_for_h100
 from support.modules import disturb
@@ -183,6 +184,18 @@ def test_inputs():
     assert "2 weights" in str(plan)
 
 
+@pytest.mark.parametrize("pack", [Pair, Result, lambda a, b: UserDict(a=a, b=b)], ids=["tuple", "class", "mapping"])
+def test_inputs_in_other_containers(pack):
+    def forward(self, packed):
+        a, b = tensors_in(packed)
+        return self.body(a) - b
+
+    model, same, a, b = net(forward), image(), image(), image()
+    plan = spotweld.export(model, pack(same, same))
+    got = plan(**dict(zip([info.name for info in plan.inputs], (a, b), strict=True)))
+    torch.testing.assert_close(got["output"], model(pack(a, b)), **EXACT)
+
+
 def test_any_layout_of_an_input(device):
     model, x = resnet().half().to(device), torch.randn(2, 3, 16, 16, device=device).half()
     plan = spotweld.export(model, x.contiguous(memory_format=torch.channels_last))
@@ -228,6 +241,27 @@ def recurrent(self, x):
     return self.last
 
 
+def streaming(self, x):
+    y = self.body(x) if self.last is None else self.body(x) + self.last
+    self.last = y
+    return y
+
+
+def shifting(self, x):
+    self.older, self.old = self.old, self.body(x) + self.old
+    return self.old
+
+
+def remembering(self, x):
+    self.frames.append(self.body(x) + self.frames[-1])
+    return self.frames[-1]
+
+
+def counting(self, x):
+    self.calls += 1
+    return self.body(x) / self.calls
+
+
 REFUSED = {
     "the model is in training mode; call model.eval": block,
     "body.1 is in training mode": one_in_training,
@@ -251,6 +285,13 @@ REFUSED = {
         lambda self, x: self.body(x) + torch.randn(5, dtype=x.dtype)
     ),
     "replaces last, but a plan has no state": lambda: net(recurrent, last=image()),
+    "forward replaces last": lambda: net(streaming, last=None),
+    "forward replaces old": lambda: net(shifting, old=image()),
+    "operands change from one call": lambda: net(remembering, frames=[image()]),
+    "ops or their operands change": lambda: net(counting, calls=0),
+    "noise changes from one call to the next": lambda: net(
+        lambda self, x: torch.randn(5, out=self.noise) + self.body(x), noise=nn.Buffer(torch.zeros(5))
+    ),
     "mul_ +it runs outside the forward": lambda: hooked("hook", lambda _, x, y: y.mul_(2)),
     "sub_ +it runs outside the forward": lambda: hooked("pre_hook", lambda _, x: x[0].sub_(1)),
     "result output1 is an argument": lambda: net(lambda self, x: (self.body(x), x)),
@@ -265,6 +306,11 @@ def test_refusals(message):
     with pytest.raises(spotweld.Error, match=f"(?s)^export: .*{message}"):
         spotweld.export(REFUSED[message](), x)
     assert torch.equal(x, before)
+
+
+def test_it_needs_fusion():
+    with spotweld.disabled(), pytest.raises(spotweld.Error, match=r"export: it is called under `disabled\(\)`"):
+        spotweld.export(block().double().eval(), image())
 
 
 def test_a_submodules_hook_and_a_partly_fused_model():
@@ -284,7 +330,7 @@ def test_compiled_strict_pruned_and_inference_mode():
     with torch.inference_mode():
         plans = [spotweld.export(model, x.clone()), spotweld.export(spotweld.fuse(model, strict=True), x)]
     for plan in [*plans, spotweld.export(torch.compile(model).eval(), x)]:
-        torch.testing.assert_close(plan(**{plan.inputs[0].name: x})["output"], want, **EXACT)
+        torch.testing.assert_close(plan(input=x)["output"], want, **EXACT)
 
 
 @pytest.mark.gpu

@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+from collections import namedtuple
+from fractions import Fraction
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import spotweld
 from spotweld._fuse.calibration import calibration_of
 from spotweld._fuse.region import region_of
+from spotweld._fuse.strict import StrictRegion
 from support.comparison import Net
 from support.modules import disturb, image
 
@@ -76,6 +79,17 @@ def test_a_layer_that_would_lose_too_much_stays():
     assert error(model(x), wanted) < 0.02
 
 
+@pytest.mark.parametrize("first", ["another branch", "zeros"])
+def test_an_error_is_measured_on_a_batch_that_shows_it(first):
+    def forward(m, x, more=True):
+        return m.a(x) + 100 * (m.b(x) - m.c(x)) if more else m.a(x)
+
+    model, x = Net(forward, **{name: conv(bias=False) for name in "abc"}).eval(), image(2, 16, 8, 8)
+    model.c.load_state_dict(model.b.state_dict())
+    spotweld.quantize(model, [0 * x if first == "zeros" else (x, False), x], budget=Fraction(1, 10))
+    assert reasons(model, x) == {"a": "", "b": "it would lose too much", "c": "it would lose too much"}
+
+
 def test_the_budget_decides_how_many_layers_take_8_bits():
     model, x = nn.Sequential(*(conv(bias=False) for _ in range(6))).eval(), image(2, 16, 8, 8)
     wanted, counts = model(x), []
@@ -120,6 +134,14 @@ def test_exclude(plain, x):
     with pytest.warns(UserWarning, match="no layer of this Sequential will run in 8 bits: .*it is excluded"):
         nothing = spotweld.quantize(copy.deepcopy(plain), [x], exclude=["2", "5"])
     torch.testing.assert_close(nothing(x), plain(x))
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, nn.Sequential])
+def test_a_fused_part_keeps_its_options(plain, x, wrap):
+    spotweld.quantize(whole := wrap(spotweld.fuse(plain, exclude=["5"], strict=True)).eval(), [x])
+    assert isinstance(region_of(plain), StrictRegion) and calibration_of(plain[5]).objection == "it is excluded"
+    report = spotweld.explain(whole, x)
+    assert [item.reason for item in report.unfused] == ["it is excluded"] and report.layers[1].dtype == "int8"
 
 
 def test_only_eval_calls_without_gradients_are_in_8_bits(model, plain, x):
@@ -282,6 +304,23 @@ def test_the_forms_of_batches(plain, x):
     )
 
 
+def test_labels_are_left_out_behind_a_wrapper(model, plain, x):
+    assert limits(spotweld.quantize(torch.compile(plain), [(x, torch.arange(4))])) == limits(model)
+
+
+def test_a_batch_in_other_containers_stays_as_it_is(plain, x):
+    model, before = Net(lambda m, pair: m.inner(pair.image.relu_()), inner=plain).eval(), x.clone()
+    spotweld.quantize(model, [[namedtuple("Pair", "image size")(x, x.shape)]])
+    assert torch.equal(x, before)
+
+
+def test_a_forward_that_casts_to_16_bits(plain, x):
+    model = Net(lambda m, x: m.inner(x.bfloat16() / 255) @ m.mix, inner=plain.bfloat16(), mix=torch.eye(8).bfloat16())
+    wanted = model.eval()(pixels := (50 * x).abs().byte())
+    spotweld.quantize(model, [pixels])
+    assert not reasons(model, pixels)["inner.2"] and error(model(pixels), wanted) < 0.03
+
+
 def test_types_and_autocast_do_not_change_the_calibration(plain, x):
     plain, x = plain.bfloat16(), x.bfloat16()
     wanted = limits(spotweld.quantize(copy.deepcopy(plain).float(), [x.float()]))
@@ -326,6 +365,14 @@ def test_an_error_leaves_the_model_as_it_was(model, plain, x, case):
         with pytest.raises(kind, match=message):
             spotweld.quantize(each, **{"batches": [2 * x]} | options(x))
     assert torch.equal(model(x), y) and not region_of(plain) and not limits(plain)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_without_python_or_without_weights(plain, x):
+    with pytest.raises(spotweld.Error, match="quantize: the model is TorchScript"):
+        spotweld.quantize(torch.jit.script(plain), [x])
+    with pytest.raises(spotweld.Error, match=r"quantize: 0\.weight is on the meta device"):
+        spotweld.quantize(plain.to("meta"), [x])
 
 
 def test_a_nan_in_the_last_weights(plain, x):

@@ -12,6 +12,7 @@ from spotweld import _core, _torch
 from spotweld._fuse import calibration
 from spotweld._fuse.inspection.first_call import FirstCall
 from spotweld._fuse.modes import is_disabled
+from spotweld._fuse.program import is_within, join
 from spotweld._fuse.region import LayerRegion, Region, is_patched, region_of, set_region
 from spotweld._fuse.strict import StrictRegion
 
@@ -29,18 +30,8 @@ def fuse(
     require_module("fuse", model)
     rewrites = _checked(rewrites or {})
     excluded = submodules("fuse", model, exclude)
-    if is_disabled():
-        return model
-    _align(module for module in model.modules() if module not in excluded)
-    kind, first_call = StrictRegion if strict else Region, FirstCall()
-    for module in model.modules():
-        if module in excluded:
-            _remove_region(module)
-        elif _takes_region(module, is_root=module is model):
-            below = module.named_modules(remove_duplicate=False) if excluded else ()
-            region = kind(module, rewrites, tuple(path for path, child in below if child in excluded), _inner(module))
-            region.first_call = first_call
-            set_region(module, region)
+    if not is_disabled():
+        _install(model, list(model.modules()), StrictRegion if strict else Region, rewrites, excluded)
     return model
 
 
@@ -53,15 +44,48 @@ def unfuse(model: Model) -> Model:
     return model
 
 
-def fuse_whole(model: nn.Module) -> None:
-    """If it is not fused, or only a part of it is."""
-    if isinstance(region_of(model), LayerRegion | None):
-        fuse(model, rewrites=next((part.rewrites for part in map(region_of, model.modules()) if part), None))
+def fuse_rest(model: nn.Module) -> None:
+    """Fuses what `fuse` has not seen. The other parts, such as the model inside a wrapper, keep their options."""
+    if is_fused(model) or is_disabled():
+        return
+    rewrites = next((part.rewrites for part in map(region_of, model.modules()) if part), {})
+    rest = [module for module in model.modules() if not is_fused(module)]
+    _install(model, rest, Region, rewrites, excluded_modules(model))
+
+
+def is_fused(module: nn.Module) -> bool:
+    """By `fuse`, and not as a layer that fuses itself."""
+    return not isinstance(region_of(module), LayerRegion | None)
+
+
+def excluded_modules(model: nn.Module) -> set[nn.Module]:
+    """Those that `fuse` was told to leave to PyTorch, in any part of the model."""
+    paths = {join(path, below) for path, module in model.named_modules() for below in _exclusions(module)}
+    return {module for path, module in model.named_modules(remove_duplicate=False) if is_within(path, paths)}
+
+
+def _exclusions(module: nn.Module) -> tuple[str, ...]:
+    return region.exclude if (region := region_of(module)) else ()
 
 
 def require_module(caller: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def _install(
+    model: nn.Module, modules: list[nn.Module], kind: type[Region], rewrites: dict[str, bool], excluded: set[nn.Module]
+) -> None:
+    _align(module for module in modules if module not in excluded)
+    first_call = FirstCall()
+    for module in modules:
+        if module in excluded:
+            _remove_region(module)
+        elif _takes_region(module, is_root=module is model):
+            below = module.named_modules(remove_duplicate=False) if excluded else ()
+            region = kind(module, rewrites, tuple(path for path, child in below if child in excluded), _inner(module))
+            region.first_call = first_call
+            set_region(module, region)
 
 
 def _takes_region(module: nn.Module, is_root: bool) -> bool:

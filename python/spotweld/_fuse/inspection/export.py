@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +11,14 @@ from torch import Tensor, nn
 from spotweld import _core, _torch
 from spotweld._fuse import calls, modes
 from spotweld._fuse.deferral.placeholder import METADATA
-from spotweld._fuse.inspection.containers import named_leaves, named_tensors
+from spotweld._fuse.inspection.containers import map_tensors, named_leaves, named_state, named_tensors, tensors_in
 from spotweld._fuse.inspection.observer import Observer
-from spotweld._fuse.inspection.rehearsal import a_copy, is_sharded, same_random_numbers
+from spotweld._fuse.inspection.rehearsal import a_copy, forward_parameters, require_weights, same_random_numbers
 from spotweld._fuse.inspection.report import Unfused, list_unfused, module_name
-from spotweld._fuse.install import fuse_whole, require_module
+from spotweld._fuse.install import fuse_rest, require_module
 from spotweld._fuse.lowering.builder import type_name
 from spotweld._fuse.lowering.stretch import Stretch
-from spotweld._fuse.program import Op, map_leaves
+from spotweld._fuse.program import Op
 from spotweld._plan import Plan
 
 _OUTSIDE = "it runs outside the forward, as a hook of the model itself does"
@@ -29,22 +28,43 @@ _LAYOUT = {*METADATA, "is_contiguous", "stride"}
 def export(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Plan:
     """A plan that holds the model's weights, and computes what the model does for inputs like these.
 
-    It calls a copy of the model, without gradients and under the current autocast. The whole call must be one plan.
+    It calls a copy of the model twice, without gradients and under the current autocast. A call must be one plan.
     """
     require_module("export", model)
     if (path := next((path for path, module in model.named_modules() if module.training), None)) is not None:
         raise _core.Error(f"export: {path or 'the model'} is in training mode; call model.eval() first")
-    if is_sharded(model):
-        raise _core.Error("export: the model is sharded; load its full state_dict into a plain one")
-    with torch.no_grad(), a_copy(model) as twin:
-        fuse_whole(twin)
-        # An input of its own for each argument, in a layout that a caller can make.
-        args, kwargs = map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, (inputs, keywords))
-        given = dict(named_tensors(_by_name(twin, args, kwargs)))
-        call = _Call(twin, given)
-        with modes.exporting(), same_random_numbers([*twin.parameters(), *twin.buffers(), *given.values()]):
-            result = call.observe(twin, args, kwargs, modes.DISABLED if modes.is_disabled() else _OUTSIDE)
-        return _compile(call.only_plan(), call.sources, given, _results(result))
+    require_weights("export", model)
+    if modes.is_disabled() or modes.thread.is_disabled:
+        raise _core.Error(f"export: {modes.DISABLED if modes.is_disabled() else 'it is called under `disabled()`'}")
+    with torch.no_grad(), modes.exporting(), a_copy(model) as twin:
+        fuse_rest(twin)
+        with same_random_numbers([*twin.parameters(), *twin.buffers(), *tensors_in((inputs, keywords))]):
+            # Only a later call shows whether the forward reads what it has kept, such as a stream's last frame.
+            first, second = [_record(twin, inputs, keywords) for _ in range(2)]
+    if change := first.difference(second):
+        raise _core.Error(f"export: {change} from one call to the next, but a plan has no state")
+    return Plan(first.recording.compile_with(first.device, first.weights))
+
+
+class _Recorded(NamedTuple):
+    recording: _core.Recording
+    weights: dict[str, Any]  # Each one's type, shape and bytes.
+    device: str
+
+    def difference(self, other: _Recorded) -> str | None:
+        if str(self.recording) != str(other.recording):
+            return "the forward's ops or their operands change"
+        changed = (name for name, (*_, data) in self.weights.items() if not data.equal(other.weights[name][-1]))
+        return next((f"{name} changes" for name in changed), None)
+
+
+def _record(model: nn.Module, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> _Recorded:
+    # An input of its own for each argument, in a layout that a caller can make.
+    args, kwargs = map_tensors(Tensor.clone, (inputs, keywords))
+    given = dict(named_tensors(_by_name(model, args, kwargs)))
+    call = _Call(model, given)
+    result = call.observe(model, args, kwargs, _OUTSIDE)
+    return _renamed(call.only_plan(), call.sources, given, _results(result))
 
 
 class _Identity(NamedTuple):
@@ -72,7 +92,7 @@ class _Call(Observer):
     def __init__(self, model: nn.Module, given: Mapping[str, Tensor]) -> None:
         super().__init__(model)
         # Found before the call, since what the forward makes or caches may differ from call to call.
-        named = [*given.items(), *_state(model)]
+        named = [*given.items(), *named_state(model)]
         self.sources = {_identify(x): (name, x) for name, x in reversed(named)}
         self._runs: list[_Run] = []
         self._unfused: list[Unfused] = []
@@ -107,28 +127,19 @@ class _Call(Observer):
             raise _core.Error(f"export: the model is not one plan, but {len(runs)}{starts}")
         if runs[0].stretch.draws or runs[0].stretch.node.states:
             raise _core.Error("export: the model draws a dropout or updates a running statistic, even in eval mode")
-        now = {_identify(x) for _, x in _state(self.model)}
+        now = {(name, _identify(x)) for name, x in named_state(self.model)}
         for identity in map(_identify, runs[0].inputs):
-            if identity in self.sources and identity not in now and identity and identity.storage not in self._varying:
-                raise _core.Error(f"export: the forward replaces {self.sources[identity][0]}, but a plan has no state")
+            if identity and identity in self.sources and identity.storage not in self._varying:
+                name, _ = self.sources[identity]
+                if (name, identity) not in now:
+                    raise _core.Error(f"export: the forward replaces {name}, but a plan has no state")
         return runs[0]
 
 
 def _by_name(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments, under the names of the forward's parameters where those have any."""
-    parameters = inspect.signature(model.forward).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = [p.name for p in forward_parameters(model) if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return {names[i] if i < len(names) else f"input{i}": arg for i, arg in enumerate(args)} | dict(kwargs)
-
-
-def _state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Its parameters and buffers under the names of `state_dict`, and the tensors in its other attributes."""
-    yield from model.named_parameters()
-    yield from model.named_buffers()
-    for path, module in model.named_modules():
-        for name, value in vars(module).items():
-            items = enumerate(value) if isinstance(value, (tuple, list)) else [("", value)]
-            yield from ((f"{path}.{name}.{i}".strip("."), x) for i, x in items if isinstance(x, Tensor))
 
 
 def _results(result: object) -> list[tuple[str, object]]:
@@ -136,12 +147,12 @@ def _results(result: object) -> list[tuple[str, object]]:
     return [(name, y) for name, y in named if y is not None]
 
 
-def _compile(
+def _renamed(
     run: _Run,
     sources: Mapping[_Identity | None, tuple[str, Tensor]],
     given: Mapping[str, Tensor],
     results: list[tuple[str, object]],
-) -> Plan:
+) -> _Recorded:
     """The run's graph, with the model's names, one input for each tensor, and the outputs that the call returns."""
     recording, names = _core.Recording(), set[str]()
     positions: list[int] = []  # What each of the run's records has become.
@@ -166,8 +177,9 @@ def _compile(
             is_weight = given.get(name) is not source
             name = claim(name, given if is_weight else ())
             if is_weight:
-                elements = x.detach().cpu().contiguous().as_strided((x.numel(),), (1,)).view(torch.uint8)
-                weights[name] = attributes["dtype"], attributes["shape"], elements
+                elements = x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+                data = elements.as_strided((x.numel(),), (1,)).view(torch.uint8)
+                weights[name] = attributes["dtype"], attributes["shape"], data
             declared[identity] = recording.add("input", [], attributes | {"name": name})
         return declared[identity]
 
@@ -192,4 +204,4 @@ def _compile(
             )
         operands, attributes = outputs[run.outputs.index(_identify(y))]
         recording.add("output", operands, attributes | {"name": claim(name)})
-    return Plan(recording.compile_with(run.stretch.node.compiled.device, weights))
+    return _Recorded(recording, weights, run.stretch.node.compiled.device)

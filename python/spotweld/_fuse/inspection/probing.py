@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from spotweld._fuse import calls
 from spotweld._fuse.inspection.rounding import Histogram, rounded, rounded_filter
+from spotweld._fuse.lowering.builder import HALVES
 from spotweld._fuse.lowering.ops.contractions import TRANSPOSED, is_contraction
 
 _ALIGNED_CHANNELS = 16
@@ -54,8 +55,12 @@ class Product:
         return "it has too few rows to gain" if rows <= len(x) and rows < _FEW_ROWS else ""
 
 
+def widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALVES else value
+
+
 class _Products(TorchFunctionMode):
-    """Hands some layers' calls to a function, with the layer's path."""
+    """Hands some layers' calls to a function, with the layer's path. It also undoes the forward's casts to 16 bits."""
 
     def __init__(self, paths: Mapping[nn.Module, str], handle: Callable[[str, Product], Tensor]) -> None:
         super().__init__()
@@ -65,9 +70,9 @@ class _Products(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = dict(kwargs or {})
         if not is_contraction(func) or (path := self._paths.get(calls.running_module())) is None:
-            return func(*args, **kwargs)
+            return widened(func(*args, **kwargs))
         x, w, *options = list(args) + [kwargs.pop(name) for name in ("input", "weight")[len(args) :]]
-        return self._handle(path, Product(func, x, w, tuple(options), kwargs))
+        return widened(self._handle(path, Product(func, x, w, tuple(options), kwargs)))
 
 
 @dataclass

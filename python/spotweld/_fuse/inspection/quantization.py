@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import numbers
 import warnings
 from collections.abc import Iterable, Mapping
 from importlib import import_module, util
@@ -20,14 +21,12 @@ from spotweld import _core
 from spotweld._fuse import calibration, modes
 from spotweld._fuse.calibration import Calibration
 from spotweld._fuse.inspection import probing
-from spotweld._fuse.inspection.containers import tensors_in
-from spotweld._fuse.inspection.rehearsal import a_copy, is_sharded, same_random_numbers
+from spotweld._fuse.inspection.containers import map_tensors, named_state, tensors_in
+from spotweld._fuse.inspection.rehearsal import a_copy, forward_parameters, require_weights, same_random_numbers
 from spotweld._fuse.inspection.report import module_name
-from spotweld._fuse.install import Model, fuse_whole, require_module, submodules
+from spotweld._fuse.install import Model, excluded_modules, fuse_rest, require_module, submodules
 from spotweld._fuse.interpreter import EXCLUDED
-from spotweld._fuse.lowering.builder import HALVES, type_name
-from spotweld._fuse.program import map_leaves
-from spotweld._fuse.region import region_of
+from spotweld._fuse.lowering.builder import type_name
 
 _TYPES = {"int8": torch.int8, "float8_e4m3": torch.float8_e4m3fn, "float8_e4m3fn": torch.float8_e4m3fn}
 
@@ -53,16 +52,13 @@ def quantize(
         raise _core.Error(f'quantize: the dtype must be "int8" or "float8_e4m3", got {dtype!r}')
     if isinstance(batches, (Tensor, Mapping, str)) or not isinstance(batches, Iterable):
         raise TypeError(f"quantize: expected a list or a loader of batches, such as [x], got {type(batches).__name__}")
-    if isinstance(budget, bool) or not isinstance(budget, (int, float)) or not budget > 0:
+    if isinstance(budget, bool) or not isinstance(budget, (float, numbers.Real)) or not budget > 0:
         raise _core.Error(f"quantize: the budget must be a number above 0, such as 0.03, got {budget!r}")
-    excluded = submodules("quantize", model, exclude)
-    if is_sharded(model):
-        raise _core.Error("quantize: the model is sharded; load its full state_dict into a plain one")
+    excluded = submodules("quantize", model, exclude) | excluded_modules(model)
+    require_weights("quantize", model)
     if modes.is_disabled():
         return model
 
-    if region := region_of(model):
-        excluded |= submodules("quantize", model, region.exclude)
     layers = {path: module for path, module in model.named_modules() if isinstance(module, calibration.LAYERS)}
     with torch.no_grad(), modes.autocasting((False, False)), a_copy(model) as twin, modes.disabled():
         trials = _Trials(twin, layers, narrow)
@@ -70,7 +66,7 @@ def quantize(
         found = {path: trials.calibrate(path, layer in excluded) for path, layer in _progress(layers.items(), "layer")}
     found = _within_budget(found, budget)
 
-    fuse_whole(model)
+    fuse_rest(model)
     for path, layer in layers.items():
         vars(layer)[calibration.ATTRIBUTE] = tuple(found[path])
     if all(each.objection for each in found.values()):
@@ -91,15 +87,15 @@ class _Trials:
 
     def __init__(self, twin: nn.Module, layers: Iterable[str], dtype: torch.dtype) -> None:
         self._twin, self._dtype = twin, dtype
-        for weight in (*twin.parameters(), *twin.buffers()):
-            weight.data = _widened(weight.data)
+        for _, weight in named_state(twin):
+            weight.data = probing.widened(weight.data)
         for module in twin.modules():
             module.training = False
         self._paths = {twin.get_submodule(path): path for path in layers}
         self._devices = {x.device for x in twin.parameters()}
         self._seen: dict[str, probing.Seen] = {}
-        self._first: Any = None
-        self._references: list[Tensor] = []
+        # For each layer, the arguments and the results of the first batch that gave it more than zeros.
+        self._samples: dict[str, tuple[Any, list[Tensor]]] = {}
 
     def watch(self, batches: Iterable[Any]) -> None:
         number = 0
@@ -112,12 +108,14 @@ class _Trials:
                     raise _core.Error(f"quantize: on batch {number}, NaN or infinity reaches {module_name(path)}")
             if any(y.isnan().any() for y in results):
                 raise _core.Error(f"quantize: on batch {number}, the model returns NaN")
-            if number == 1:
-                self._first, self._references = arguments, results
+            reached = [path for path, seen in self._seen.items() if path not in self._samples and seen.inputs.has_any]
+            if (reached or number == 1) and not any(map(torch.numel, results)):
+                raise _core.Error(
+                    f"quantize: the model returns no floating-point number for batch {number}, to judge errors by"
+                )
+            self._samples |= dict.fromkeys(reached, (arguments, results))
         if not number:
             raise _core.Error("quantize: there are no batches to calibrate on")
-        if not any(map(torch.numel, self._references)):
-            raise _core.Error("quantize: the model returns no floating-point number for batch 1, to judge errors by")
 
     def calibrate(self, path: str, is_excluded: bool) -> Calibration:
         seen, name = self._seen.get(path), type_name(self._dtype)
@@ -125,9 +123,10 @@ class _Trials:
             return Calibration(name, 0.0, None, EXCLUDED if is_excluded else "the batches did not reach it")
         if (objection := min(seen.objections)) or (limit := seen.inputs.limit(self._dtype)) is None:
             return Calibration(name, 0.0, None, objection or "its inputs were zero, or beyond any scale")
+        arguments, references = self._samples[path]
         with probing.rounding({x: path for x, own in self._paths.items() if own == path}, limit, self._dtype):
-            results = self._call(self._first)
-        return Calibration(name, limit, probing.distance(results, self._references), "")
+            results = self._call(arguments)
+        return Calibration(name, limit, probing.distance(results, references), "")
 
     def _arguments(self, batch: Any, number: int) -> Any:
         args: tuple[Any, ...]
@@ -146,7 +145,7 @@ class _Trials:
     def _copied(self, arguments: Any) -> Any:
         """The model may overwrite its inputs, and a loader its batch."""
         device = next(iter(self._devices)) if len(self._devices) == 1 else None
-        return map_leaves(lambda x: _widened(x.to(device, copy=True)) if isinstance(x, Tensor) else x, arguments)
+        return map_tensors(lambda x: probing.widened(x.to(device, copy=True)), arguments)
 
     def _call(self, arguments: tuple[Any, Any]) -> list[Tensor]:
         args, kwargs = self._copied(arguments)
@@ -154,12 +153,8 @@ class _Trials:
             return [y.clone() for y in tensors_in(self._twin(*args, **kwargs)) if y.is_floating_point()]
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in HALVES else x
-
-
 def _count_positional(model: nn.Module) -> int | None:
-    kinds = [parameter.kind for parameter in inspect.signature(model.forward).parameters.values()]
+    kinds = [parameter.kind for parameter in forward_parameters(model)]
     if inspect.Parameter.VAR_POSITIONAL in kinds:
         return None
     return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)

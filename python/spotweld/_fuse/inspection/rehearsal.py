@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -13,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from spotweld import _torch
+from spotweld import _core, _torch
 from spotweld._fuse.inspection.backup import Backup
 from spotweld._fuse.inspection.observer import Observer
-from spotweld._fuse.install import fuse, unfuse
+from spotweld._fuse.install import fuse, is_fused, unfuse
 from spotweld._fuse.modes import DISABLED, is_disabled
 from spotweld._fuse.program import map_leaves
-from spotweld._fuse.region import LayerRegion, region_of, set_region
+from spotweld._fuse.region import region_of, set_region
 
 AnyObserver = TypeVar("AnyObserver", bound=Observer)
 
@@ -44,8 +45,27 @@ def is_sharded(model: nn.Module) -> bool:
     return any(isinstance(module, _sharded_class()) for module in model.modules())
 
 
+def require_weights(caller: str, model: nn.Module) -> None:
+    """Refuses a model whose copy would not compute in Python, with all its weights."""
+    if is_sharded(model):
+        raise _core.Error(f"{caller}: the model is sharded; load its full state_dict into a plain one")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise _core.Error(f"{caller}: the model is TorchScript; pass the module that it was made from")
+    if name := next((name for name, weight in model.named_parameters() if weight.is_meta), None):
+        raise _core.Error(f"{caller}: {name} is on the meta device; load the model's weights first")
+
+
+def forward_parameters(model: nn.Module) -> list[inspect.Parameter]:
+    """Those of the model behind PyTorch's wrappers, whose own forwards take anything."""
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return forward_parameters(model.module)
+    if (original := _torch.compiled_original(model)) is not None:
+        return forward_parameters(original)
+    return list(inspect.signature(model.forward).parameters.values())
+
+
 def _fuse_if_new(model: nn.Module) -> None:
-    if not any(region and not isinstance(region, LayerRegion) for region in map(region_of, model.modules())):
+    if not any(map(is_fused, model.modules())):
         fuse(model)
 
 

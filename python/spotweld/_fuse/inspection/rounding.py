@@ -41,6 +41,11 @@ class Histogram:
     def is_finite(self) -> bool:
         return not self._counts[_INFINITY:].any()
 
+    @property
+    def has_any(self) -> bool:
+        """Other than zeros."""
+        return bool(self._counts[1:].any())
+
     def limit(self, dtype: torch.dtype) -> float | None:
         """None if all values are zero, or too large or too small for a scale."""
         bins = self._counts.nonzero().flatten()
