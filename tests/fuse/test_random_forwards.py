@@ -73,5 +73,5 @@ def test_each_awkward_line(line, device, plans):
 
 @pytest.mark.parametrize("change", range(len(forwards.CHANGES)))
 def test_each_change_of_a_plain_forward(change):
-    is_traced = "assert 'forward' not in vars(model) or model.forward._traces[0].interpreter"
+    is_traced = "assert 'forward' not in vars(model) or model.forward._traces.kept[0].interpreter"
     check(forwards.program([], forwards.PLAIN), ["", f"{is_traced}\n{forwards.CHANGES[change]}"], "cpu")

@@ -6,7 +6,7 @@ from torch import nn
 
 import spotweld
 from spotweld._fuse.deferral.batch import Batch
-from spotweld._fuse.region import MAX_TRACES
+from spotweld._fuse.traces import MAX_TRACES
 from support.comparison import EXACT, Net, assert_one_plan, assert_same_step, block, randn, twins
 
 X = (2, 4, 5, 5)

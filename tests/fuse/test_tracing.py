@@ -16,7 +16,8 @@ import torchvision
 from torch import nn
 
 import spotweld
-from spotweld._fuse.tracing.sandbox import Sandbox, _objection
+from spotweld._fuse.tracing.rules import objection_to
+from spotweld._fuse.tracing.sandbox import Sandbox
 from support.comparison import Net, assert_one_plan, assert_same_step, block, check, randn, twins
 from support.modules import is_fused
 
@@ -306,7 +307,7 @@ def test_the_names_in_a_signature_are_guarded(change, traces):
         Net(lambda m, x: m.block(x) + ("gain" in inspect.signature(function).parameters), block=block())
     )
     assert_same_step(fused, plain, randn(*X))
-    assert fused.forward._traces[0].interpreter and len(traces) == 1
+    assert fused.forward._traces.kept[0].interpreter and len(traces) == 1
     change(function)
     assert_same_step(fused, plain, randn(*X))
 
@@ -468,7 +469,7 @@ def test_the_first_instruction_is_checked_too():
     """In Python 3.10 it may be a `try`."""
     code = compile("global name; del name", "", "exec")
     start = next(step.offset for step in dis.get_instructions(code) if step.opname == "DELETE_GLOBAL")
-    assert _objection(code.replace(co_code=code.co_code[start:]), frozenset()) == "sets a global"
+    assert objection_to(code.replace(co_code=code.co_code[start:]), frozenset()) == "sets a global"
 
 
 def test_a_size_that_depends_on_a_type():

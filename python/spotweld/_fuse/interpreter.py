@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
-from operator import attrgetter, or_
+from operator import or_
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -12,12 +12,11 @@ from torch import Tensor
 from spotweld import _torch
 from spotweld._fuse.lowering.ops import LOWERINGS
 from spotweld._fuse.lowering.stretch import Stretch, find_stretch
+from spotweld._fuse.outline import properties
 from spotweld._fuse.program import UNKNOWN, Excluded, Op, Program, Refusal, evaluate, fill
 
 MAX_PLANS = 32  # For each position in a program; the one that was used longest ago makes room.
 EXCLUDED = "it is excluded"
-
-_PROPERTIES = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class Listener(Protocol):
@@ -52,7 +51,7 @@ def _placement(tensors: list[Tensor]) -> tuple[object, list[int]]:
 def _layouts(tensors: list[Tensor]) -> object:
     """All else that it assumes about them."""
     try:
-        return list(map(Tensor.stride, tensors)), list(map(_PROPERTIES, tensors)), any(map(Tensor.is_neg, tensors))
+        return list(map(Tensor.stride, tensors)), list(map(properties, tensors)), any(map(Tensor.is_neg, tensors))
     except (RuntimeError, TypeError):  # Not a strided tensor.
         return None
 

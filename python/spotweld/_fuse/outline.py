@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from spotweld._fuse.program import Refusal
 
 TENSOR_ALIGNMENT = 16
 Sizes = tuple[int, ...]
+properties = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class Outline(NamedTuple):
@@ -24,6 +26,12 @@ class Outline(NamedTuple):
     @property
     def is_aligned(self) -> bool:
         return self.address % TENSOR_ALIGNMENT == 0
+
+
+def made_up(register: int, like: Any, device: torch.device, requires_grad: bool) -> Outline:
+    """For a tensor that does not exist yet, with the shape, the strides and the type of `like`."""
+    address = TENSOR_ALIGNMENT * (1 + register)  # Aligned, and no other's.
+    return Outline(tuple(like.shape), like.strides, like.dtype, device, requires_grad, address)
 
 
 def outline(tensor: Any) -> Outline:

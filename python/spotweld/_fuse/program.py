@@ -17,6 +17,8 @@ _CONSTANTS |= {torch.Size, torch.dtype, torch.device, torch.memory_format}
 
 UNKNOWN = "Spotweld does not have this op"
 ALONE = "there is nothing to fuse it with"
+REJECTED = "PyTorch rejects its operands"
+UNKNOWN_OPTION = "it has an option that Spotweld does not know"
 
 
 class Refusal(BaseException):

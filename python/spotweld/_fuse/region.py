@@ -4,72 +4,30 @@ from __future__ import annotations
 
 import functools
 import inspect
-import logging
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from spotweld import _torch
 from spotweld._fuse import calls, modes
 from spotweld._fuse.deferral import tape
-from spotweld._fuse.deferral.forecast import Step
-from spotweld._fuse.deferral.placeholder import Foresight, Placeholder, class_of
 from spotweld._fuse.deferral.tape import Memory, Tape
 from spotweld._fuse.deferral.telling import FAST_PATH, NODE_HOOK, Survey, own_objection
-from spotweld._fuse.interpreter import Interpreter
-from spotweld._fuse.program import Refusal, is_constant
-from spotweld._fuse.tracing.guard import Guard
-from spotweld._fuse.tracing.sandbox import FusedForward, Sandbox
-from spotweld._fuse.tracing.sizes import Dependence
+from spotweld._fuse.program import Refusal
+from spotweld._fuse.traces import CHANGING, Patience, Traces
+from spotweld._fuse.tracing.sandbox import FusedForward
 
-_log = logging.getLogger("spotweld")
-
-MAX_TRACES = 8
-_MAX_SKETCHES = MAX_TRACES - 2  # Each makes a batch new, and the outermost forward's patience must outlast them.
-_RETRY_PERIOD = 64
 _KEPT = "_spotweld_region"  # The attribute in which a module keeps its region while a wrapper is its forward.
 _INTERCEPTED = "a PyTorch transform, tracer or mode is active"
-_CHANGING = "its ops or their constants change from call to call"
 
 # Regions hand their calls to it, by its method `call`.
 active_observer: ContextVar[Any] = ContextVar("active_observer", default=None)
-
-
-class _Trace(NamedTuple):
-    """It serves a call with the same key and sizes, for as long as its guard holds."""
-
-    key: object  # The modes, the arguments' kinds, and the constants among them.
-    guard: Guard
-    interpreter: Interpreter | None  # None if the forward is not plain.
-    step: Step | None
-    # Whether the forward takes containers or asks about its results. Then the step only spares a tape that Python, and
-    # where it cannot wait as a whole, the forward runs.
-    is_sketch: bool
-    dependence: Dependence
-    sizes: list[object]
-
-
-class _Patience:
-    """Tracing or planning at every call would cost more than fusion saves."""
-
-    def __init__(self) -> None:
-        self.misses = 0  # Less the hits since, so that a rare hit among changing sizes starts nothing anew.
-        self._skipped = 0
-
-    def note(self, is_hit: bool) -> None:
-        self.misses = max(self.misses - 1, 0) if is_hit else min(self.misses + 1, 2 * MAX_TRACES)
-
-    def may_try(self) -> bool:
-        if self.misses < MAX_TRACES or _torch.is_checkpointing():  # Both runs of a checkpoint must make the same plans.
-            return True
-        self._skipped += 1
-        return self._skipped % _RETRY_PERIOD == 0
 
 
 class Region(FusedForward):
@@ -80,10 +38,8 @@ class Region(FusedForward):
         "_deferring",
         "_may_be_plain",
         "_memory",
-        "_sketches",
         "_survey",
         "_traces",
-        "_tracing",
         "exclude",
         "first_call",
         "inner",
@@ -103,12 +59,11 @@ class Region(FusedForward):
         self.exclude = exclude
         self.inner = inner
         self.first_call: Callable[..., Any] | None = None  # Makes that call in the region's place.
-        self._traces: tuple[_Trace, ...] = ()
+        self._traces = Traces(module, inner, rewrites, exclude)
         self._memory: Memory | None = None
         self._may_be_plain = True
-        self._sketches = 0  # So far.
         self._survey: Survey | None = None
-        self._tracing, self._deferring = _Patience(), _Patience()
+        self._deferring = Patience()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self.module, torch.fx.GraphModule):  # It is built anew from its code, and takes no forward.
@@ -185,10 +140,10 @@ class Region(FusedForward):
         elif _torch.has_node_hook(self.module):  # It expects the node of PyTorch's last op, which may be a child's.
             with modes.disabled():
                 return self._as_written(args, kwargs, observer, NODE_HOOK)
-        elif (found := self._find(now := modes.current(), args, kwargs)) and (interpreter := found[0].interpreter):
+        elif (found := self._traces.find(now := modes.current(), args, kwargs)) and found[0].interpreter:
             if observer:
-                observer.traced(interpreter, found[1], args, kwargs)
-            return interpreter.run(found[1], observer)
+                observer.traced(found[0].interpreter, found[1], args, kwargs)
+            return found[0].interpreter.run(found[1], observer)
         elif not self._memory and modes.is_disabled():  # It was saved fused, or is a layer that fuses itself.
             reason = modes.DISABLED
         elif objection := own_objection(self.module) or self._surveyed().objection():
@@ -203,7 +158,7 @@ class Region(FusedForward):
             self._deferring.note(memory.programs.made == made)
             return result
         else:
-            reason = _CHANGING
+            reason = CHANGING
         return self._as_written(args, kwargs, observer, reason)
 
     def _surveyed(self) -> Survey:
@@ -222,7 +177,7 @@ class Region(FusedForward):
         path = running.memory.path(self.module)
         if self._may_be_plain:
             with _torch.without_torch_function():
-                found = self._find(running.modes, args, kwargs, running.takes_sketches)
+                found = self._traces.find(running.modes, args, kwargs, running.takes_sketches)
                 trace, tensors, lists = found or (None, [], [])
                 if trace and trace.step and tensors:
                     count = len(tensors) - trace.step.weights
@@ -244,90 +199,9 @@ class Region(FusedForward):
         finally:
             running.label = outer
 
-    def _find(
-        self, now: object, args: tuple[Any, ...], kwargs: dict[str, Any], may_sketch: bool = False
-    ) -> tuple[_Trace, list[Any], list[Any]] | None:
-        """The trace for a call, its program's first registers, and the lists among the arguments."""
-        key: list[object] = [now, *kwargs]
-        tensors: list[Tensor] = []
-        containers: list[Any] = []
-        is_known = _describe((*args, *kwargs.values()) if kwargs else args, key, tensors, containers)
-        if not is_known or (containers and not may_sketch):
-            return None
-        if found := self._known(key, tensors):
-            trace, values = found
-        else:
-            self._traces = traces = tuple([trace for trace in self._traces if not trace.guard.is_obsolete()])
-            may_try = self._tracing.may_try() and not modes.is_disabled()
-            self._tracing.note(False)
-            if not may_try:
-                return None
-            trace = self._trace(key, args, kwargs, tensors, may_sketch, bool(containers))
-            self._traces, values = (trace, *traces[: MAX_TRACES - 1]), trace.guard.load(tensors)
-        if not trace.is_sketch:
-            return trace, values, []
-        lists = [each for each in containers if type(each) is list]
-        # The forward may know one of them by another name too.
-        return (trace, values, lists) if may_sketch and not any(map(trace.guard.watches, lists)) else None
-
-    def _known(self, key: object, tensors: list[Tensor]) -> tuple[_Trace, list[Any]] | None:
-        traces = self._traces
-        for index, trace in enumerate(traces):
-            if trace.key == key and trace.guard.holds():
-                values = trace.guard.load(tensors)
-                if trace.dependence.measure(values) == trace.sizes:
-                    if index:
-                        self._traces = (trace, *traces[:index], *traces[index + 1 :])
-                    if self._tracing.misses:
-                        self._tracing.note(True)
-                    return trace, values
-        return None
-
-    def _trace(
-        self, key: object, args: Any, kwargs: Any, tensors: list[Tensor], may_sketch: bool, has_containers: bool
-    ) -> _Trace:
-        sandbox = Sandbox(Foresight() if may_sketch else None)
-        stand_in = functools.partial(sandbox.argument, class_of=class_of)
-        try:
-            symbols = list(map(stand_in, args)), {name: stand_in(arg) for name, arg in kwargs.items()}
-            program = sandbox.trace(self.module, self.inner, *symbols).excluding(self.exclude)
-            if is_sketch := has_containers or bool(program.assumed):
-                self._sketches += 1
-                if self._sketches > _MAX_SKETCHES:
-                    raise Refusal(_CHANGING)
-            interpreter = None if is_sketch else Interpreter(program, self.rewrites)
-            step, dependence = Step(program, len(sandbox.guard.names)), sandbox.recorder.dependence
-        except Refusal as refusal:
-            _log.debug("The forward of %s runs at every call: %s", type(self.module).__name__, str(refusal))
-            # A forward that raised may only have disliked this input's shape.
-            interpreter, step, is_sketch = None, None, False
-            dependence = Dependence("shape" if refusal.__cause__ else None)
-            dependence.attributes = sandbox.recorder.dependence.attributes
-        sizes = dependence.measure(sandbox.guard.load(tensors))
-        return _Trace(key, sandbox.guard, interpreter, step, is_sketch, dependence, sizes)
-
 
 class LayerRegion(Region):
     """The one that a layer gives itself. It does not mean that `fuse` was called. Saved models name this class."""
-
-
-def _describe(items: Iterable[Any], key: list[object], tensors: list[Tensor], containers: list[Any]) -> bool:
-    """Sorts arguments into the three lists. False if no trace could take them, as with a list that comes twice."""
-    for item in items:
-        kind = class_of(item) if type(item) is Placeholder else type(item)
-        if (kind is Tensor or kind is nn.Parameter) and not item.is_nested:
-            tensors.append(item)
-            key.append(kind)
-        elif is_constant(item):
-            key.append((item, repr(item)))  # (1,) equals (1.0,), and 0.0 equals -0.0.
-        elif kind is tuple or (kind is list and id(item) not in map(id, containers)):
-            key += kind, len(item)
-            containers.append(item)
-            if not _describe(item, key, tensors, containers):
-                return False
-        else:
-            return False
-    return True
 
 
 def _after_changing(lists: list[Any], result: Any, changes: dict[int, tuple[Any, ...]]) -> Any:

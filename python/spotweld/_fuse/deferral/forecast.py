@@ -17,12 +17,11 @@ from spotweld._fuse import calls
 from spotweld._fuse.lowering import ops, overlap
 from spotweld._fuse.lowering.ops.common import VIEWS
 from spotweld._fuse.lowering.stretch import preview
-from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline
+from spotweld._fuse.outline import made_up, properties
 from spotweld._fuse.primitives.dropout import Draw
-from spotweld._fuse.program import ALONE, UNKNOWN, Op, Program, Refusal, arguments, map_leaves
+from spotweld._fuse.program import ALONE, REJECTED, UNKNOWN, Op, Program, Refusal, arguments, map_leaves
 
 _MAX_FORECASTS, _MAX_LIKENESSES = 1024, 8
-_PROPERTIES = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 # A channel shuffle waits too, though PyTorch runs it: a batch that ran now would store all that the forward still
 # holds. Its size and errors do not depend on values, and it draws no random numbers.
@@ -99,7 +98,7 @@ def _is_stale(forecast: Forecast) -> bool:
 
 def form_of(tensor: Tensor) -> Form:
     try:
-        return _form(*_PROPERTIES(tensor), tensor.stride(), False, False)
+        return _form(*properties(tensor), tensor.stride(), False, False)
     except RuntimeError:
         raise Refusal("an operand is sparse or nested") from None
 
@@ -177,13 +176,7 @@ def _may_wait(op: Op) -> bool:
 def _lowered(op: Op, forms: Sequence[Any]) -> tuple[Form | None, str]:
     if op.function not in ops.LOWERINGS:
         return None, UNKNOWN
-    outlines: Any = {
-        register: Outline(
-            tuple(x.shape), x.strides, x.dtype, x.device, x.requires_grad, TENSOR_ALIGNMENT * (1 + register)
-        )
-        for register in op.reads
-        for x in [forms[register]]
-    }
+    outlines = {i: made_up(i, forms[i], forms[i].device, forms[i].requires_grad) for i in op.reads}
     try:
         y = preview(op, outlines)
     except Refusal as refusal:
@@ -206,7 +199,7 @@ def _rehearsed(op: Op, forms: Sequence[Any]) -> tuple[Any, bool]:
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.empty):
             result = op.function(*args, **kwargs)
     except Exception:
-        raise Refusal("PyTorch rejects its operands") from None
+        raise Refusal(REJECTED) from None
     if result is dummies[op.reads[0]]:
         return forms[op.reads[0]], True
     storages = [dummy.untyped_storage() for dummy in dummies.values()]

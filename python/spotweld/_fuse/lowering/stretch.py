@@ -15,9 +15,9 @@ from spotweld._fuse.calibration import Calibration
 from spotweld._fuse.lowering import ops, overlap, speed
 from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.node import FusedNode
-from spotweld._fuse.outline import TENSOR_ALIGNMENT, Outline
+from spotweld._fuse.outline import Outline, made_up
 from spotweld._fuse.primitives.dropout import Draw, with_noise
-from spotweld._fuse.program import ALONE, Op, Program, Refusal, arguments
+from spotweld._fuse.program import ALONE, UNKNOWN_OPTION, Op, Program, Refusal, arguments
 from spotweld._fuse.replay import Replay
 
 
@@ -135,13 +135,7 @@ def _lower(builder: Builder, op: Op) -> Value:
 
 
 def _gains_alone(builder: Builder, op: Op) -> bool:
-    operands: Any = {
-        register: Outline(
-            x.shape, x.strides, x.dtype, builder.device, bool(x.leaves), TENSOR_ALIGNMENT * (1 + register)
-        )
-        for register in op.reads
-        for x in [builder.values[register]]
-    }
+    operands: Any = {i: made_up(i, builder.values[i], builder.device, bool(builder.values[i].leaves)) for i in op.reads}
     alone = Builder(operands, builder.device)
     alone.values[op.writes] = _apply(alone, op)
     return speed.is_clear_gain(op, alone, alone.finish([op.writes], {}).executable.estimate())
@@ -156,7 +150,7 @@ def _apply(builder: Builder, op: Op) -> Value:
     except _core.Error as error:
         raise Refusal(str(error)) from None
     except TypeError:
-        raise Refusal("it has an option that Spotweld does not know") from None
+        raise Refusal(UNKNOWN_OPTION) from None
 
 
 def _add(builder: Builder, program: Program, position: int) -> None:

@@ -1,6 +1,6 @@
 """Runs a forward so that it can read nothing that the guard does not watch, and can change nothing.
 
-Its code gets constants, symbols for tensors, copies of lists and dictionaries, and a `_Proxy` for all else, its own
+Its code gets constants, symbols for tensors, copies of lists and dictionaries, and a `Proxy` for all else, its own
 functions and globals included. A proxy does only what is written here, and refuses the rest. So does PyTorch's own
 Python, such as that of `nn.Sequential`: none is trusted.
 """
@@ -8,52 +8,36 @@ Python, such as that of `nn.Sequential`: none is trusted.
 from __future__ import annotations
 
 import builtins
-import dis
 import functools
 import inspect
 import itertools
-import math
 import operator
 import sys
 from abc import ABCMeta
 from collections import OrderedDict, namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from types import (
-    BuiltinFunctionType,
     CellType,
-    CodeType,
     FunctionType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn, overrides
 
 from spotweld import _torch
 from spotweld._fuse import calibration, calls
-from spotweld._fuse.lowering.ops import HEAVY, LOWERINGS, is_contraction
 from spotweld._fuse.primitives import norm
 from spotweld._fuse.program import Program, Refusal, is_constant, join, map_leaves
 from spotweld._fuse.tracing.guard import ABSENT, Guard
+from spotweld._fuse.tracing.proxy import Globals, Proxy, state_of, unwrap
 from spotweld._fuse.tracing.recorder import Foresight, Recorder, Symbol, is_recording
+from spotweld._fuse.tracing.rules import PURE_IDS, contents, objection_to, require_new, require_ready_weights
 from spotweld._fuse.tracing.signatures import signature
-
-# These depend on their arguments alone, or on the modes that a trace belongs to.
-_PURE: list[Any] = [bool, dict, enumerate, float, frozenset, int, list, range, reversed, set, slice, str, tuple, zip]
-_PURE += [abs, all, any, divmod, filter, getattr, hasattr, iter, len, map, max, min, next, pow, round, sorted, sum]
-_PURE += [OrderedDict, functools.reduce, itertools.chain, itertools.islice, itertools.pairwise, itertools.product]
-_PURE += [itertools.repeat, operator.add, operator.index, operator.mul, *filter(callable, vars(math).values())]
-_PURE += [torch.get_autocast_dtype, torch.is_autocast_enabled, torch.is_grad_enabled, _torch.is_jit_tracing]
-_PURE_IDS = {id(value) for value in _PURE if type(value) in (type, BuiltinFunctionType)} - {id(type(math.__loader__))}
-
-# A handler would miss the errors of ops, which run after the trace.
-_FORBIDDEN = dict.fromkeys(("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"), "has a `try` or a `with`")
-_FORBIDDEN |= dict.fromkeys(("DELETE_GLOBAL", "STORE_GLOBAL"), "sets a global")
-_FORBIDDEN |= dict.fromkeys(("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"), "has a `match`")
 
 _USUAL_LOOKUPS = [kind.__getattribute__ for kind in (object, tuple, FunctionType, ModuleType, SimpleNamespace)]
 _FIELDS = (MemberDescriptorType, type(vars(namedtuple("Pair", "first"))["first"]))
@@ -65,69 +49,6 @@ class FusedForward:
     """The base of what `fuse` puts in place of a module's forward. A trace looks through it."""
 
     inner: Callable[..., Any] | None  # The forward that the module had, if that was not its class's.
-
-
-class _Proxy:
-    def __init__(self, sandbox: Sandbox, target: object, path: str) -> None:
-        object.__setattr__(self, "state", (sandbox, target, path))
-
-    def __getattribute__(self, name: str) -> Any:
-        sandbox, target, path = _state(self)
-        return sandbox.attribute(target, name, path)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        sandbox, target, path = _state(self)
-        return sandbox.call(target, path, args, kwargs)
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise Refusal(f"it changes or prints a {type(_state(self)[1]).__name__}")
-
-    __delattr__ = __repr__ = __setattr__ = _refuse
-
-
-def _state(proxy: _Proxy) -> tuple[Sandbox, Any, str]:
-    return object.__getattribute__(proxy, "state")  # type: ignore[no-any-return]
-
-
-def _special(name: str) -> Callable[..., Any]:
-    return lambda proxy, *args: _state(proxy)[0].special(proxy, name, args)
-
-
-for _name in ("bool", "contains", "eq", "getitem", "hash", "iter", "len", "ne", "reversed"):
-    setattr(_Proxy, f"__{_name}__", _special(f"__{_name}__"))
-
-
-def _unwrap(value: Any) -> Any:
-    return _state(value)[1] if type(value) is _Proxy else value
-
-
-class _Globals(dict[str, Any]):
-    def __init__(self, look_up: Callable[[str], Any]) -> None:
-        super().__init__(__builtins__={"__import__": _refuse_import})
-        self._look_up = look_up
-
-    def __missing__(self, name: str) -> Any:
-        return self._look_up(name)
-
-
-def _refuse_import(*_: object) -> NoReturn:
-    raise Refusal("it imports")
-
-
-@functools.lru_cache(4096)
-def _objection(code: CodeType, outer: frozenset[str]) -> str | None:
-    """To what code can do without a proxy's help. `outer` has the variables of closures that were made outside."""
-    steps = list(dis.get_instructions(code))
-    for before, step in itertools.pairwise([steps[0], *steps]):  # Python 3.10 begins with no `RESUME`.
-        if step.opname in _FORBIDDEN:
-            return _FORBIDDEN[step.opname]
-        if step.opname in ("DELETE_DEREF", "STORE_DEREF") and step.argval in outer:
-            return "sets a closure's variable"
-        # Two symbols may stand for one tensor. No global is a symbol.
-        if step.opname == "IS_OP" and (step.is_jump_target or before.opname not in ("LOAD_CONST", "LOAD_GLOBAL")):
-            return "compares identities"
-    inner = (_objection(constant, outer) for constant in code.co_consts if type(constant) is CodeType)
-    return next(filter(None, inner), None)
 
 
 class Sandbox:
@@ -142,13 +63,13 @@ class Sandbox:
         self._copies: list[tuple[Any, list[object]]] = []
         self._functions: dict[FunctionType, FunctionType] = {}
         self._substitutes: dict[int, Callable[..., Any]] = {
-            id(callable): lambda value: type(value) is not Symbol and callable(_unwrap(value)),
-            id(inspect.signature): lambda function: signature(self.guard, _unwrap(function)),
+            id(callable): lambda value: type(value) is not Symbol and callable(unwrap(value)),
+            id(inspect.signature): lambda function: signature(self.guard, unwrap(function)),
             id(isinstance): self._isinstance,
             id(type): self._type,
             id(super): self._super,
             id(is_recording): lambda: True,
-            id(overrides.handle_torch_function): lambda op, _, /, *args, **kwargs: self._op(_unwrap(op), args, kwargs),
+            id(overrides.handle_torch_function): lambda op, _, /, *args, **kwargs: self._op(unwrap(op), args, kwargs),
             id(overrides.has_torch_function): lambda _: True,
             id(overrides.has_torch_function_unary): lambda _: True,
             id(overrides.has_torch_function_variadic): lambda *_: True,
@@ -169,9 +90,9 @@ class Sandbox:
             raise Refusal("it changes a list, a set or a dictionary that outlives the call")
         if self._lists:
             result = result, {i: tuple(now) for i, (now, before) in enumerate(self._lists) if _has_changed(now, before)}
-        _require_new(result, {id(copy) for copy, _ in self._copies + self._lists})
+        require_new(result, {id(copy) for copy, _ in self._copies + self._lists})
         program = self.recorder.program(result)
-        _require_ready_weights(program, range(self._arguments, self._arguments + len(self.guard.names)))
+        require_ready_weights(program, range(self._arguments, self._arguments + len(self.guard.names)))
         return program
 
     # Values.
@@ -191,7 +112,7 @@ class Sandbox:
         return self.recorder.given(value, class_of(value))
 
     def _admit(self, value: Any, path: str = "") -> Any:
-        if is_constant(value) or id(value) in _PURE_IDS or type(value) is operator.attrgetter:
+        if is_constant(value) or id(value) in PURE_IDS or type(value) is operator.attrgetter:
             return value
         if id(value) not in self._admitted:
             if issubclass(type(value), _torch.TensorBase):
@@ -209,8 +130,8 @@ class Sandbox:
         elif kind in (dict, OrderedDict, set) and all(type(key) in (str, int) for key in guard.keys(value)):
             copy = kind(value if kind is set else [(key, self._item(value, key, path)) for key in value])
         else:
-            return _Proxy(self, value, path)
-        self._copies.append((copy, _contents(copy)))
+            return Proxy(self, value, path)
+        self._copies.append((copy, contents(copy)))
         return copy
 
     def _item(self, holder: Any, name: Any, path: str) -> Any:
@@ -285,9 +206,9 @@ class Sandbox:
             return self._admit(value)
         raise Refusal(f"it reads `{name}` of a {kind.__name__}")
 
-    def special(self, proxy: _Proxy, name: str, args: tuple[Any, ...]) -> Any:
+    def special(self, proxy: Proxy, name: str, args: tuple[Any, ...]) -> Any:
         """A method that Python's syntax calls."""
-        _, target, path = _state(proxy)
+        _, target, path = state_of(proxy)
         kind = self.guard.class_of(target)
         found = self._inherited(kind.__mro__, name)
         if name == "__bool__" and found is ABSENT:
@@ -327,7 +248,7 @@ class Sandbox:
         if issubclass(kind, FusedForward):
             return self._forward(target.__self__, path, target.inner, args, kwargs)
         if target is nn.Sequential or target is nn.ModuleList:  # A slice of one makes another.
-            return self._admit(target(*map_leaves(_unwrap, args), **map_leaves(_unwrap, kwargs)))
+            return self._admit(target(*map_leaves(unwrap, args), **map_leaves(unwrap, kwargs)))
         if calls.is_pytorchs(target):
             return self._op(target, args, kwargs)
         method = self._inherited(self.guard.class_of(target).__mro__, "__call__")
@@ -341,10 +262,10 @@ class Sandbox:
         if function not in self._functions:
             watch = functools.partial(self.guard.attribute, function)
             code = watch("__code__")
-            if objection := _objection(code, frozenset(code.co_freevars)):
+            if objection := objection_to(code, frozenset(code.co_freevars)):
                 raise Refusal(f"`{code.co_name}` {objection}")
             cells = [self.guard.attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
-            space = _Globals(functools.partial(self._global, function.__globals__))
+            space = Globals(functools.partial(self._global, function.__globals__))
             closure = tuple(CellType(self._admit(value)) for value in cells)
             twin = FunctionType(code, space, None, self._admit(watch("__defaults__")), closure)
             twin.__kwdefaults__ = self._admit(watch("__kwdefaults__"))
@@ -405,7 +326,7 @@ class Sandbox:
         settings = {name: getattr(module, name, None) for name in names}
         if not is_constant(tuple(settings.values())):
             raise Refusal("a norm's settings are not constants")
-        kind = type(_unwrap(module))
+        kind = type(unwrap(module))
         frozen = object.__new__(kind)
         vars(frozen).update(settings)
         state = [getattr(module, name, None) for name in norm.STATE]
@@ -414,13 +335,13 @@ class Sandbox:
     def _class_of(self, value: Any) -> type:
         if type(value) is Symbol:
             return self.recorder.class_of(value)
-        return self.guard.class_of(_unwrap(value)) if type(value) is _Proxy else type(value)
+        return self.guard.class_of(unwrap(value)) if type(value) is Proxy else type(value)
 
     def _isinstance(self, value: object, classes: Any) -> bool:
         if type(classes) is tuple:
             return any(self._isinstance(value, each) for each in classes)
-        kind, wanted = self._class_of(value), _unwrap(classes)
-        disguised = type(value) is _Proxy and _unwrap(value).__class__ is not kind
+        kind, wanted = self._class_of(value), unwrap(classes)
+        disguised = type(value) is Proxy and unwrap(value).__class__ is not kind
         if type(wanted) not in _USUAL_METACLASSES or disguised:
             raise Refusal("it asks about a class that computes the answer")
         return issubclass(kind, wanted)
@@ -431,38 +352,11 @@ class Sandbox:
     def _super(self, *args: Any) -> Any:
         if not args:
             frame = sys._getframe()
-            while frame.f_back and type(frame.f_globals) is not _Globals:
+            while frame.f_back and type(frame.f_globals) is not Globals:
                 frame = frame.f_back
             args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
-        return self._admit(super(*map(_unwrap, args)), _state(args[1])[2])
-
-
-def _contents(items: Any) -> list[object]:
-    return [*items, *items.values()] if isinstance(items, dict) else list(items)
+        return self._admit(super(*map(unwrap, args)), state_of(args[1])[2])
 
 
 def _has_changed(items: Any, before: list[object]) -> bool:
-    return list(map(id, _contents(items))) != list(map(id, before))
-
-
-def _require_ready_weights(program: Program, weights: range) -> None:
-    """An unknown op that makes a layer's weight, such as a weight norm, would end a plan. Under a tape it need not."""
-    derived, late = set(weights), set[int]()
-    for op in program.ops:
-        if op.function in LOWERINGS and is_contraction(op.function) and not late.isdisjoint(op.reads[1:]):
-            raise Refusal("it computes a layer's weight")
-        if derived.issuperset(op.reads) and LOWERINGS.get(op.function) not in HEAVY:
-            derived.add(op.writes)
-            if op.function not in LOWERINGS or not late.isdisjoint(op.reads):
-                late.add(op.writes)
-
-
-def _require_new(result: Any, seen: set[int]) -> None:
-    """Each call will build the result's containers anew, so none of them may be shared."""
-    if type(result) in (dict, OrderedDict, list, tuple):
-        if id(result) in seen or (type(result) in (dict, OrderedDict) and not is_constant(tuple(result))):
-            raise Refusal("it returns a container that is shared")
-        if type(result) is not tuple:
-            seen.add(id(result))
-        for item in _contents(result):
-            _require_new(item, seen)
+    return list(map(id, contents(items))) != list(map(id, before))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spotweld._fuse.lowering.builder import FLOATS, Builder, Value
 from spotweld._fuse.lowering.ops.common import MASKS, VIEWS, Lowering, lowers, require, require_float
-from spotweld._fuse.program import Refusal
+from spotweld._fuse.program import REJECTED, UNKNOWN_OPTION, Refusal
 
 CASTS = {
     Tensor.half: torch.float16,
@@ -41,7 +41,7 @@ def to(b: Builder, input: Value, *args: Any, **kwargs: Any) -> Value:
         kwargs |= {key: _on_meta(b, kwargs[key]) for key in kwargs.keys() & {"device", "tensor"}}
         y = source.to(*[_on_meta(b, target) for target in args[:1]], *args[1:], **kwargs)
     except RuntimeError:
-        raise Refusal("PyTorch rejects its operands") from None
+        raise Refusal(REJECTED) from None
     require(y.dtype in FLOATS, "it does not give a floating-point tensor")
     base = input if y is source else None
     return Value(input.shape, y.stride(), y.dtype, input.leaves, None, b.cast(input, y.dtype), base)
@@ -72,7 +72,7 @@ def type_as(b: Builder, input: Value, other: Value) -> Value:
 def _filled(number: float) -> Lowering:
     def lowering(b: Builder, input: Value, **options: Any) -> Value:
         require_float(input)
-        require(options.keys() <= {"dtype", "device", "memory_format"}, "it has an option that Spotweld does not know")
+        require(options.keys() <= {"dtype", "device", "memory_format"}, UNKNOWN_OPTION)
         like = to(b, input, copy=True, **options)
         y = b.add("expand", b.add("constant", value=number, dtype=like.dtype), shape=like.shape)
         return Value(like.shape, like.strides, like.dtype, 0, None, y)

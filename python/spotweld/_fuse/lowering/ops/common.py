@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from spotweld._fuse.lowering.builder import FLOATS, Value
-from spotweld._fuse.program import Op, Refusal
+from spotweld._fuse.program import REJECTED, Op, Refusal
 
 Integers = int | Sequence[int]
 Lowering = Callable[..., Value]
@@ -56,7 +56,7 @@ def work(ops: Sequence[Op]) -> list[Lowering]:
     return [lowering for op in ops if (lowering := LOWERINGS[op.function]) not in VIEWS and lowering not in DRAWING]
 
 
-def require(condition: object, reason: str = "PyTorch rejects its operands") -> None:
+def require(condition: object, reason: str = REJECTED) -> None:
     if not condition:
         raise Refusal(reason)
 

@@ -14,7 +14,7 @@ from spotweld._fuse.lowering.builder import Builder, Operand, Value
 from spotweld._fuse.lowering.layout import Order, Sizes
 from spotweld._fuse.lowering.ops.common import require
 from spotweld._fuse.primitives import norm
-from spotweld._fuse.program import Refusal
+from spotweld._fuse.program import REJECTED, Refusal
 from spotweld.graph import Tensor
 
 IMAGE = layout.channels_last(4)
@@ -71,7 +71,7 @@ def rehearse(b: Builder, function: Any, x: Value, order: Order, *others: Any) ->
     try:
         return _call_on_tiny(b.device, b.autocast, function, tiny(x, order), *rest)
     except (IndexError, RuntimeError):
-        raise Refusal("PyTorch rejects its operands") from None
+        raise Refusal(REJECTED) from None
 
 
 @layout.remembered

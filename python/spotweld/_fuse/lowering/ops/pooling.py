@@ -15,7 +15,7 @@ from spotweld._fuse.lowering.builder import Builder, Value
 from spotweld._fuse.lowering.layout import Order
 from spotweld._fuse.lowering.ops.common import Integers, each, lowers, lowers_by_axes, require, require_float
 from spotweld._fuse.lowering.ops.formats import image_format, probe
-from spotweld._fuse.program import Refusal
+from spotweld._fuse.program import REJECTED, Refusal
 from spotweld.graph import Tensor
 
 
@@ -35,7 +35,7 @@ def _as_pooled(b: Builder, x: Value, for_volumes: Callable[..., Any]) -> tuple[T
     try:
         dtype, memory = probe(b, x, for_volumes, 2) if x.rank == 5 else (x.dtype, image_format(x))
     except NotImplementedError:
-        raise Refusal("PyTorch rejects its operands") from None
+        raise Refusal(REJECTED) from None
     return b.cast(x, dtype), memory
 
 

@@ -15,7 +15,7 @@ from spotweld._fuse.lowering.builder import FLOATS, Builder, Value
 from spotweld._fuse.lowering.layout import Sizes
 from spotweld._fuse.lowering.ops.common import MASKS, VIEWS, Lowering, lowers, require, require_float
 from spotweld._fuse.lowering.ops.formats import elementwise_order, is_dense
-from spotweld._fuse.program import Refusal, map_leaves
+from spotweld._fuse.program import REJECTED, Refusal, map_leaves
 
 
 def preview(
@@ -29,7 +29,7 @@ def preview(
         source = torch.empty_strided(x.shape, x.strides, device="meta")
         view = function(source, *args, **kwargs)
     except (IndexError, RuntimeError, ValueError):
-        raise Refusal("PyTorch rejects its operands") from None
+        raise Refusal(REJECTED) from None
     if type(view) is tuple:
         return view, x
     require(view.dim(), "its result has no axes")
