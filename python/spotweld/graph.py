@@ -148,7 +148,7 @@ class Tensor:
 
 
 class Graph:
-    """Sizes are N,C,H,W for an image and K,C,R,S for a filter; strides count elements.
+    """Sizes are N,C,H,W for an image and K,C,R,S for a filter, with one to three spatial axes; strides count elements.
 
     Each op checks its operands at once. If it raises, the graph computes what it did before.
     """
@@ -362,8 +362,8 @@ class Graph:
     def absmax(self, x: Tensor, axes: Integers = ()) -> Tensor:
         return self._add("absmax", [x], axes=axes)
 
-    # Contractions. A stride or a dilation is one number, or height and width. Padding may also be top, bottom, left,
-    # right.
+    # Contractions. A stride or a dilation is one number, or one for each spatial axis. Padding may also have two for
+    # each, as in top, bottom, left, right.
 
     def matmul(self, a: Tensor, b: Tensor, *, tf32: bool = False) -> Tensor:
         """With `tf32`, here and below, a GPU may round fp32 operands to 10 bits of mantissa for its tensor cores."""

@@ -3,7 +3,7 @@
 A `Region` stands in for a module's `forward`, and gets a `Program` from it: by `tracing` a plain forward once, or by
 `deferral` of any other's ops at every call. The `Interpreter` runs the program: each stretch of ops that has a
 `lowering` as one `FusedNode`, and the other ops in PyTorch.
-`explain`, `verify`, `export` and strict mode follow a call as its `Observer`.
+`inspection` has `explain`, `verify`, `export` and `quantize`.
 """
 
 from spotweld._fuse.inspection.explanation import explain

@@ -1,1 +1,1 @@
-"""The ops that Spotweld's own layers call. Each is plain PyTorch, and one op of a program."""
+"""The ops that Spotweld's own layers call, and dropout's two halves. Each is plain PyTorch, and one op of a program."""
