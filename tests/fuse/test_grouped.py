@@ -58,6 +58,22 @@ def test_before_a_norm(precision, options, training, any_speed):
     assert_matches(fused, like(plain), [image(4, 64, 14, 11)], precision, autocast=narrow)
 
 
+@precisions
+@pytest.mark.parametrize("stride", [1, 2])
+def test_behind_a_gram_norm(precision, stride, any_speed):
+    plain = disturb(nn.Sequential(unit(16, 96, activation=nn.SiLU), unit(96, 96, 3, stride, 96, nn.SiLU)))
+    fused, narrow = spotweld.fuse(copy.deepcopy(plain), rewrites={"gram": True}), precision.dtype != torch.float64
+    assert_matches(fused, like(plain), [image(4, 16, 14, 11)], precision, autocast=narrow)
+
+
+def test_a_smooth_activation_behind_a_gram_norm_is_its_prologue(monkeypatch):
+    plan_for_h100(monkeypatch)
+    model = nn.Sequential(unit(16, 24), unit(24, 144, activation=nn.SiLU), unit(144, 144, 3, 1, 144))
+    with torch.autocast("cpu", torch.bfloat16):
+        (plan,) = spotweld.explain(model.to(memory_format=torch.channels_last), image(64, 16, 56, 56).bfloat16()).plans
+    assert ["depthwise" in kernel.name for kernel in plan.kernels if "silu" in kernel.ops] == [True, True]
+
+
 def test_backward_is_one_kernel_with_the_norms_pass(monkeypatch):
     plan_for_h100(monkeypatch)
     model = nn.Sequential(unit(16, 64), unit(64, 64, 3, 1, 64), unit(64, 16)).to(memory_format=torch.channels_last)
