@@ -62,6 +62,9 @@ std::pair<Stack, Stack> stacks_of(const DepthwiseProblem& problem, const Depthwi
 int64_t choose_across(const DepthwiseProblem& problem, const DepthwiseTile& tile) {
   const Stencil stencil(problem.window, tile, problem.group);
   const int64_t vectors = channels(problem.output) / tile.channels;
+  // Stores into planes fill their sectors only if a warp's threads lie along a row.
+  const auto is_planar = [](const Store& store) { return !store.strides.empty() && store.strides.back() > 1; };
+  if (problem.convolution != nullptr && std::ranges::any_of(problem.convolution->stores, is_planar)) return 1;
   const int64_t bytes = int64_t{tile.channels} * size_of(problem.dtype);
   int64_t best = 1;
   double least = INFINITY;
