@@ -1,5 +1,6 @@
 #include <map>
 #include <optional>
+#include <span>
 
 #include "plan/plan.hpp"
 
@@ -111,14 +112,74 @@ int64_t sweep(KernelPlan& plan, const std::vector<std::vector<BufferId>>& timeli
   return is_worth_it ? compact(plan, std::move(in_workspace), workspace.size()) : workspace.size();
 }
 
+/// Where a buffer is used: from which segment on, and last by which step.
+struct Use {
+  int first_segment = -1;
+  const Step* first = nullptr;
+  const Step* last = nullptr;
+  bool is_sent = false;  ///< By an all-gather, which knows only the two blocks.
+};
+
+std::vector<Use> find_uses(const KernelPlan& plan) {
+  std::vector<Use> uses(plan.buffers.size());
+  for (int segment = 0; segment < length(plan.segments); ++segment) {
+    for (const Step& step : plan.segments[segment].steps) {
+      for (const BufferId id : touches(step)) {
+        if (uses[id].first == nullptr) uses[id] = {segment, &step};
+        uses[id].last = &step;
+        uses[id].is_sent |= all_gather_of(step) != nullptr;
+      }
+    }
+  }
+  return uses;
+}
+
+/// Whether a kernel has a buffer in one load and nowhere else, and so reads each element just where it writes one.
+bool reads_in_order(const Kernel& kernel, const Access& load) {
+  int count = 0;
+  for_each_access(kernel, [&](const Access& access) { count += access.buffer == load.buffer ? 1 : 0; });
+  return count == 1 && load.offset == 0 && is_dense(load, kernel.shape);
+}
+
+/// An output's memory is idle until it is written. A tensor that turns into it, as a shortcut's gradient does, can be
+/// there meanwhile.
+void lend_outputs(KernelPlan& plan, int segment, const std::vector<Use>& uses) {
+  for (const Step& step : plan.segments[segment].steps) {
+    if (step.kernels.size() != 1) continue;
+    const Kernel& kernel = step.kernels[0];
+    for (const auto& [value, id, strides, offset] : kernel.stores) {
+      if (id < plan.inputs || id >= plan.externals || !strides.empty() || uses[id].first != &step) continue;
+      const auto fits = [&, &output = plan.buffers[id]](const Access& load) {
+        const Buffer& buffer = plan.buffers[load.buffer];
+        const Use& use = uses[load.buffer];
+        const bool is_plain = !buffer.partial && !buffer.is_bits && !buffer.is_borrowed && !buffer.is_inlined;
+        return buffer.place == Place::Workspace && is_plain && buffer.dtype == output.dtype &&
+               elements(buffer.shape) == elements(kernel.shape) && use.first_segment == segment && use.last == &step &&
+               !use.is_sent && reads_in_order(kernel, load);
+      };
+      const auto load = std::ranges::find_if(kernel.program.loads, fits);
+      if (load == kernel.program.loads.end()) continue;
+      plan.buffers[load->buffer].place = Place::Output;
+      plan.buffers[load->buffer].host = id;
+    }
+  }
+}
+
 }  // namespace
 
 void allocate(KernelPlan& plan) {
+  // A pruned plan may have been placed before.
+  for (Buffer& buffer : std::span(plan.buffers).subspan(plan.externals)) {
+    if (!buffer.is_borrowed) buffer.place = Place::Workspace;
+  }
+  const std::vector<Use> uses = find_uses(plan);
   std::array<std::vector<std::vector<BufferId>>, 2> timelines;
   for (int segment = 0; segment < length(plan.segments); ++segment) {
+    lend_outputs(plan, segment, uses);
     for (const Step& step : plan.segments[segment].steps) {
       std::erase_if(timelines[segment].emplace_back(touches(step)), [&](BufferId id) {
-        return id < plan.externals || plan.buffers[id].is_borrowed || plan.buffers[id].is_inlined;
+        const Buffer& buffer = plan.buffers[id];
+        return id < plan.externals || buffer.place == Place::Output || buffer.is_borrowed || buffer.is_inlined;
       });
     }
   }

@@ -25,6 +25,7 @@ struct Memory {
   [[nodiscard]] std::byte* address(const KernelPlan& plan, BufferId id) const {
     const Buffer& buffer = plan.buffers[id];
     if (buffer.place == Place::External) return static_cast<std::byte*>(externals[id]);
+    if (buffer.place == Place::Output) return static_cast<std::byte*>(externals[buffer.host]);
     return static_cast<std::byte*>(buffer.place == Place::Saved ? saved : workspace) + buffer.offset;
   }
 };

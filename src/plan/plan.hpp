@@ -17,6 +17,7 @@ enum class Place : std::uint8_t {
   External,   ///< An input or an output: the caller passes its pointer.
   Saved,      ///< In the block that the caller keeps from one segment to the next.
   Workspace,  ///< In the block that lasts for one segment.
+  Output,     ///< In the memory of an output, its `host`, which the last reader overwrites it with.
 };
 
 struct Buffer {
@@ -32,6 +33,7 @@ struct Buffer {
   /// Dense by default. An engine that lays an internal buffer out in its own way sets this before `allocate`.
   int64_t bytes = 0;
   int64_t offset = 0;        ///< Into its block, set by `allocate`.
+  BufferId host = -1;        ///< Likewise.
   bool is_bits = false;      ///< An engine has packed this condition.
   bool is_borrowed = false;  ///< It is in another plan's saved block, as that plan has laid it out, and is only read.
   bool is_inlined = false;   ///< It is in no memory: an engine runs its kernel as a prologue of each reader.

@@ -1,9 +1,12 @@
 """What runs on a contraction's tile before it is stored, forward and backward."""
 
+import math
+
 import pytest
 import torch
 from torch import bfloat16, float16, float32
 
+from fuzzing.choices import switched
 from support import Case, Window
 from support.layers import add_relu, channel_vector, conv, frozen_norm, norm, transposed_conv
 from support.marks import named, sanitized
@@ -235,3 +238,12 @@ def test_a_residual_of_8_bits(
     residual = case.input("residual", every_byte, dtype, layout).cast(float32)
     case.output(narrow=(y + residual * 0.5).cast(dtype), wide=(y + residual).cast(bfloat16))
     case.check(portable=dtype != torch.int8 and case.lacks_fp8)
+
+
+@pytest.mark.parametrize("window", [square(1), square(3)], ids=["1x1", "3x3"])
+def test_a_shortcuts_gradient_waits_where_the_inputs_gradient_goes(device: str, window: Window) -> None:
+    case, shape = start(device, bfloat16, (8, 27, 28, 64))
+    x = case.integers("x", shape)
+    case.train((conv("w", conv("v", x, 8, window), 64) + x).relu(), [x])
+    with switched(prologues=False):
+        assert case.check().workspace_bytes(1) < math.prod(shape)
