@@ -42,7 +42,8 @@ std::optional<Kernel> with_split_sums(Context& context, const Kernel& kernel) {
 
   constexpr double kDoubt = 1.1;
   const double finishing = 2.2 + 2 * static_cast<double>(bytes) / Hardware{}.rates.bytes;
-  if (kMmaConv.accepts(context, {&bare, 1}) &&
+  // Without its program, a skeleton that writes no parts might take it.
+  if (&skeleton_for(context, {&bare, 1}) == &kMmaConv &&
       kDoubt * (least_microseconds(context, kMmaConv, bare) + finishing) < least_microseconds(context, whole, kernel))
     return bare;
   buffers.pop_back();

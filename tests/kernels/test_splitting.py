@@ -64,6 +64,17 @@ def test_before_a_norm(device, layer):
     check(case)
 
 
+@pytest.mark.sanitize
+def test_groups_that_only_their_epilogue_keeps_from_the_grouped_skeleton(device):
+    case = Case(device, bfloat16)
+    y = conv("w", case.integers("x", (1, 7, 7, 512)), 256, square(5), groups=8)
+    for i in range(3):
+        y = y + case.integers(f"residual{i}", y.shape, layout="misaligned")
+    case.output(y=y)
+    first, *later = (step["name"] for step in case.check().steps())
+    assert not later or first.endswith("_split"), "a kernel adds up parts that nothing has written"
+
+
 def test_a_workspace_limit_keeps_the_sums_whole():
     g = spotweld.Graph()
     g.output("y", g.matmul(g.input("a", (8, 20000), "float16"), g.input("b", (20000, 64), "float16")))
