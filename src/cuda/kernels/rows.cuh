@@ -140,6 +140,7 @@ template <int I, class Program, class Real, int kWidth, int kCount>
 void store_row(const Program& program, const Real (&out)[kWidth][kCount], int row, int column, bool valid) {
   using Store = typename Program::Stores::template At<I>;
   if constexpr (Store::kIsBit) {
+    static_assert(kWidth == 8, "a thread writes a whole byte of a mask");
     u32 bits = 0;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) bits |= out[i][I] != 0 ? 1 << i : 0;
