@@ -3,7 +3,6 @@
 #include "cuda/prologues.hpp"
 #include "cuda/relaying.hpp"
 #include "cuda/skeletons/streaming.hpp"
-#include "cuda/splitting.hpp"
 
 namespace spotweld::cuda {
 namespace {
@@ -213,40 +212,7 @@ void join_depthwise(const Context& context, std::vector<Step>& steps) {
   std::erase_if(steps, [](const Step& step) { return step.kernels.empty(); });
 }
 
-/// The convolution alone, which leaves its sums in a buffer. Nothing if that does not help.
-std::optional<Kernel> without_epilogue(Context& context, const Kernel& kernel) {
-  const auto* convolution = std::get_if<Convolution>(&kernel.core);
-  if (convolution == nullptr || skeleton_for(context, {&kernel, 1}).multiplies) return {};
-  Kernel bare{.shape = kernel.shape, .core = kernel.core, .program = {.core_results = 1}, .label = kernel.label};
-  if (is_quantized(context.plan.dtype(convolution->products[0].x)) || !skeleton_for(context, {&bare, 1}).multiplies) {
-    if (kernel.reduced.begin == 0) return {};  // The portable contraction does all but reduce each image.
-    bare.real = kernel.real;
-  }
-  bare.stores = {{0, length(context.plan.buffers)}};
-  context.plan.buffers.push_back(
-      {.shape = kernel.shape, .dtype = bare.real, .bytes = elements(kernel.shape) * size_of(bare.real)});
-  context.layouts.emplace_back();
-  return bare;
-}
-
 }  // namespace
-
-void split_epilogues(Context& context) {
-  for (Segment& segment : context.plan.segments) {
-    for (auto step = segment.steps.begin(); step != segment.steps.end(); ++step) {
-      Kernel& kernel = step->kernels[0];
-      auto bare = without_epilogue(context, kernel);
-      if (!bare) bare = with_split_sums(context, kernel);
-      if (!bare) continue;
-      // The first load takes the register of the core's result.
-      kernel.core = {};
-      kernel.program.core_results = 0;
-      kernel.program.loads.insert(kernel.program.loads.begin(),
-                                  {.buffer = bare->stores[0].buffer, .strides = dense_strides(kernel.shape)});
-      step = segment.steps.insert(step, Step{{*std::move(bare)}});
-    }
-  }
-}
 
 void chain_kernels(Context& context) {
   for (Segment& segment : context.plan.segments) {

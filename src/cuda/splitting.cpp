@@ -22,8 +22,34 @@ double least_microseconds(const Context& context, const Skeleton& skeleton, cons
   return skeleton.microseconds(context.plan, step, launch, context.hardware);
 }
 
-}  // namespace
+Kernel without_program(const Kernel& kernel) {
+  return {.shape = kernel.shape, .core = kernel.core, .program = {.core_results = 1}, .label = kernel.label};
+}
 
+/// Into a new buffer. If that is partial, the kernel's blocks share the sums.
+void store_sums(Context& context, Kernel& bare, bool partial) {
+  bare.stores = {{0, length(context.plan.buffers)}};
+  context.plan.buffers.push_back({.shape = bare.shape,
+                                  .dtype = bare.real,
+                                  .partial = partial,
+                                  .bytes = elements(bare.shape) * size_of(bare.real)});
+  context.layouts.push_back(partial ? PartLayout{.merge = Route::kSplitSum} : PartLayout{});
+}
+
+/// The convolution alone. Nothing if a skeleton takes it as well with its program.
+std::optional<Kernel> with_whole_sums(Context& context, const Kernel& kernel) {
+  const auto* convolution = std::get_if<Convolution>(&kernel.core);
+  if (convolution == nullptr || skeleton_for(context, {&kernel, 1}).multiplies) return {};
+  Kernel bare = without_program(kernel);
+  if (is_quantized(context.plan.dtype(convolution->products[0].x)) || !skeleton_for(context, {&bare, 1}).multiplies) {
+    if (kernel.reduced.begin == 0) return {};  // The portable contraction does all but reduce each image.
+    bare.real = kernel.real;
+  }
+  store_sums(context, bare, false);
+  return bare;
+}
+
+/// Likewise, for one of few tiles or many phases, which leaves most of the chip idle. Nothing unless it is faster so.
 std::optional<Kernel> with_split_sums(Context& context, const Kernel& kernel) {
   if (forced_choice("SPOTWELD_SPLIT_SUMS") == false) return {};
   const auto* convolution = std::get_if<Convolution>(&kernel.core);
@@ -33,22 +59,36 @@ std::optional<Kernel> with_split_sums(Context& context, const Kernel& kernel) {
   const Skeleton& whole = skeleton_for(context, {&kernel, 1});
   if (&whole != &kHopperConv && &whole != &kMmaConv) return {};
 
-  std::vector<Buffer>& buffers = context.plan.buffers;
-  Kernel bare{.shape = kernel.shape, .core = kernel.core, .program = {.core_results = 1}, .label = kernel.label};
-  bare.stores = {{0, length(buffers)}};
-  const int64_t bytes = elements(kernel.shape) * size_of(bare.real);
-  buffers.push_back({.shape = kernel.shape, .dtype = bare.real, .partial = true, .bytes = bytes});
-  context.layouts.push_back({.merge = Route::kSplitSum});
-
+  Kernel bare = without_program(kernel);
+  store_sums(context, bare, true);
   constexpr double kDoubt = 1.1;
-  const double finishing = 2.2 + 2 * static_cast<double>(bytes) / Hardware{}.rates.bytes;
+  const double finishing = 2.2 + 2 * static_cast<double>(context.plan.buffers.back().bytes) / Hardware{}.rates.bytes;
   // Without its program, a skeleton that writes no parts might take it.
   if (&skeleton_for(context, {&bare, 1}) == &kMmaConv &&
       kDoubt * (least_microseconds(context, kMmaConv, bare) + finishing) < least_microseconds(context, whole, kernel))
     return bare;
-  buffers.pop_back();
+  context.plan.buffers.pop_back();
   context.layouts.pop_back();
   return {};
+}
+
+}  // namespace
+
+void split_epilogues(Context& context) {
+  for (Segment& segment : context.plan.segments) {
+    for (auto step = segment.steps.begin(); step != segment.steps.end(); ++step) {
+      Kernel& kernel = step->kernels[0];
+      auto bare = with_whole_sums(context, kernel);
+      if (!bare) bare = with_split_sums(context, kernel);
+      if (!bare) continue;
+      // The first load takes the register of the core's result.
+      kernel.core = {};
+      kernel.program.core_results = 0;
+      kernel.program.loads.insert(kernel.program.loads.begin(),
+                                  {.buffer = bare->stores[0].buffer, .strides = dense_strides(kernel.shape)});
+      step = segment.steps.insert(step, Step{{*std::move(bare)}});
+    }
+  }
 }
 
 }  // namespace spotweld::cuda

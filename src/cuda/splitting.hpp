@@ -4,8 +4,8 @@
 
 namespace spotweld::cuda {
 
-/// A convolution of few tiles or many phases leaves most of the chip idle. This is the same one without its program,
-/// whose blocks share its sums and leave their parts in a new buffer. Nothing if that is not clearly faster.
-std::optional<Kernel> with_split_sums(Context& context, const Kernel& kernel);
+/// Gives a convolution's program a kernel of its own: if it alone keeps the convolution off the tensor cores, or if
+/// blocks that share the sums are clearly faster.
+void split_epilogues(Context& context);
 
 }  // namespace spotweld::cuda
