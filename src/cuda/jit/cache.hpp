@@ -1,4 +1,4 @@
-// Compiled kernels and tuning results on disk. Trouble with the disk is never an error: it only costs a compilation.
+// Compiled kernels, tuning results and verdicts on disk. Trouble with the disk is no error: it only costs their making.
 #pragma once
 
 #include <filesystem>

@@ -51,7 +51,7 @@ class Reader {
     });
   }
 
-  /// Nobody reads a weight gradient's parts twice, so the cache need not write them back.
+  /// Nobody reads a split sum's parts twice, so the cache need not write them back.
   void discard(const int (&rows)[kUnroll]) const {
     unrolled<Loads::kSize>([&]<int I>() {
       if constexpr (Loads::template At<I>::kRoute == Route::kSplitSum) {

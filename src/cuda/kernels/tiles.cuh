@@ -13,7 +13,7 @@ enum class Route : unsigned char {
   kColumn,        ///< Once, since it is the same in every row.
   kColumnVector,  ///< Likewise, neighbouring columns together.
   kHanded,        ///< Likewise, from an earlier kernel of the same launch.
-  kSplitSum,      ///< The sum of a weight gradient's parts, which are whole tensors one after another.
+  kSplitSum,      ///< The sum of a contraction's parts, which are whole tensors one after another.
   kSum,           ///< The rest merge a reduction's parts.
   kMax,
   kMin,
@@ -179,7 +179,7 @@ constexpr int kCooperativeThreads = 512;
 constexpr int kVectorWidth = 8;
 /// The widest output of a layer in a chain, in boxes.
 constexpr int kChainBoxes = 2;
-/// The parts of a weight gradient that a thread loads at once: an eighth of one for each of 132 multiprocessors.
+/// The parts of a split sum that a thread loads at once: an eighth of one for each of 132 multiprocessors.
 constexpr int kSplitBatch = 17;
 /// The portable contraction's tile: rows and columns, depth, and pitch in shared memory.
 constexpr int kPortableTile = 32;

@@ -10,7 +10,7 @@
 namespace spotweld::cuda {
 namespace {
 
-/// The columns of a thread that merges a weight gradient's parts: 16 bytes of fp32.
+/// The columns of a thread that merges a split sum's parts: 16 bytes of fp32.
 constexpr int kSplitSumWidth = 4;
 
 bool is_contraction(const Kernel& kernel) {

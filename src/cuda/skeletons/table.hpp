@@ -7,9 +7,9 @@ namespace spotweld::cuda {
 
 struct Skeleton {
   std::string_view name;
-  bool only_chained = false;     ///< It takes no step as the planner made it, only those that chaining.cpp offers it.
+  bool only_chained = false;     ///< It takes no step as the planner made it, only the chained ones that it is offered.
   bool takes_prologues = false;  ///< It may accept kernels without a core behind its own; see prologues.cpp.
-  /// Whether it has tensor cores multiply such operands. Null if it uses none.
+  /// Whether it has tensor cores multiply such operands without groups. Null if it never does.
   bool (*multiplies)(const Hardware&, DType operand) = nullptr;
   bool (*accepts)(const Context&, std::span<const Kernel>) = nullptr;
   /// Whether it could read and write a kernel's conditions as bits. Null for never.
@@ -30,6 +30,7 @@ inline constexpr std::array kSkeletons{&kHopperChain, &kHopperRelay, &kCooperati
                                        &kHopperConv,  &kHopperWgrad, &kDepthwise,   &kGrouped,
                                        &kMmaConv,     &kMmaWgrad,    &kStreaming};
 
+/// It may change with a kernel's program, and with the masks that are packed.
 inline const Skeleton& skeleton_for(const Context& context, std::span<const Kernel> independent) {
   return **std::ranges::find_if(
       kSkeletons, [&](const Skeleton* row) { return !row->only_chained && row->accepts(context, independent); });
