@@ -1,4 +1,5 @@
 // The relay's candidates: what fits in shared memory and in registers, and its cost model.
+#include "base/check.hpp"
 #include "cuda/skeletons/hopper_relay.hpp"
 
 namespace spotweld::cuda::relays {
