@@ -1,5 +1,7 @@
 #include "cuda/launches.hpp"
 
+#include <utility>
+
 #include "base/check.hpp"
 #include "base/environment.hpp"
 #include "base/fingerprint.hpp"
@@ -11,23 +13,36 @@
 namespace spotweld::cuda {
 namespace {
 
+/// Unpacks the conditions that a kernel cannot move as bits, and says whether it had any.
+bool unpack_masks(Context& context, const Kernel& kernel) {
+  std::vector<Buffer>& buffers = context.plan.buffers;
+  const auto is_packed = [&](BufferId id) { return buffers[id].is_bits && !buffers[id].is_borrowed; };
+  if (std::ranges::none_of(reads(kernel), is_packed) && std::ranges::none_of(writes(kernel), is_packed)) return false;
+  const auto packs_masks = skeleton_for(context, {&kernel, 1}).packs_masks;
+  const bool can_pack = packs_masks != nullptr && packs_masks(context, kernel);
+  bool has_changed = false;
+  const auto require = [&](BufferId id, bool in_order) {
+    const Shape& shape = buffers[id].shape;
+    if (!is_packed(id) ||
+        (can_pack && in_order && rows(shape) == rows(kernel.shape) && channels(shape) == channels(kernel.shape)))
+      return;
+    buffers[id].is_bits = false;
+    has_changed = true;
+  };
+  for_each_access(kernel, [&](const Access& access) { require(access.buffer, is_dense(access, kernel.shape)); });
+  for (const Store& store : kernel.stores) require(store.buffer, store.strides.empty());
+  return has_changed;
+}
+
 /// Packs a condition into bits if every kernel that has it walks it in order, eight channels or more at a time.
 void pack_masks(Context& context) {
   KernelPlan& plan = context.plan;
   for (BufferId id = plan.externals; id < length(plan.buffers); ++id) {
     if (!plan.buffers[id].is_borrowed) plan.buffers[id].is_bits = plan.buffers[id].dtype == DType::Bool;
   }
-  for_each_kernel(plan, [&](const Kernel& kernel) {
-    const auto packs_masks = skeleton_for(context, {&kernel, 1}).packs_masks;
-    const bool can_pack = packs_masks != nullptr && packs_masks(context, kernel);
-    const auto require = [&](BufferId id, bool in_order) {
-      Buffer& buffer = plan.buffers[id];
-      buffer.is_bits &= buffer.is_borrowed || (can_pack && in_order && rows(buffer.shape) == rows(kernel.shape) &&
-                                               channels(buffer.shape) == channels(kernel.shape));
-    };
-    for_each_access(kernel, [&](const Access& access) { require(access.buffer, is_dense(access, kernel.shape)); });
-    for (const Store& store : kernel.stores) require(store.buffer, store.strides.empty());
-  });
+  // Bytes take more registers than bits, so unpacking one mask may move a kernel to a skeleton that packs none.
+  for (bool has_changed = true; std::exchange(has_changed, false);)
+    for_each_kernel(plan, [&](const Kernel& kernel) { has_changed |= unpack_masks(context, kernel); });
   for (BufferId id = plan.externals; id < length(plan.buffers); ++id) {
     Buffer& buffer = plan.buffers[id];
     if (buffer.is_bits) buffer.bytes = rows(buffer.shape) * ceil_div(channels(buffer.shape), 64) * 8;

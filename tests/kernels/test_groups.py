@@ -7,7 +7,8 @@ import torch
 from torch import bfloat16, float16
 
 from fuzzing.choices import tile_rank
-from support import Case, Window, layers
+from support import Case, Window, layers, records
+from support.case import Value
 from support.marks import named, sanitized
 
 line, square = (functools.partial(Window.square, axes=axes) for axes in (1, 2))
@@ -71,6 +72,22 @@ def test_an_epilogue_with_a_mask(device):
     y = layers.conv("w", case.integers("x", (2, 9, 10, 96)), 96, square(3), groups=4)
     case.train(layers.add_relu("residual", y + case.integers("shift", (2, 1, 1, 96))))
     check(case)
+
+
+@pytest.mark.sanitize
+def test_an_epilogue_that_would_only_fit_with_packed_masks(device):
+    """The gate's condition is broadcast, and so takes bytes. The ReLU's mask must then follow the kernel's skeleton."""
+    case = Case(device, bfloat16)
+    x = case.integers("x", (2, 14, 14, 96))
+    y = layers.conv("w", x, 96, square(3), groups=8)
+    for i in range(16):
+        y = y + layers.channel_vector(f"bias{i}", y)
+    gate = case.input("gate", case.randint((2, 1, 1, 96), 1).abs())
+    is_open = records.pointwise("greater", [gate.core, case.graph.constant(0)])
+    gated = records.pointwise("select", [is_open, y.core, case.graph.constant(0)], "bfloat16")
+    case.train(layers.add_relu("residual", Value(case, gated, (y * gate).node)) + case.integers("z", y.shape), [x])
+    names = [step["name"] for step in case.check(portable=None, may_spill=True).steps()]
+    assert not any("grouped_conv" in name for name in names)
 
 
 @pytest.mark.parametrize("width", [3, 4, 12, 24])
