@@ -57,6 +57,14 @@ def test_phases(device, shape, filters, window, dtype):
     check(case)
 
 
+@pytest.mark.parametrize("stride", named(many=(1024,), beyond_an_int=sanitized(65536)))
+def test_too_many_phases_take_the_portable_kernel(device, stride):
+    case = Case(device, float16)
+    dy, w = case.integers("dy", (2, 1, 1, 16)), case.integers("w", (16, 3, 3, 16))
+    case.output(dx=dy.dgrad(w, square(3, stride, padding=0), [2, 4, 4, 16]))
+    case.check(portable=True)
+
+
 @pytest.mark.parametrize("layer", [norm, lambda name, x: group_norm(name, x, 4)], ids=["batch", "group"])
 def test_before_a_norm(device, layer):
     case = Case(device, bfloat16)

@@ -86,6 +86,9 @@ struct Offset {
   int w;
 };
 
+/// No skeleton walks so many phases, and three strides' product need not fit an int.
+constexpr int kTooManyPhases = 1 << 20;
+
 /// The window of a convolution or a pooling, as a kernel's constant.
 struct StaticWindow {
   Taps h;
@@ -96,7 +99,10 @@ struct StaticWindow {
   Taps d{1, 1, 1, 0, 1};
 
   [[nodiscard]] constexpr int taps() const { return d.size * h.size * w.size; }
-  [[nodiscard]] constexpr int phases() const { return d.divisor * h.divisor * w.divisor; }
+  [[nodiscard]] constexpr int phases() const {
+    const long long all = 1LL * d.divisor * h.divisor * w.divisor;
+    return all < kTooManyPhases ? static_cast<int>(all) : kTooManyPhases;
+  }
   /// Taps count along the rows, and so do phases.
   [[nodiscard]] constexpr Offset tap(int index) const { return split(index, h.size, w.size); }
   [[nodiscard]] constexpr Offset phase(int index) const { return split(index, h.divisor, w.divisor); }

@@ -42,10 +42,10 @@ class MmaProblem {
 
   [[nodiscard]] bool is_possible() const {
     const auto suits = [&](const Product& product) {
-      const bool reads_across = static_window(product).transposed;
+      const StaticWindow window = static_window(product);
       return suits_mma(context_, product.x, groups_, product.tf32) && suits_mma(context_, product.w, 1, product.tf32) &&
-             has_small_coordinates(product.x, product.window) &&
-             !(reads_across && is_quantized(context_.plan.dtype(product.w)));
+             has_small_coordinates(product.x, product.window) && window.phases() < kTooManyPhases &&
+             !(window.transposed && is_quantized(context_.plan.dtype(product.w)));
     };
     if (prologues_ > 0 && (prologues_ > 1 || x_.prologue == nullptr || products_.size() > 1 || is_split_ ||
                            !products_[0].window.empty() || !suits_mma(context_, x_, groups_, false)))
