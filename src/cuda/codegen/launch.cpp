@@ -31,6 +31,25 @@ int store_of(const Kernel& kernel, BufferId buffer) {
   return store == kernel.stores.end() || !store->strides.empty() ? -1 : static_cast<int>(store - kernel.stores.begin());
 }
 
+bool is_result_of(const Kernel& kernel, const Access& access, const Shape& shape) {
+  return store_of(kernel, access.buffer) >= 0 && access.offset == 0 && is_dense(access, shape) &&
+         rows(shape) == rows(kernel.shape) && channels(shape) == channels(kernel.shape);
+}
+
+int count_reads(const Kernel& kernel, const std::vector<BufferId>& buffers) {
+  int count = 0;
+  for_each_access(kernel, [&](const Access& access) { count += contains(buffers, access.buffer) ? 1 : 0; });
+  return count;
+}
+
+bool has_other_readers(const KernelPlan& plan, BufferId buffer) {
+  if (buffer < plan.externals) return true;
+  int count = 0;
+  const std::vector<BufferId> own{buffer};
+  for_each_kernel(plan, [&](const Kernel& kernel) { count += count_reads(kernel, own); });
+  return count > 1;
+}
+
 void check_fits_index(int64_t count) {
   constexpr int64_t kLimit = std::numeric_limits<int>::max() - (1 << 16);
   check(count <= kLimit, "cuda: a tensor has {} rows or channels; the limit is {}", count, kLimit);

@@ -48,6 +48,15 @@ struct Context {
 
 /// The store that fills a buffer densely, or -1.
 int store_of(const Kernel& kernel, BufferId buffer);
+/// Whether an access is all that a kernel has stored there, row for row.
+bool is_result_of(const Kernel& kernel, const Access& access, const Shape& shape);
+/// How many of a kernel's accesses are to these buffers.
+int count_reads(const Kernel& kernel, const std::vector<BufferId>& buffers);
+/// Whether a buffer is read more than once, or by the caller. Otherwise a chained step may keep it on the chip.
+bool has_other_readers(const KernelPlan& plan, BufferId buffer);
+
+/// The numbers that a part of a reduction has for each element.
+inline int part_fields(const Reduction& reduction) { return reduction.op == Op::Moments ? 3 : 1; }
 
 /// Kernels count rows, columns and blocks in an int, which needs room for a last ragged tile.
 void check_fits_index(int64_t count);

@@ -58,8 +58,7 @@ class WarpEpilogue {
     const int first = first_ + own.first_channel + kVectorWidth * own.octet;
     unrolled<kVectors>([&]<int V>() {
       const int column = min(first + V * kWidth, end_ - kWidth);
-      const Sweep no_parts{};
-      const Reader<Program, kWidth, kRows> reader(program_, no_parts, column, any_row);
+      const Reader<Program, kWidth, kRows> reader(program_, kNoSweep, column, any_row);
       constexpr int kUnroll = kShape.unrolled ? kBatches : 1;
 #pragma unroll kUnroll
       for (int batch = 0; batch < kBatches; ++batch) {

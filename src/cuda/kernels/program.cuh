@@ -19,7 +19,7 @@ struct Port {
   using Type = T;
   static constexpr Route kRoute = R;
   static constexpr bool kIsBit = kSame<T, Bit>;
-  static constexpr bool kIsColumn = R == Route::kColumn || R == Route::kColumnVector || R == Route::kHanded;
+  static constexpr bool kIsColumn = is_column(R);
 };
 
 /// An element's offset. A miss reads as zero.

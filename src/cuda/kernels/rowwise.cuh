@@ -72,8 +72,7 @@ class RowThread {
   [[nodiscard]] int column(int vector) const { return kIsOnce ? 0 : min(unclamped(vector), pass_.columns - kWidth); }
 
   __forceinline__ void read(int row, int column, const Slots& slots, float (&in)[kWidth][kInputs<Pass>]) const {
-    const Sweep without_parts{};
-    Reader<Pass, kWidth> reader(pass_, without_parts, column);
+    Reader<Pass, kWidth> reader(pass_, kNoSweep, column);
     unrolled<Pass::Loads::kSize>([&]<int I>() {
       if constexpr (Pass::Loads::template At<I>::kRoute == Route::kHanded) {
 #pragma unroll

@@ -22,6 +22,11 @@ enum class Route : unsigned char {
   kVarianceOfLast,  ///< Of the same parts as the load before it.
 };
 
+/// Whether a load is the same in every row, so that a thread keeps it.
+constexpr bool is_column(Route route) {
+  return route == Route::kColumn || route == Route::kColumnVector || route == Route::kHanded;
+}
+
 /// A program's columns: the channels of so many neighbouring pixels.
 struct Columns {
   int pixels = 1;

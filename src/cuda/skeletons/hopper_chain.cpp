@@ -30,7 +30,6 @@ bool is_narrow_layer(const Context& context, const Kernel& kernel) {
   const auto* convolution = std::get_if<Convolution>(&kernel.core);
   if (convolution == nullptr || convolution->products.size() > 1) return false;
   const Product& product = only_product(kernel);
-  const auto is_column = [](Route route) { return route == Route::kColumn || route == Route::kColumnVector; };
   return product.window.empty() && product.batches == 1 && is_half(context.plan.dtype(product.x)) &&
          boxes_of(product.x.shape) <= kMaxChainChunks && boxes_of(kernel.shape) <= kChainBoxes &&
          kernel.reductions.empty() && kHopperConv.accepts(context, {&kernel, 1}) &&
@@ -40,10 +39,9 @@ bool is_narrow_layer(const Context& context, const Kernel& kernel) {
 /// The store of `kernel` that is all of `next`'s operand, row for row; or -1.
 int feeding_store(const Context& context, const Kernel& kernel, const Kernel& next) {
   const Operand& x = only_product(next).x;
+  if (!is_result_of(kernel, x.access, x.shape)) return -1;
   const int store = store_of(kernel, x.access.buffer);
-  const bool is_whole =
-      x.access.offset == 0 && rows(x.shape) == rows(kernel.shape) && channels(x.shape) == channels(kernel.shape);
-  return store >= 0 && is_whole && layer_routes(context, kernel).stores[store] == Route::kTile ? store : -1;
+  return layer_routes(context, kernel).stores[store] == Route::kTile ? store : -1;
 }
 
 struct ChainRoom : ChainTile {
@@ -66,24 +64,13 @@ struct ChainRoom : ChainTile {
   }
 };
 
-/// How often the whole plan reads a buffer.
-int count_reads(const KernelPlan& plan, BufferId buffer) {
-  int count = 0;
-  for_each_kernel(plan, [&](const Kernel& kernel) {
-    for_each_access(kernel, [&](const Access& access) { count += access.buffer == buffer ? 1 : 0; });
-  });
-  return count;
-}
-
 bool is_hopper_chain(const Context& context, std::span<const Kernel> layers) {
   const auto is_narrow = [&](const Kernel& layer) { return is_narrow_layer(context, layer); };
   if (!std::ranges::all_of(layers, is_narrow)) return false;
   std::vector<BufferId> made;
   for (int i = 1; i < length(layers); ++i) {
     std::ranges::copy(writes(layers[i - 1]), std::back_inserter(made));
-    int from_chain = 0;
-    for_each_access(layers[i], [&](const Access& access) { from_chain += contains(made, access.buffer) ? 1 : 0; });
-    if (from_chain != 1 || feeding_store(context, layers[i - 1], layers[i]) < 0) return false;
+    if (count_reads(layers[i], made) != 1 || feeding_store(context, layers[i - 1], layers[i]) < 0) return false;
     if (context.plan.dtype(only_product(layers[i]).x) != context.plan.dtype(only_product(layers[0]).x)) return false;
   }
   // A lone warpgroup would have nothing to hide its waits behind.
@@ -117,7 +104,7 @@ Launch launch_hopper_chain(Context& context, const Step& step, const Candidate& 
 
     const int feeds = i + 1 < length(layers) ? feeding_store(context, layer, layers[i + 1]) : -1;
     const BufferId fed = feeds < 0 ? -1 : layer.stores[feeds].buffer;
-    const bool sends_it = fed < plan.externals || count_reads(plan, fed) > 1;
+    const bool sends_it = feeds < 0 || has_other_readers(plan, fed);
     if (!sends_it) plan.buffers[fed].bytes = 1;  // Never stored, but its tensor map needs an address.
     instance.definitions += fmt::format(
         "{1}{2}using Layer{0} = Layer<Fields{0}, LayerShape{{.chunks = {3}, .boxes = {4}, .transposed = {5}, "

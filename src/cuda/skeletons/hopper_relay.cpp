@@ -9,8 +9,6 @@ namespace {
 /// Of a product's depth in bytes, and of a layer's channels: what four lanes take in one turn.
 constexpr int kLeastTurn = 32;
 
-bool is_column(Route route) { return route == Route::kColumn || route == Route::kColumnVector; }
-
 /// Whether all tensors have 8 or 16 bits, and move in vectors of so many channels.
 bool moves_vectors(const Context& context, const Kernel& kernel, int width) {
   const Routes routes = routes_of(context, kernel, matrix_of(kernel), width);
@@ -54,12 +52,6 @@ bool is_layer(const Context& context, const Kernel& kernel) {
          has_plain_program(context, kernel);
 }
 
-/// Whether an access is all that a kernel has stored there, row for row.
-bool is_result_of(const Kernel& kernel, const Access& access, const Shape& shape) {
-  return store_of(kernel, access.buffer) >= 0 && access.offset == 0 && is_dense(access, shape) &&
-         rows(shape) == rows(kernel.shape) && channels(shape) == channels(kernel.shape);
-}
-
 /// Whether a kernel is a maximum over windows of stride 2, of nothing but a layer's result, which is alike in all rows.
 bool pools(const Context& context, const Kernel& layer, const Kernel& kernel) {
   const auto* pooling = std::get_if<Pooling>(&kernel.core);
@@ -76,21 +68,6 @@ bool pools(const Context& context, const Kernel& layer, const Kernel& kernel) {
          layer.stores.size() == 1 && products.size() == 1 && products[0].window.size() == 2 &&
          std::ranges::all_of(routes_of(context, layer, matrix_of(layer), 1).loads, is_column) &&
          has_plain_program(context, kernel);
-}
-
-/// How many of a kernel's accesses are to these buffers.
-int count_reads(const Kernel& kernel, const std::vector<BufferId>& buffers) {
-  int count = 0;
-  for_each_access(kernel, [&](const Access& access) { count += contains(buffers, access.buffer) ? 1 : 0; });
-  return count;
-}
-
-/// Whether more than one kernel needs a buffer, or the caller does.
-bool is_shared(const KernelPlan& plan, BufferId buffer) {
-  int count = 0;
-  const std::vector<BufferId> own{buffer};
-  for_each_kernel(plan, [&](const Kernel& kernel) { count += count_reads(kernel, own); });
-  return buffer < plan.externals || count > 1;
 }
 
 bool is_relay(const Context& context, std::span<const Kernel> kernels) {
@@ -215,7 +192,7 @@ std::optional<Relay> Relay::of(const Context& context, std::span<const Kernel> k
     std::ranges::copy(writes(*last.kernel), std::back_inserter(made));
     if (count_reads(kernel, made) != 1) return {};
     if (kernels.size() == 2 && pools(context, *last.kernel, kernel)) {
-      if (is_shared(context.plan, made[0])) return {};
+      if (has_other_readers(context.plan, made[0])) return {};
       last = {.kernel = last.kernel, .width = width_of(context, kernels), .feeds = 0, .sends_it = false};
       relay.pooling = {.kernel = &kernel, .width = last.width};
       break;
@@ -228,7 +205,7 @@ std::optional<Relay> Relay::of(const Context& context, std::span<const Kernel> k
     if (product == next.products().end()) return {};
     next.relayed = static_cast<int>(product - next.products().begin());
     last.feeds = store_of(*last.kernel, product->x.access.buffer);
-    last.sends_it = is_shared(context.plan, product->x.access.buffer);
+    last.sends_it = has_other_readers(context.plan, product->x.access.buffer);
     relay.layers.push_back(next);
   }
   return relay;

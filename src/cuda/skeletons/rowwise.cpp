@@ -114,7 +114,7 @@ class RowPasses {
     }
     for (const Reduction& reduction : kernel.reductions) {
       if (pass->walk == Walk::kDownColumns) {
-        column_values_ += reduction.op == Op::Moments ? 3 : 1;
+        column_values_ += part_fields(reduction);
       } else {
         written_.emplace(reduction.buffer,
                          Written{Access{reduction.buffer, 0, dense_strides({rows(shape_), 1})}, slots_});

@@ -318,7 +318,7 @@ int live_values(const Kernel& kernel, int split, int width, int unroll, int slic
   add_loads(kernel.program, unroll);
   if (const auto* pooling = std::get_if<Pooling>(&kernel.core)) add_loads(pooling->prologue, 4);
   if (std::holds_alternative<Resampling>(kernel.core)) count += 4;  // Its taps in flight.
-  for (const Reduction& reduction : kernel.reductions) count += reduction.op == Op::Moments ? 3 : 1;
+  for (const Reduction& reduction : kernel.reductions) count += part_fields(reduction);
   return (count + kernel.program.core_results) * width * size_of(kernel.real) / 4;
 }
 

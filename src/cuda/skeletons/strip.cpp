@@ -38,7 +38,7 @@ Effort strip_effort(const Context& context, const Kernel& kernel, int width, int
   const std::vector<Access> loads = sources(kernel);
   for (int i = 0; i < length(loads); ++i) {
     const Route route = routes.loads[i];
-    if (route == Route::kColumn || route == Route::kColumnVector) {
+    if (is_column(route)) {
       effort.registers += width;
     } else if (pitches[i] == 0) {
       effort.registers += (strips + 1) * width;
@@ -58,7 +58,7 @@ Effort strip_effort(const Context& context, const Kernel& kernel, int width, int
     each += has_pitch ? 1 : 12 * width;
   }
   for (const Reduction& reduction : kernel.reductions) {
-    const int fields = reduction.op == Op::Moments ? 3 : 1;
+    const int fields = part_fields(reduction);
     effort.registers += int64_t{fields} * width;
     each += fields * width;
   }
