@@ -123,8 +123,8 @@ class Inliner {
   /// The caller may overwrite an external buffer that backward did not read, and no other tensor is worth saving.
   [[nodiscard]] bool can_run_in_backward(const Kernel& kernel) const {
     return kernel.program.scalars.empty() && std::ranges::all_of(reads(kernel), [&](BufferId id) {
-             const bool is_small = 16 * elements(plan_.buffers[id].shape) <= elements(kernel.shape);
-             return readers_[id].back().segment > 0 || (id >= plan_.externals && is_small);
+             return readers_[id].back().segment > 0 ||
+                    (id >= plan_.externals && is_negligible(plan_.buffers[id], kernel));
            });
   }
 

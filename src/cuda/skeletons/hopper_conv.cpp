@@ -66,10 +66,7 @@ bool is_hopper_conv(const Context& context, std::span<const Kernel> kernels) {
   const int ports = length(conv.routes.loads) + length(kernel.stores) + 4 * length(kernel.reductions);
   if (kernel.real != DType::Float32 || ports > kMaxPorts || !std::ranges::all_of(conv.products, suits)) return false;
   // Beside a fused weight gradient, a prologue has too little shared memory to pay.
-  if (!kernels.back().has_core()) {
-    return kernels.size() == 2 && conv.x.prologue != nullptr && conv.x.is_possible && conv.products.size() == 1 &&
-           conv.first.is_matrix && !conv_candidates(conv, 0).empty();
-  }
+  if (!kernels.back().has_core()) return is_product_with_prologue(kernels, conv.x) && !conv_candidates(conv, 0).empty();
   return conv.wgrads.empty() || (conv.routes.stores[0] == Route::kVector && kernel.stores[0].strides.empty() &&
                                  !conv_candidates(conv, 0).empty());
 }
@@ -171,8 +168,7 @@ Launch launch_hopper_conv(Context& context, const Step& step, const Candidate& c
       fmt::join(windows, ",\n  "));
   const ProgramCode program(context, conv.kernel, conv.matrix, conv.routes);
   Arguments arguments = conv_arguments(conv, tile, program);
-  std::string definitions =
-      program.definition("Program") + conv.x.add_program(arguments, context, "Source", "prologue");
+  std::string definitions = program.definition("Program") + conv.x.add_program(arguments, context);
   if (wide) {
     const Arguments direct = direct_arguments(context.plan, step.kernels[0]);
     const StaticWindow narrow = static_window(std::get<Convolution>(step.kernels[0].core).products[0]);

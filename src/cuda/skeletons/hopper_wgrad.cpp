@@ -27,20 +27,8 @@ struct WgradCover : WgradTile {
   }
 };
 
-struct WgradProblem {
-  WgradProblem(const Context& context, std::span<const Kernel> kernels, const WeightGradient& gradient)
-      : context(context), gradient(gradient), x(context, kernels, gradient.x), dy(context, kernels, gradient.dy) {}
-
-  [[nodiscard]] bool has_prologue() const { return x.prologue != nullptr || dy.prologue != nullptr; }
-
-  const Context& context;
-  const WeightGradient& gradient;
-  TiledOperand x;
-  TiledOperand dy;
-};
-
 /// Covers the filter with the tile, and splits the pixels as often as pays: each split writes a whole fp32 filter.
-Candidate cover(WgradCover tile, const WgradProblem& problem, int64_t bytes) {
+Candidate cover(WgradCover tile, const TiledGradient& problem, int64_t bytes) {
   const auto& [context, gradient, x, dy] = problem;
   const Hardware& hardware = context.hardware;
   const int64_t boxes = taps(gradient.window) * ceil_div(channels(gradient.x.shape), kBox);
@@ -94,7 +82,8 @@ std::optional<WeightGradient> gradient_of(const Step& step, const Packing& packi
   return WeightGradient{*x, *dy, window, 1, gradient.result};
 }
 
-void add_candidates(std::vector<Candidate>& tiles, const WgradProblem& problem, const Packing& packing, int64_t bytes) {
+void add_candidates(std::vector<Candidate>& tiles, const TiledGradient& problem, const Packing& packing,
+                    int64_t bytes) {
   const WeightGradient& gradient = problem.gradient;
   constexpr int kMostBoxes = 4;
   const StaticWindow window = static_window({gradient.window});
@@ -141,11 +130,8 @@ std::vector<Candidate> wgrad_candidates(const Context& context, const Step& step
 bool is_hopper_wgrad(const Context& context, std::span<const Kernel> kernels) {
   const auto* gradient = std::get_if<WeightGradient>(&kernels[0].core);
   if (gradient == nullptr) return false;
-  // A window's padding would pass through x's prologue.
-  const WgradProblem problem(context, kernels, *gradient);
   return gradient->groups == 1 && suits_hopper(context, gradient->x) && suits_hopper(context, gradient->dy) &&
-         problem.x.is_possible && problem.dy.is_possible &&
-         (problem.x.prologue == nullptr || gradient->window.empty()) &&
+         TiledGradient(context, kernels, *gradient).is_possible() &&
          fits_im2col(gradient->x, static_window({gradient->window}), as_volume(gradient->dy.shape));
 }
 
@@ -161,7 +147,7 @@ Launch launch_hopper_wgrad(Context& context, const Step& step, const Candidate& 
   const auto tile = std::any_cast<WgradCover>(candidate.tile);
   const WeightGradient gradient = gradient_of(step, tile.packing).value_or(WeightGradient{});
   const auto& [x, dy, slide, groups, result, tf32] = gradient;
-  const WgradProblem problem(context, step.kernels, gradient);
+  const TiledGradient problem(context, step.kernels, gradient);
   const StaticWindow window = static_window({slide});
   context.set_parts(result, tile.splits * tile.packing.y, Route::kSplitSum);
   check_fits_index(tile.steps * kBox);
@@ -176,8 +162,7 @@ Launch launch_hopper_wgrad(Context& context, const Step& step, const Candidate& 
     arguments.add("dy[]", tile.halo ? im2col_map(plan, planes_of(own), static_window({}), tile.grid, kBox)
                                     : matrix_map(plan, own.access, own.shape, kBox));
   }
-  std::string definitions = problem.x.add_program(arguments, context, "SourceOfX", "x_prologue");
-  definitions += problem.dy.add_program(arguments, context, "SourceOfDy", "dy_prologue");
+  const std::string definitions = problem.add_programs(arguments);
   arguments.add_pointer("float", "parts", result);
   Arguments tiling;
   tiling.add("grid", make_grid(tile.grid.h, tile.grid.w));

@@ -22,7 +22,7 @@ bool suits_mma(const Context& context, const Operand& operand, int64_t groups, b
 }
 
 bool suits_mma(const Context& context, const TiledOperand& operand, int64_t groups, bool tf32) {
-  return operand.is_possible && operand.tiles.size() == 1 && (operand.prologue == nullptr || groups == 1) &&
+  return operand.tiles.size() == 1 && (operand.prologue == nullptr || groups == 1) &&
          suits_mma(context, operand.tiles[0], groups, tf32);
 }
 

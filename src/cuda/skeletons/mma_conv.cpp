@@ -24,9 +24,9 @@ class MmaProblem {
  public:
   MmaProblem(const Context& context, std::span<const Kernel> kernels)
       : context_(context),
+        kernels_(kernels),
         kernel_(kernels[0]),
         products_(std::get<Convolution>(kernel_.core).products),
-        prologues_(length(kernels) - 1),
         x_(context, kernels, products_[0].x) {
     const bool slides = std::ranges::any_of(products_, [](const Product& product) { return !product.window.empty(); });
     output_ = slides ? kernel_.shape : Shape{batches_, 1, rows(kernel_.shape) / batches_, channels(kernel_.shape)};
@@ -47,8 +47,8 @@ class MmaProblem {
              has_small_coordinates(product.x, product.window) && window.phases() < kTooManyPhases &&
              !(window.transposed && is_quantized(context_.plan.dtype(product.w)));
     };
-    if (prologues_ > 0 && (prologues_ > 1 || x_.prologue == nullptr || products_.size() > 1 || is_split_ ||
-                           !products_[0].window.empty() || !suits_mma(context_, x_, groups_, false)))
+    if (has_prologue() &&
+        (!is_product_with_prologue(kernels_, x_) || is_split_ || !suits_mma(context_, x_, groups_, false)))
       return false;
     constexpr int kMaxPorts = 24;
     return kernel_.real == DType::Float32 && std::ranges::all_of(products_, suits) &&
@@ -86,8 +86,7 @@ class MmaProblem {
         tile.epilogue.reduces_images, is_split_, batches_ > 1, fmt::join(windows, ",\n  "));
     const ProgramCode program(context_, kernel_, matrix_, routes_);
     Arguments fields = arguments(tile, program);
-    const std::string definitions =
-        program.definition("Program") + x_.add_program(fields, context_, "Source", "prologue");
+    const std::string definitions = program.definition("Program") + x_.add_program(fields, context_);
     return make_launch(tile.shape(tile.row_blocks * tile.splits() * groups_ * tile.group_tiles), std::move(fields),
                        {.name = name,
                         .header = "mma_conv.cuh",
@@ -97,6 +96,8 @@ class MmaProblem {
   }
 
  private:
+  [[nodiscard]] bool has_prologue() const { return kernels_.size() > 1; }
+
   [[nodiscard]] bool slices_images() const {
     const bool has_own_tiles = batches_ == 1 ? has_large_images(kernel_.shape) : batches_ == kernel_.shape[0];
     return reduces_images_ || (has_own_tiles && has_image_loads(kernel_));
@@ -114,12 +115,12 @@ class MmaProblem {
     const int widened = is_fp8(context_.plan.dtype(products_[0].x)) && !context_.hardware.peaks_with_mma() ? 112 : 0;
     const int room = (blocks > 2 ? 168 : 255) - 2 * warp_pixels - addresses - widened - kept;
     // Two slices of each operand, or one beside a prologue.
-    if (room < std::max(24 + warp_pixels / 2, prologues_ > 0 ? 36 + warp_pixels / 4 + x_.registers : 0)) return {};
+    if (room < std::max(24 + warp_pixels / 2, has_prologue() ? 36 + warp_pixels / 4 + x_.registers : 0)) return {};
     int fixed = 0;
     int each = 2 + (kernel_.reductions.empty() ? 0 : width() / 2);
     for (int i = 0; i < length(routes_.loads); ++i) {
       const Route route = routes_.loads[i];
-      fixed += route == Route::kColumn || route == Route::kColumnVector ? width() : 0;
+      fixed += is_column(route) ? width() : 0;
       each += route == Route::kElement ? width() + 2 : 0;
       if (route == Route::kVector) each += 2 * size_of(context_.plan.dtype(kernel_.program.loads[i])) + 1;
     }
@@ -201,7 +202,7 @@ class MmaProblem {
       const auto weights = [&](int64_t count) { return pieces_of(plan, product.w, count); };
       const int64_t inputs = channels(product.x.shape) / groups_;
       Arguments own;
-      const Operand& x = prologues_ > 0 ? x_.tiles[0] : product.x;
+      const Operand& x = has_prologue() ? x_.tiles[0] : product.x;
       add_pieces(own, "x", plan, x);
       add_pieces(own, "w", plan, product.w);
       own.add("input", make_lattice(plan, x));
@@ -237,9 +238,9 @@ class MmaProblem {
   }
 
   const Context& context_;
+  std::span<const Kernel> kernels_;
   const Kernel& kernel_;
   const std::vector<Product>& products_;
-  int prologues_;
   TiledOperand x_;
   int64_t groups_ = products_[0].groups;
   int64_t batches_ = products_[0].batches;

@@ -59,8 +59,7 @@ std::vector<Candidate> mma_wgrad_candidates(const Context& context, const Step& 
   const auto& gradient = std::get<WeightGradient>(step.kernels[0].core);
   const int size = size_of(context.plan.dtype(gradient.x));
   const int64_t bytes = summarize(context.plan, step).bytes;
-  const TiledOperand x(context, step.kernels, gradient.x);
-  const TiledOperand dy(context, step.kernels, gradient.dy);
+  const TiledGradient tiled(context, step.kernels, gradient);
   constexpr std::array kSizes{MmaSize{128, 128, 64, 2}, MmaSize{64, 256, 64, 2},  MmaSize{256, 64, 64, 2},
                               MmaSize{128, 256, 64, 1}, MmaSize{256, 128, 64, 1}, MmaSize{64, 192, 48, 2},
                               MmaSize{128, 64, 32, 3},  MmaSize{64, 128, 32, 3},  MmaSize{64, 64, 16, 3}};
@@ -70,11 +69,11 @@ std::vector<Candidate> mma_wgrad_candidates(const Context& context, const Step& 
         columns >= 2 * round_up(columns_of(gradient), 128) || (size == 4 && warp_columns % 32 != 0))
       continue;
     // Beside the widest sums, and beside three blocks' narrower ones, a prologue has few registers.
-    if (std::max(x.registers, dy.registers) > 16 && (warp_columns == 64 || warp_columns == 32)) continue;
+    if (std::max(tiled.x.registers, tiled.dy.registers) > 16 && (warp_columns == 64 || warp_columns == 32)) continue;
     for (const int depth : {128, 64}) {
       MmaWgradCover tile{{{filters, columns, warp_columns, depth}, blocks, gradient.tf32}};
-      tile.add_prologue(x, columns);
-      tile.add_prologue(dy, filters);
+      tile.add_prologue(tiled.x, columns);
+      tile.add_prologue(tiled.dy, filters);
       if (depth / size >= 4 * tile.warps() && tile.deepen(context.hardware))
         all.push_back(cover_filter(tile, context, gradient, bytes));
     }
@@ -85,21 +84,18 @@ std::vector<Candidate> mma_wgrad_candidates(const Context& context, const Step& 
 bool is_mma_wgrad(const Context& context, std::span<const Kernel> kernels) {
   const auto* gradient = std::get_if<WeightGradient>(&kernels[0].core);
   if (gradient == nullptr) return false;
-  const TiledOperand x(context, kernels, gradient->x);
-  const TiledOperand dy(context, kernels, gradient->dy);
-  return (x.prologue == nullptr || gradient->window.empty()) &&
-         suits_mma(context, x, gradient->groups, gradient->tf32) &&
-         suits_mma(context, dy, gradient->groups, gradient->tf32) &&
+  const TiledGradient tiled(context, kernels, *gradient);
+  return tiled.is_possible() && suits_mma(context, tiled.x, gradient->groups, gradient->tf32) &&
+         suits_mma(context, tiled.dy, gradient->groups, gradient->tf32) &&
          has_small_coordinates(gradient->x, gradient->window);
 }
 
 Launch launch_mma_wgrad(Context& context, const Step& step, const Candidate& candidate) {
   const KernelPlan& plan = context.plan;
   const auto& gradient = std::get<WeightGradient>(step.kernels[0].core);
-  const TiledOperand tiled_x(context, step.kernels, gradient.x);
-  const TiledOperand tiled_dy(context, step.kernels, gradient.dy);
-  const Operand& x = tiled_x.tiles[0];
-  const Operand& dy = tiled_dy.tiles[0];
+  const TiledGradient tiled(context, step.kernels, gradient);
+  const Operand& x = tiled.x.tiles[0];
+  const Operand& dy = tiled.dy.tiles[0];
   const auto& tile = std::any_cast<const MmaWgradCover&>(candidate.tile);
   context.set_parts(gradient.result, tile.splits, Route::kSplitSum);
   check_fits_index(columns_of(gradient));
@@ -123,8 +119,7 @@ Launch launch_mma_wgrad(Context& context, const Step& step, const Candidate& can
   tiling.add("splits", to_index(tile.splits));
   tiling.add("reversed", context.reversed ? 1 : 0);
   arguments.add("tiling", tiling);
-  std::string definitions = tiled_x.add_program(arguments, context, "SourceOfX", "x_prologue");
-  definitions += tiled_dy.add_program(arguments, context, "SourceOfDy", "dy_prologue");
+  const std::string definitions = tiled.add_programs(arguments);
 
   const std::string type = fmt::format("MmaWgrad<{}, Arguments,\n  {},\n  {}>", type_name(plan.dtype(gradient.x)),
                                        tile.source(), to_source(static_window({gradient.window})));

@@ -31,7 +31,7 @@ TiledOperand::TiledOperand(const Context& context, std::span<const Kernel> kerne
     const Access& load = program.loads[i];
     const Buffer& buffer = context.plan.buffers[load.buffer];
     Route& route = routes_.loads[i];
-    if (route == Route::kColumn || route == Route::kColumnVector) {
+    if (is_column(route)) {
       registers += kVectorWidth;
     } else if (buffer.is_bits) {
       registers += 2 * kVectorWidth;
@@ -44,7 +44,7 @@ TiledOperand::TiledOperand(const Context& context, std::span<const Kernel> kerne
       instructions_ += 1.2;
     } else {
       // A value for each image, such as a gate. Only the cache can hide that load.
-      is_possible &= route == Route::kVector && 16 * elements(buffer.shape) <= elements(kernel.shape);
+      is_possible &= route == Route::kVector && is_negligible(buffer, kernel);
       registers += 2 * kVectorWidth;
       instructions_ += 3;
     }
@@ -67,6 +67,17 @@ double TiledOperand::cycles(int threads, double elements) const {
   if (prologue == nullptr) return 0;
   // A multiprocessor issues for 128 threads a cycle, if enough warps hide each other's latencies.
   return latency_ + elements * instructions_ / 128 * (1 + 64.0 / threads);
+}
+
+bool is_product_with_prologue(std::span<const Kernel> kernels, const TiledOperand& x) {
+  const std::vector<Product>& products = std::get<Convolution>(kernels[0].core).products;
+  return kernels.size() == 2 && x.prologue != nullptr && x.is_possible && products.size() == 1 &&
+         products[0].window.empty();
+}
+
+std::string TiledGradient::add_programs(Arguments& arguments) const {
+  const std::string first = x.add_program(arguments, context, "SourceOfX", "x_prologue");
+  return first + dy.add_program(arguments, context, "SourceOfDy", "dy_prologue");
 }
 
 }  // namespace spotweld::cuda
