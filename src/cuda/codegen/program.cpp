@@ -132,6 +132,12 @@ bool has_image_loads(const Kernel& kernel) {
          });
 }
 
+bool tiles_by_image(const Kernel& kernel) {
+  const int64_t batches = std::get<Convolution>(kernel.core).products[0].batches;
+  const bool wastes_little = batches == 1 ? has_large_images(kernel.shape) : batches == kernel.shape[0];
+  return kernel.reduced.begin > 0 || (wastes_little && has_image_loads(kernel));
+}
+
 // The table's costs count no special function, since tensor cores hide those.
 double instructions(const Program& program) {
   double count = 0;

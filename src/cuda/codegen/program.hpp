@@ -32,6 +32,8 @@ std::vector<Access> sources(const Kernel& kernel);
 
 /// Whether a kernel loads a value for each image and channel.
 bool has_image_loads(const Kernel& kernel);
+/// Whether each image of a convolution has tiles of its own, so that its program can reduce it or keep its values.
+bool tiles_by_image(const Kernel& kernel);
 
 /// About how many the GPU issues for one element.
 double instructions(const Program& program);

@@ -74,7 +74,7 @@ Launch launch_depthwise(Context& context, const Step& step, const Candidate& can
 }  // namespace
 
 DepthwiseProblem::DepthwiseProblem(const Context& context, std::span<const Kernel> kernels)
-    : context(context), window(static_window(term_of(kernels[0]))) {
+    : GroupedCore(kernels[0]), context(context), dtype(context.plan.dtype(x)) {
   const auto program_of = [&](const Operand& operand) -> Kernel {
     const Kernel* prologue = prologue_of(kernels, operand);
     if (prologue == nullptr || prologue->shape != operand.shape)
@@ -82,26 +82,17 @@ DepthwiseProblem::DepthwiseProblem(const Context& context, std::span<const Kerne
     ++taken;
     return {.shape = operand.shape, .program = prologue->program, .stores = {{prologue->stores[0].value}}};
   };
-  const Kernel& first = kernels[0];
-  if (const auto* core = std::get_if<Convolution>(&first.core)) {
-    convolution = &first;
-    source = program_of(core->products[0].x);
-    dtype = context.plan.dtype(core->products[0].x);
-    output = window.is_matrix ? with_channels(source.shape, channels(first.shape)) : first.shape;
-    if (kernels.size() > 1 && slide_alike(first, kernels[1])) {
-      gradient = &std::get<WeightGradient>(kernels[1].core);
-      ++taken;
-      held = program_of(window.transposed ? gradient->x : gradient->dy);
-    }
-  } else {
-    gradient = &std::get<WeightGradient>(first.core);
-    source = program_of(gradient->x);
-    dtype = context.plan.dtype(gradient->x);
+  source = program_of(x);
+  if (gradient != nullptr) {
     held = program_of(gradient->dy);
-    output = gradient->dy.shape;
+    return;
   }
-  const int64_t groups = term_of(first).groups;
-  group = {to_index(channels(source.shape) / groups), to_index(channels(output) / groups)};
+  convolution = kernels.data();
+  if (kernels.size() > 1 && slide_alike(kernels[0], kernels[1])) {
+    gradient = &std::get<WeightGradient>(kernels[1].core);
+    ++taken;
+    held = program_of(window.transposed ? gradient->x : gradient->dy);
+  }
 }
 
 constexpr Skeleton kDepthwise{

@@ -1,24 +1,20 @@
 #pragma once
 
-#include "cuda/kernels/stencil.cuh"
 #include "cuda/skeletons/strip.hpp"
 
 namespace spotweld::cuda {
 
 /// A step as the depthwise skeleton sees it: a convolution, a weight gradient or both, and then any prologues.
-struct DepthwiseProblem {
+/// With both, the core is the convolution's, but `gradient` is set too.
+struct DepthwiseProblem : GroupedCore {
   DepthwiseProblem(const Context& context, std::span<const Kernel> kernels);
 
   const Context& context;
   const Kernel* convolution = nullptr;
-  const WeightGradient* gradient = nullptr;
   /// The operands, each as a program with one result: what the window slides over, and what a weight gradient holds.
   Kernel source;
   std::optional<Kernel> held;
-  StaticWindow window{};
-  Group group{};
-  Shape output;
-  DType dtype = DType::Float32;
+  DType dtype;
   int taken = 1;  ///< How many of the kernels have found their place.
 };
 

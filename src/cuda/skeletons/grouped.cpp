@@ -11,28 +11,12 @@
 namespace spotweld::cuda {
 namespace {
 
-/// A convolution or a weight gradient.
-struct GroupedProblem {
+struct GroupedProblem : GroupedCore {
   GroupedProblem(const Context& context, const Kernel& kernel)
-      : context(context),
-        kernel(kernel),
-        gradient(std::get_if<WeightGradient>(&kernel.core)),
-        x(gradient != nullptr ? gradient->x : std::get<Convolution>(kernel.core).products[0].x),
-        window(static_window(term_of(kernel))),
-        output(gradient != nullptr ? gradient->dy.shape
-               : window.is_matrix  ? with_channels(x.shape, channels(kernel.shape))
-                                   : kernel.shape),
-        groups(term_of(kernel).groups),
-        group{to_index(channels(x.shape) / groups), to_index(channels(output) / groups)} {}
+      : GroupedCore(kernel), context(context), kernel(kernel) {}
 
   const Context& context;
   const Kernel& kernel;
-  const WeightGradient* gradient;
-  const Operand& x;
-  StaticWindow window;
-  Shape output;
-  int64_t groups;
-  Group group;
 };
 
 struct GroupedCover : GroupedTile {

@@ -206,8 +206,7 @@ ConvProblem::ConvProblem(const Context& context, std::span<const Kernel> kernels
       products(std::get<Convolution>(kernel.core).products),
       x(context, kernels, products[0].x),
       packing(packing) {
-  const bool has_own_tiles = batches == 1 ? has_large_images(kernel.shape) : batches == kernel.shape[0];
-  if (kernel.reduced.begin > 0 || (has_own_tiles && has_image_loads(kernel))) matrix.sliced = 1;
+  matrix.sliced = tiles_by_image(kernel) ? 1 : 0;
   images = matrix.sliced > 0 ? kernel.shape[0] : batches;
   routes = routes_of(context, kernel, matrix, kVectorWidth);
   const bool slides = std::ranges::any_of(products, [](const Product& product) { return !product.window.empty(); });

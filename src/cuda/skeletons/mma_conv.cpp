@@ -98,11 +98,6 @@ class MmaProblem {
  private:
   [[nodiscard]] bool has_prologue() const { return kernels_.size() > 1; }
 
-  [[nodiscard]] bool slices_images() const {
-    const bool has_own_tiles = batches_ == 1 ? has_large_images(kernel_.shape) : batches_ == kernel_.shape[0];
-    return reduces_images_ || (has_own_tiles && has_image_loads(kernel_));
-  }
-
   /// With as many rows in flight as the registers beside the sums allow. Nothing if there are too few for any.
   [[nodiscard]] std::optional<MmaEpilogue> epilogue_for(int warp_pixels, int blocks) const {
     int kept = 0;  // Also while it multiplies.
@@ -247,7 +242,7 @@ class MmaProblem {
   int64_t filters_ = channels(kernel_.shape) / groups_;  ///< Of a group.
   bool is_split_ = writes_parts(context_.plan, kernel_);
   bool reduces_images_ = kernel_.reduced.begin > 0;
-  Matrix matrix_{kernel_.shape, length(kernel_.shape) - 1, slices_images() ? 1 : 0};
+  Matrix matrix_{kernel_.shape, length(kernel_.shape) - 1, tiles_by_image(kernel_) ? 1 : 0};
   int64_t images_ = matrix_.sliced > 0 ? kernel_.shape[0] : batches_;  ///< That have tiles of their own.
   Routes routes_ = routes_of(context_, kernel_, matrix_, width());
   Shape output_;

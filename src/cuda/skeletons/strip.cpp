@@ -11,6 +11,16 @@ Term term_of(const Kernel& kernel) {
   return gradient != nullptr ? Term{.window = gradient->window, .groups = gradient->groups} : Term{};
 }
 
+GroupedCore::GroupedCore(const Kernel& kernel)
+    : gradient(std::get_if<WeightGradient>(&kernel.core)),
+      x(gradient != nullptr ? gradient->x : std::get<Convolution>(kernel.core).products[0].x),
+      window(static_window(term_of(kernel))),
+      output(gradient != nullptr ? gradient->dy.shape
+             : window.is_matrix  ? with_channels(x.shape, channels(kernel.shape))
+                                 : kernel.shape),
+      groups(term_of(kernel).groups),
+      group{to_index(channels(x.shape) / groups), to_index(channels(output) / groups)} {}
+
 std::vector<int64_t> strip_pitches(const Context& context, const Kernel& kernel, int width) {
   const Routes routes = routes_of(context, kernel, matrix_of(kernel), width);
   // Without a window, all rows are one line.

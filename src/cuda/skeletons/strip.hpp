@@ -1,12 +1,25 @@
 // The host's side of kernels/strip.cuh, for the depthwise and the grouped skeletons.
 #pragma once
 
+#include "cuda/kernels/stencil.cuh"
 #include "cuda/skeletons/table.hpp"
 
 namespace spotweld::cuda {
 
 /// A convolution's, or a weight gradient's as a forward one. Any other kernel has no groups.
 Term term_of(const Kernel& kernel);
+
+/// What a convolution and a weight gradient with groups have alike.
+struct GroupedCore {
+  explicit GroupedCore(const Kernel& kernel);
+
+  const WeightGradient* gradient;  ///< Null for a convolution.
+  const Operand& x;                ///< What the window slides over.
+  StaticWindow window;
+  Shape output;  ///< Of the convolution, or `dy`.
+  int64_t groups;
+  Group group;
+};
 
 /// For a thread with `width` channels: the pitch of each load and then of each store.
 std::vector<int64_t> strip_pitches(const Context& context, const Kernel& kernel, int width);
