@@ -1,7 +1,6 @@
 #pragma once
 
 #include "cuda/codegen/launch.hpp"
-#include "cuda/splitting.hpp"
 
 namespace spotweld::cuda {
 

@@ -9,6 +9,7 @@
 #include "cuda/chaining.hpp"
 #include "cuda/jit/compile.hpp"
 #include "cuda/skeletons/streaming.hpp"
+#include "cuda/splitting.hpp"
 
 namespace spotweld::cuda {
 namespace {

@@ -55,6 +55,10 @@ int count_reads(const Kernel& kernel, const std::vector<BufferId>& buffers);
 /// Whether a buffer is read more than once, or by the caller. Otherwise a chained step may keep it on the chip.
 bool has_other_readers(const KernelPlan& plan, BufferId buffer);
 
+/// Whether a convolution's blocks must share its sums, as `split_epilogues` has decided.
+inline bool writes_parts(const KernelPlan& plan, const Kernel& kernel) {
+  return !kernel.stores.empty() && plan.buffers[kernel.stores[0].buffer].partial;
+}
 /// The numbers that a part of a reduction has for each element.
 inline int part_fields(const Reduction& reduction) { return reduction.op == Op::Moments ? 3 : 1; }
 
@@ -64,6 +68,7 @@ int to_index(int64_t count);
 Divisor make_divisor(int64_t value);
 inline PixelGrid make_grid(int64_t height, int64_t width) { return {make_divisor(height), make_divisor(width)}; }
 inline Depths make_depths(int64_t walked, int64_t other) { return {make_divisor(walked), to_index(other)}; }
+inline int64_t pixel_count(const Volume& grid) { return grid.n * grid.d * grid.h * grid.w; }
 /// As planes.
 Extent make_extent(const Shape& image);
 StaticWindow static_window(const Term& term);

@@ -138,20 +138,6 @@ bool tiles_by_image(const Kernel& kernel) {
   return kernel.reduced.begin > 0 || (wastes_little && has_image_loads(kernel));
 }
 
-// The table's costs count no special function, since tensor cores hide those.
-double instructions(const Program& program) {
-  double count = 0;
-  for (const Instruction& instruction : program.code) {
-    const double cost = 1.3 * cost_of(instruction.op);
-    const auto calls = [&](std::string_view name) { return formula(instruction.op).find(name) != std::string::npos; };
-    count += calls("logistic")                               ? 4 + cost
-             : calls("normal_")                              ? 16
-             : calls("exp") || calls("erf") || calls("tanh") ? 28
-                                                             : std::min(cost, 6.0);
-  }
-  return count;
-}
-
 Routes routes_of(const Context& context, const Kernel& kernel, const Matrix& matrix, int width) {
   Routes routes;
   BufferId last = -1;

@@ -35,9 +35,6 @@ bool has_image_loads(const Kernel& kernel);
 /// Whether each image of a convolution has tiles of its own, so that its program can reduce it or keep its values.
 bool tiles_by_image(const Kernel& kernel);
 
-/// About how many the GPU issues for one element.
-double instructions(const Program& program);
-
 /// The fastest routes for a thread that has `width` neighbouring columns.
 Routes routes_of(const Context& context, const Kernel& kernel, const Matrix& matrix, int width);
 

@@ -2,8 +2,8 @@
 #include <cmath>
 
 #include "base/check.hpp"
+#include "cuda/skeletons/costs.hpp"
 #include "cuda/skeletons/depthwise.hpp"
-#include "cuda/skeletons/hopper.hpp"
 
 namespace spotweld::cuda {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "base/check.hpp"
 #include "cuda/kernels/boxes.cuh"
-#include "cuda/skeletons/hopper.hpp"
+#include "cuda/skeletons/costs.hpp"
 #include "cuda/skeletons/strip.hpp"
 #include "cuda/skeletons/traffic.hpp"
 

@@ -1,6 +1,5 @@
 #include "cuda/skeletons/hopper.hpp"
 
-#include <cmath>
 #include <cstdlib>
 
 namespace spotweld::cuda {
@@ -14,18 +13,6 @@ int64_t upper_corner(const Taps& taps, int64_t inputs, int64_t outputs) {
 int64_t reach(const Taps& taps) { return int64_t{taps.size - 1} * std::abs(taps.dilation); }
 
 }  // namespace
-
-double overlapped(std::initializer_list<double> times) {
-  double sum = 0;
-  for (const double time : times) sum += time * time * time * time;
-  return std::sqrt(std::sqrt(sum));
-}
-
-double arithmetic_cost(const Program& program) {
-  double work = 0;
-  for (const Instruction& instruction : program.code) work += cost_of(instruction.op);
-  return work;
-}
 
 bool wgmma_takes(const Hardware& hardware, DType operand) {
   return hardware.has_wgmma() && !hardware.portable && (is_half(operand) || is_quantized(operand));

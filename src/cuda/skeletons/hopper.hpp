@@ -1,26 +1,14 @@
 // What the Hopper launchers share: what TMA can load, and its maps.
 #pragma once
 
+#include "cuda/skeletons/costs.hpp"
 #include "cuda/skeletons/table.hpp"
 
 namespace spotweld::cuda {
 
-/// The time of things that overlap, though never perfectly: their 4-norm.
-double overlapped(std::initializer_list<double> times);
-
-/// In adds.
-double arithmetic_cost(const Program& program);
-/// Up to this, a thread can have several chunks' values under way without running out of registers.
-constexpr double kLightArithmetic = 5.5;
-
 bool wgmma_takes(const Hardware& hardware, DType operand);
 /// Whether wgmma takes a tensor's type, and TMA its rows.
 bool suits_hopper(const Context& context, const Operand& operand, bool tf32 = false);
-
-/// Whether a convolution's blocks must share its sums, as `with_split_sums` has decided.
-inline bool writes_parts(const KernelPlan& plan, const Kernel& kernel) {
-  return !kernel.stores.empty() && plan.buffers[kernel.stores[0].buffer].partial;
-}
 
 /// Whether an im2col map can slide the window over `x`, for so many outputs along each axis.
 bool fits_im2col(const Operand& x, const StaticWindow& window, const Volume& outputs);
@@ -32,7 +20,6 @@ int halo_of(const StaticWindow& window, int taps);
 std::optional<Volume> with_halo(const Operand& x, const StaticWindow& window, Volume outputs, int taps);
 /// TMA is slow to fill in the channels that a box lacks.
 inline bool fills_boxes(const Operand& x) { return channels(x.shape) % kBox == 0; }
-inline int64_t pixel_count(const Volume& grid) { return grid.n * grid.d * grid.h * grid.w; }
 
 MappedTensor matrix_map(const KernelPlan& plan, const Access& matrix, const Shape& shape, int box_rows);
 MappedTensor im2col_map(const KernelPlan& plan, const Operand& x, const StaticWindow& window, const Volume& outputs,

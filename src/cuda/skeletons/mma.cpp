@@ -1,7 +1,7 @@
 #include "cuda/skeletons/mma.hpp"
 
 #include "base/check.hpp"
-#include "cuda/skeletons/hopper.hpp"
+#include "cuda/skeletons/costs.hpp"
 #include "cuda/skeletons/traffic.hpp"
 
 namespace spotweld::cuda {

@@ -1,5 +1,5 @@
 #include "base/check.hpp"
-#include "cuda/skeletons/hopper.hpp"
+#include "cuda/skeletons/costs.hpp"
 #include "cuda/skeletons/mma.hpp"
 #include "cuda/skeletons/traffic.hpp"
 

@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "base/check.hpp"
-#include "cuda/skeletons/hopper.hpp"
+#include "cuda/skeletons/costs.hpp"
 #include "cuda/skeletons/mma.hpp"
 #include "plan/summary.hpp"
 

@@ -1,6 +1,7 @@
 #include "cuda/skeletons/prologue.hpp"
 
 #include "base/check.hpp"
+#include "cuda/skeletons/costs.hpp"
 
 namespace spotweld::cuda {
 

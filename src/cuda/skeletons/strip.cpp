@@ -1,6 +1,7 @@
 #include "cuda/skeletons/strip.hpp"
 
 #include "base/check.hpp"
+#include "cuda/skeletons/costs.hpp"
 #include "cuda/skeletons/traffic.hpp"
 
 namespace spotweld::cuda {
