@@ -104,7 +104,7 @@ struct Product : Term {
 };
 
 /// One result: the sum of the products. If none has a window, the kernel's shape may have any rank.
-/// A product with groups, batches or 8-bit operands is the only one.
+/// A product with groups or batches is the only one. 8-bit operands are those of all products, or of none.
 struct Convolution {
   std::vector<Product> products;
 };

@@ -61,7 +61,7 @@ def test_before_a_norm(precision, options, training, any_speed):
 @precisions
 @pytest.mark.parametrize("stride", [1, 2])
 def test_behind_a_gram_norm(precision, stride, any_speed):
-    plain = disturb(nn.Sequential(unit(16, 96, activation=nn.SiLU), unit(96, 96, 3, stride, 96, nn.SiLU)))
+    plain = disturb(nn.Sequential(unit(16, 96, activation=nn.SiLU), nn.Conv2d(96, 96, 3, stride, 1, groups=96)))
     fused, narrow = spotweld.fuse(copy.deepcopy(plain), rewrites={"gram": True}), precision.dtype != torch.float64
     assert_matches(fused, like(plain), [image(4, 16, 14, 11)], precision, autocast=narrow)
 

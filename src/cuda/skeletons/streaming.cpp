@@ -195,12 +195,15 @@ class Job {
     return std::min<int64_t>(std::bit_ceil<uint64_t>(ceil_div(sweep_.parts, share)), 32);
   }
 
-  /// Whether the kernel reads or writes a tensor down its columns. A tall, narrow warp then shares sectors both ways.
-  [[nodiscard]] bool transposes(int split) const {
+  /// A limit, if the kernel reads or writes a tensor down its columns. A tall, narrow warp shares sectors both ways.
+  [[nodiscard]] std::optional<int> most_across(int split, int width) const {
     const auto runs_down = [&](const auto& access) {
       return split > 0 && !access.strides.empty() && access.strides[split - 1] == 1 && access.strides.back() > 1;
     };
-    return std::ranges::any_of(kernel_.program.loads, runs_down) || std::ranges::any_of(kernel_.stores, runs_down);
+    const bool loads = std::ranges::any_of(kernel_.program.loads, runs_down);
+    const bool stores = std::ranges::any_of(kernel_.stores, runs_down);
+    if (!loads && !stores) return {};
+    return loads && stores ? 2 : std::max(2, 16 / width);
   }
 
   void cover(const Context& context, const Matrix& matrix, int width, int unroll) {
@@ -208,10 +211,8 @@ class Job {
     const int64_t lanes = unroll > 1 ? 1 : merging_lanes(matrix, width);
     const int64_t threads = kStreamingThreads / lanes;
     // A tall block has fewer parts to merge later.
-    const int64_t widest = std::min<int64_t>(threads, is_contraction(kernel_)    ? kPortableTile
-                                                      : transposes(matrix.split) ? std::max(2, 16 / width)
-                                                      : reduces                  ? 32
-                                                                                 : threads);
+    const int limit = most_across(matrix.split, width).value_or(reduces ? 32 : kStreamingThreads);
+    const int64_t widest = std::min<int64_t>(threads, is_contraction(kernel_) ? kPortableTile : limit);
     const int64_t vectors = matrix.columns() / width;
     const int64_t column_blocks = ceil_div(vectors, widest);
     const int64_t across = is_contraction(kernel_) ? kPortableTile : ceil_div(vectors, column_blocks);
