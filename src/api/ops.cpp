@@ -117,7 +117,8 @@ Value lower_cast(const Call& call) {
     while (is_view(t->op)) t = t.arg(0);
     return t->dtype == dtype && (t->op == Op::Concat || repeats_pixels((*t.graph)[t.id]));
   };
-  if (x.tensor->op == Op::Copy && x.dtype() != dtype && is_rounded(x.tensor.arg(0))) return x.with(x.tensor.arg(0));
+  const bool only_retypes = x.tensor->op == Op::Copy && is_float(x.dtype()) && !is_fp8(x.dtype());  // Others round.
+  if (only_retypes && x.dtype() != dtype && is_rounded(x.tensor.arg(0))) return x.with(x.tensor.arg(0));
   return x.tensor->op == Op::Input && x.dtype() == dtype ? x : x.with(pointwise(Op::Cast, {x.tensor}, dtype));
 }
 

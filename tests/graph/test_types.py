@@ -43,6 +43,14 @@ def test_integer_arithmetic_saturates_even_if_it_is_not_stored() -> None:
     assert y.tolist() == [27, -28, 5]
 
 
+@pytest.mark.parametrize(("dtype", "wanted"), [("int8", [0, 127]), ("float8_e4m3fn", [0.25, 448])])
+def test_a_cast_back_does_not_undo_saturation(dtype: str, wanted: list[float]) -> None:
+    direct = Direct()
+    x = direct.input(torch.tensor([0.25])).add("concat", direct.input(torch.tensor([1000.0])), axis=0)
+    (y,) = direct.run(x.add("copy", dtype=dtype).add("cast", dtype="float32"))
+    assert y.tolist() == wanted
+
+
 @pytest.mark.parametrize("op", ["sub", "equal", "maximum", "fmod"])
 def test_integers_beyond_fp32_stay_exact(op: str) -> None:
     a = torch.tensor([2**24 + 1, 2**30 + 3], dtype=torch.int32)
