@@ -134,7 +134,10 @@ Tensor sum_to(Tensor g, const Shape& shape) {
 
 Graph differentiate(const Graph& graph) {
   std::map<std::vector<NodeId>, Sweep> sweeps;
+  const bool has_gradients = std::ranges::count(graph.nodes(), Op::Gradient, &Node::op) > 0;
   const auto expand = [&](Rewriter& rewriter, const Node& node) -> Tensor {
+    // A dgrad has the same filter, but another operand than the one whose limit is known.
+    if (has_gradients && node.is_calibrated()) return rewriter(node.args[0]);
     if (node.op != Op::Gradient) return {};
     const Tensor request = rewriter.copy(node);
     const std::vector<NodeId> seeds(node.args.begin() + 1, node.args.end());

@@ -105,6 +105,7 @@ struct Node {
   [[nodiscard]] double number() const;
   /// Whether it runs forward even if no output needs it, because other ranks wait for it.
   [[nodiscard]] bool is_awaited() const { return op == Op::AllGather && !as<Peers>().backward; }
+  [[nodiscard]] bool is_calibrated() const { return std::holds_alternative<Calibration>(attribute); }
 };
 
 struct Output {

@@ -21,7 +21,7 @@ bool scales_rows(const Node& node) { return node.op == Op::Fma && node.shape.siz
 bool is_gather(const Node& node) { return node.op == Op::Gather; }
 bool is_concat(const Node& node) { return node.op == Op::Concat; }
 bool has_fp16(const Node& node) { return node.dtype == DType::Float16; }
-bool is_calibrated(const Node& node) { return std::holds_alternative<Calibration>(node.attribute); }
+bool is_calibrated(const Node& node) { return node.is_calibrated(); }
 bool has_8_bits(const Node& node) { return is_quantized(node.dtype) && node.op != Op::Second; }
 bool is_wgrad(const Node& node) { return node.op == Op::Wgrad; }
 bool may_swap(const Node& node) { return has_8_bits(node) || (node.op == Op::Conv && node.dtype == DType::Float32); }

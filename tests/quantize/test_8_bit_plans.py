@@ -153,7 +153,7 @@ def test_the_recipe_under_autocast(name, dtype, narrow, device):
     assert y.dtype == narrow and distance(y, wanted) < 0.5 * distance(plain, wanted)
 
 
-@pytest.mark.parametrize("ratio", [1, 1000])
+@pytest.mark.parametrize("ratio", [1, 200, 1e6])
 def test_a_small_piece_keeps_its_digits(dtype, ratio):
     def forward(m, x):
         h = m.a(x)

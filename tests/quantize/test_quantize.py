@@ -17,6 +17,7 @@ from spotweld._fuse.calibration import calibration_of
 from spotweld._fuse.region import region_of
 from spotweld._fuse.strict import StrictRegion
 from support.comparison import Net
+from support.direct import Direct
 from support.modules import disturb, image
 
 CALIBRATIONS = [(1, "int8"), (3, "int8"), (2, "int8"), (1, "float8_e4m3")]  # The batch's scale, and the type.
@@ -260,6 +261,23 @@ def test_a_bad_calibration_in_a_graph(options, message):
     w = graph.input("w", (16, 16), "float32")
     with pytest.raises(spotweld.Error, match=message):
         graph._recording.add("calibrated", [w._id], options)
+
+
+def test_a_gradient_is_not_clipped_at_the_limit_of_the_input():
+    direct, values = Direct(), (torch.rand(16, 16), torch.randn(16, 16), 100 * torch.randn(16, 16))
+    x, w, dy = map(direct.input, values)
+    (dx,) = direct.run(x.add("linear", w.add("calibrated", dtype="int8", limit=1.0)).add("gradient", x, dy))
+    assert error(dx, values[2] @ values[1]) < 1e-5
+
+
+def test_a_scale_stays_in_front_of_the_limit():
+    """`balance_scale` would move it into the filter."""
+    direct = Direct()
+    values = [each.half() for each in (100 * torch.rand(16, 16), torch.full([16], 0.01), torch.randn(16, 16))]
+    x, scale, w = map(direct.input, values)
+    y = x.add("mul", scale).add("matmul", w.add("calibrated", dtype="int8", limit=1.0))
+    result, _ = direct.run(y, x.add("fma", scale, scale))
+    assert 1e-3 < error(result, (values[0] * values[1]).float() @ values[2].float()) < 0.02
 
 
 def test_verify_checks_the_wide_plans(model, x):

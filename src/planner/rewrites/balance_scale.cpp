@@ -70,7 +70,9 @@ Graph balance_scale(const Graph& source, Scope /*scope*/) {
   for (NodeId id = 0; id < source.size(); ++id) {
     if (source[id].op == Op::Fma) scales.insert(source[id].args[1]);
   }
+  const std::vector<const Calibration*> calibrations = find_calibrations(source);
   return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
+    if (node.op == Op::Conv && calibrations[node.args[1]] != nullptr) return {};  // Its limit is the scaled input's.
     return node.op == Op::Add ? join_scaled(graph, node) : move_scale(graph, node, scales);
   });
 }

@@ -48,6 +48,17 @@ inline Tensor master_weights(Tensor w) {
   return w->op == Op::Cast && size_of(w.arg(0)->dtype) > size_of(w->dtype) ? w.arg(0) : w;
 }
 
+/// For each node, the calibration of the filter that it is computed from, or null. So a rewrite must have the old
+/// filter as the new one's first operand, and may multiply it only with values of the layer's input.
+inline std::vector<const Calibration*> find_calibrations(const Graph& graph) {
+  std::vector<const Calibration*> found;
+  for (const Node& node : graph.nodes()) {
+    const bool inherits = !node.is_calibrated() && !node.args.empty() && node.op != Op::Conv;
+    found.push_back(inherits ? found[node.args[0]] : std::get_if<Calibration>(&node.attribute));
+  }
+  return found;
+}
+
 /// A filter times a scale for each index of an axis, by default that of its outputs.
 inline Tensor scale_filter(Tensor w, Tensor scale, int axis = 0) {
   Shape per_filter(w.rank() - axis, 1);

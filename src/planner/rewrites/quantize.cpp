@@ -1,5 +1,4 @@
-// It runs late, so norms are already folded into the filters, and products joined. Every rewrite computes a new filter
-// from the old one, so a filter's calibration is still found behind it.
+// It runs late, so norms are already folded into the filters, and products joined.
 #include <numeric>
 
 #include "graph/balance.hpp"
@@ -36,21 +35,27 @@ Tensor times(Tensor x, double factor, DType dtype) {
 
 class Quantizer {
  public:
-  Quantizer(const Graph& source, Scope scope) : source_(source) {
-    for (const Node& node : source.nodes()) calibrations_.push_back(find_calibration(node, scope));
+  Quantizer(const Graph& source, Scope scope) : source_(source), calibrations_(find_calibrations(source)) {
+    // A graph has one 8-bit type, its first. The CPU takes any, and a GPU those that its tensor cores do.
+    for (const Calibration*& calibration : calibrations_) {
+      if (calibration == nullptr) continue;
+      if (!is_quantized(dtype_)) dtype_ = calibration->dtype;
+      const bool has_kernel = scope.target.tensor_core_types.empty() || scope.covers(dtype_);
+      if (calibration->dtype != dtype_ || !has_kernel) calibration = nullptr;
+    }
     mark();
-    // A piece of a concatenation has the limit of the whole, which may leave it few of int8's levels.
-    constexpr double kMaxCoarsening = 4;
+    // A piece of a concatenation has the limit of the whole, which may leave it few of int8's levels, or put it below
+    // FP8's normal numbers.
+    const double max_coarsening = dtype_ == DType::Int8 ? 4 : 256;
     for (const auto& [x, calibration] : inputs_) {
-      if (dtype_ == DType::Int8 && values_[root(x)].limit > kMaxCoarsening * calibration->limit)
-        apart_.insert(calibration);
+      if (values_[root(x)].limit > max_coarsening * calibration->limit) apart_.insert(calibration);
     }
     if (!apart_.empty()) mark();
   }
 
   Tensor replace(Rewriter& graph, const Node& node) {
     Tensor wide;
-    if (std::holds_alternative<Calibration>(node.attribute)) {
+    if (node.is_calibrated()) {
       wide = graph(node.args[0]);
     } else if (node.op == Op::Conv) {
       wide = contract(graph, node);
@@ -76,14 +81,6 @@ class Quantizer {
     double limit = 0;
     Tensor narrow;
   };
-
-  /// A graph has one 8-bit type, its first. The CPU takes any, and a GPU those that its tensor cores do.
-  const Calibration* find_calibration(const Node& node, Scope scope) {
-    const auto* own = std::get_if<Calibration>(&node.attribute);
-    if (own == nullptr) return node.args.empty() || node.op == Op::Conv ? nullptr : calibrations_[node.args[0]];
-    if (!is_quantized(dtype_)) dtype_ = own->dtype;
-    return own->dtype == dtype_ && (scope.target.tensor_core_types.empty() || scope.covers(dtype_)) ? own : nullptr;
-  }
 
   /// Of a convolution's term, if that is to run in 8 bits.
   [[nodiscard]] const Calibration* calibration_of(const Node& conv, int index) const {
