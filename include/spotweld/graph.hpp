@@ -229,7 +229,8 @@ class Graph {
   Tensor pad(const Tensor& x, const Shape& before, const Shape& after, std::string_view mode = "zeros");
   /// Repeats each pixel.
   Tensor upsample(const Tensor& x, const Extents& factor);
-  /// Resizes an image as PyTorch does. The mode is "nearest", "nearest-exact", "bilinear" or "area".
+  /// Resizes an image as PyTorch does. The mode is "nearest", "nearest-exact" or "area"; or for rank 3, 4 or 5,
+  /// "linear", "bilinear" or "trilinear".
   Tensor interpolate(const Tensor& x, const Extents& size, std::string_view mode = "nearest",
                      bool align_corners = false);
 

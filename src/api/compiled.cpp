@@ -113,8 +113,7 @@ Compiled::Compiled(std::vector<Record> records, Settings settings, const std::ve
 
   const core::Graph& graph = lowering.lowered().graph;
   for (const Output& output : graph.outputs()) {
-    if (output.updates >= 0)
-      updated_.push_back(static_cast<int>(std::ranges::find(graph.inputs(), output.updates) - graph.inputs().begin()));
+    if (output.updates >= 0) updated_.push_back(position_of(graph.inputs(), output.updates));
   }
 
   const Target& target = settings_.target;

@@ -87,10 +87,10 @@ Value lower_sync_norm(const Call& call) {
 
 Value lower_sync_statistic(const Call& call) {
   constexpr std::array<std::string_view, 3> kNames{"mean", "variance", "count"};  // The norm's operands from 3 on.
-  const auto* found = std::ranges::find(kNames, call.record.text("name"));
-  check(call.x[0].tensor->op == Op::SyncNorm && found != kNames.end(),
+  const int which = position_of(kNames, call.record.text("name"));
+  check(call.x[0].tensor->op == Op::SyncNorm && which < length(kNames),
         "sync_statistic: expected one of {} of a sync_norm", fmt::join(kNames, ", "));
-  return as_vector(call.x[0].tensor.arg(3 + static_cast<int>(found - kNames.begin())));
+  return as_vector(call.x[0].tensor.arg(3 + which));
 }
 
 Value lower_group_norm(const Call& call) {

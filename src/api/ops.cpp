@@ -65,7 +65,7 @@ Value lower_output(const Call& call) {
   const TensorInfo info = describe(call.record, x.shape, call.record.integers("strides"));
   check(keeps_apart(x.shape, info.strides), "output {}: strides {} make the elements of shape {} overlap", info.name,
         info.strides, x.shape);
-  const int segment = call.record.has("backward") && call.record.flag("backward") ? 1 : 0;
+  const int segment = call.record.is_set("backward") ? 1 : 0;
   call.lowered.graph.output(info.name, retype(x.tensor, parse_dtype(info.dtype)), segment,
                             permute(info.strides, x.order));
   call.lowered.outputs.push_back(info);
@@ -138,8 +138,7 @@ Value lower_index(const Call& call) {
   const int axis = read_axis("index", call.record.integer("axis"), shape);
   Order order = call.x[0].order;
   if (!contains(order, axis)) order.push_back(axis);
-  const auto position = static_cast<int>(std::ranges::find(order, axis) - order.begin());
-  return {call.lowered.graph.index(permute(shape, order), position), shape, order};
+  return {call.lowered.graph.index(permute(shape, order), position_of(order, axis)), shape, order};
 }
 
 // Reductions and gradients.

@@ -23,6 +23,8 @@ struct Record {
   std::string label;  ///< Where it came from, for reports. Files leave it out.
 
   [[nodiscard]] bool has(std::string_view key) const { return attributes.contains(key); }
+  /// An optional flag, which is false unless it is given.
+  [[nodiscard]] bool is_set(std::string_view key) const { return has(key) && flag(key); }
   // Each throws if the attribute is missing or of another type.
   [[nodiscard]] bool flag(std::string_view key) const;
   [[nodiscard]] std::int64_t integer(std::string_view key) const;

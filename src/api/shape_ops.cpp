@@ -3,11 +3,6 @@
 #include "base/check.hpp"
 
 namespace spotweld::api {
-namespace {
-
-int position(const Order& order, int axis) { return static_cast<int>(std::ranges::find(order, axis) - order.begin()); }
-
-}  // namespace
 
 Value lower_reshape(const Call& call) {
   const Value& x = call.x[0];
@@ -27,7 +22,7 @@ Value lower_transpose(const Call& call) {
   const Order axes = read_axes(call.record, x.shape);
   check(length(axes) == x.rank(), "transpose: expected {} axes, got {}", x.rank(), call.record.integers("axes"));
   Order order = x.order;
-  for (int& axis : order) axis = position(axes, axis);
+  for (int& axis : order) axis = position_of(axes, axis);
   return {x.tensor, permute(x.shape, axes), order};
 }
 
@@ -55,8 +50,8 @@ Value lower_slice(const Call& call) {
   check(start < stop, "slice: {}:{} leaves nothing of axis {} of shape {}", record.integer("start"),
         record.integer("stop"), axis, x.shape);
   if (size == 1) return x;
-  x.tensor = slice(x.tensor, position(x.order, axis), start, stop, record.integer("step"));
-  x.shape[axis] = x.tensor->shape[position(x.order, axis)];
+  x.tensor = slice(x.tensor, position_of(x.order, axis), start, stop, record.integer("step"));
+  x.shape[axis] = x.tensor->shape[position_of(x.order, axis)];
   return x;
 }
 
@@ -82,7 +77,7 @@ Value lower_concat(const Call& call) {
   std::vector<core::Tensor> pieces;
   for (const Value& x : call.x)
     pieces.push_back(arrange(x.with(stays_narrow ? unwidened(x.tensor) : retype(x.tensor, dtype)), order));
-  const Value y = from_core(retype(concat(pieces, position(order, axis)), dtype), order);
+  const Value y = from_core(retype(concat(pieces, position_of(order, axis)), dtype), order);
   check_shape("concat", y.shape, kMaxElements);
   return y;
 }
@@ -94,8 +89,8 @@ Value lower_pad(const Call& call) {
   check(length(before) == x.rank() && length(after) == x.rank(), "pad: expected {} amounts on each side, got {} and {}",
         x.rank(), before, after);
   const Order order = (call.wanted ? call.wanted : default_order)(x.rank());
-  constexpr std::array<std::string_view, 4> kModes{"reflect", "replicate", "circular",
-                                                   "zeros"};  // As `Padding` has them.
+  // In the order of `Padding`.
+  constexpr std::array<std::string_view, 4> kModes{"reflect", "replicate", "circular", "zeros"};
   const auto* mode = call.record.has("mode") ? std::ranges::find(kModes, call.record.text("mode")) : &kModes.back();
   if (mode == kModes.end())
     fail("pad: the mode must be one of {}, got {}", fmt::join(kModes, ", "), call.record.text("mode"));

@@ -59,7 +59,7 @@ core::Tensor arrange(const Value& x, const Order& order) {
   for (const int axis : x.order) {
     map.push_back({.steps = std::vector<int64_t>(order.size())});
     if (x.shape[axis] == 1) continue;
-    positions.push_back(std::ranges::find(order, axis) - order.begin());
+    positions.push_back(position_of(order, axis));
     map.back().steps[positions.back()] = 1;
   }
   const Shape shape = permute(x.shape, order);

@@ -118,7 +118,7 @@ Weights from_safetensors(std::string_view bytes, std::span<const std::string> na
     if (weights.contains(input)) continue;
     const json::Json& tensor = header[input];
     const std::string dtype = json::text(tensor, "dtype");
-    const auto type = std::ranges::find(kSafetensorsTypes, dtype) - kSafetensorsTypes.begin();
+    const int type = position_of(kSafetensorsTypes, dtype);
     check(type < length(kSafetensorsTypes), "{} has the type {}, which Spotweld lacks", input, dtype);
     const Shape shape = json::to_integers<int64_t>(json::array(tensor, "shape"), "shape");
     const auto [begin, end] = read_offsets(tensor);

@@ -73,10 +73,6 @@ Window pool_window(const Record& record, const Shape& x) {
   return window;
 }
 
-bool ceil_mode(const Record& record) { return record.has("ceil_mode") && record.flag("ceil_mode"); }
-
-bool tf32(const Record& record) { return record.has("tf32") && record.flag("tf32"); }
-
 /// An operand that must have the shape of the forward op's result.
 core::Tensor like_result(const Record& record, std::string_view what, const Value& dy, const Shape& x, int64_t channels,
                          const Window& window) {
@@ -106,7 +102,7 @@ std::pair<core::Tensor, core::Tensor> match_types(const Record& record, core::Te
 core::Tensor max_pool_of(const Call& call) {
   const Record& record = call.record;
   const Window window = pool_window(record, call.x[0].shape);
-  return max_pool(image(call.x[0]), window, ceil_mode(record), record.flag("propagate_nan"));
+  return max_pool(image(call.x[0]), window, record.is_set("ceil_mode"), record.flag("propagate_nan"));
 }
 
 }  // namespace
@@ -116,7 +112,7 @@ Value lower_matmul(const Call& call) {
   const Value& right = call.x[1];
   const auto [a, b] =
       match_types(call.record, arrange(left, row_major(left.rank())), arrange(right, row_major(right.rank())));
-  const core::Tensor product = matmul(a, b, tf32(call.record));
+  const core::Tensor product = matmul(a, b, call.record.is_set("tf32"));
   return from_core(product, row_major(product.rank()));
 }
 
@@ -126,13 +122,13 @@ Value lower_linear(const Call& call) {
   check(left.rank() > 0 && right.rank() == 2 && left.shape.back() == right.shape[1],
         "linear: expected shapes ...,C and K,C, got {} and {}", left.shape, right.shape);
   const auto [x, w] = match_types(call.record, arrange(left, row_major(left.rank())), arrange(right, row_major(2)));
-  return from_core(conv(x, w, {}, 1, tf32(call.record)), row_major(left.rank()));
+  return from_core(conv(x, w, {}, 1, call.record.is_set("tf32")), row_major(left.rank()));
 }
 
 Value lower_conv(const Call& call) {
   const Window window = conv_window(call.record, call.x[0].shape, call.x[1].shape);
   const auto [x, w] = match_types(call.record, image(call.x[0]), image(call.x[1]));
-  return from_image(conv(x, w, window, call.record.integer("groups"), tf32(call.record)));
+  return from_image(conv(x, w, window, call.record.integer("groups"), call.record.is_set("tf32")));
 }
 
 Value lower_dgrad(const Call& call) {
@@ -140,7 +136,7 @@ Value lower_dgrad(const Call& call) {
   const Window window = conv_window(call.record, shape, call.x[1].shape);
   const auto [dy, w] = match_types(
       call.record, like_result(call.record, "dy", call.x[0], shape, call.x[1].shape[0], window), image(call.x[1]));
-  return from_image(dgrad(dy, w, window, image(shape), call.record.integer("groups"), tf32(call.record)));
+  return from_image(dgrad(dy, w, window, image(shape), call.record.integer("groups"), call.record.is_set("tf32")));
 }
 
 Value lower_wgrad(const Call& call) {
@@ -148,7 +144,7 @@ Value lower_wgrad(const Call& call) {
   const Window window = conv_window(call.record, call.x[1].shape, shape);
   const auto [dy, x] = match_types(
       call.record, like_result(call.record, "dy", call.x[0], call.x[1].shape, shape[0], window), image(call.x[1]));
-  return from_image(wgrad(x, dy, window, image(shape), call.record.integer("groups"), tf32(call.record)));
+  return from_image(wgrad(x, dy, window, image(shape), call.record.integer("groups"), call.record.is_set("tf32")));
 }
 
 Value lower_max_pool(const Call& call) { return from_image(max_pool_of(call)); }
@@ -168,7 +164,7 @@ Value lower_max_pool_backward(const Call& call) {
 Value lower_avg_pool(const Call& call) {
   const Record& record = call.record;
   const Window window = pool_window(record, call.x[0].shape);
-  return from_image(avg_pool(image(call.x[0]), window, ceil_mode(record), record.flag("count_padding")));
+  return from_image(avg_pool(image(call.x[0]), window, record.is_set("ceil_mode"), record.flag("count_padding")));
 }
 
 Value lower_avg_pool_backward(const Call& call) {

@@ -23,4 +23,10 @@ bool contains(const Range& range, const T& value) {
   return std::find(std::begin(range), std::end(range), value) != std::end(range);
 }
 
+/// The length if the value is not there.
+template <class Range, class T>
+int position_of(const Range& range, const T& value) {
+  return static_cast<int>(std::find(std::begin(range), std::end(range), value) - std::begin(range));
+}
+
 }  // namespace spotweld

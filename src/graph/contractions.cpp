@@ -14,8 +14,7 @@ Term make_term(Tensor x, const Window& window, bool transposed, int64_t groups, 
 
 Tensor contract(Tensor x, Tensor w, const Term& term, const Shape& shape) {
   if (x->dtype != DType::Int8) return x.graph->add(Op::Conv, {x, w}, shape, arithmetic(x->dtype), std::vector{term});
-  // This many products can overflow int32, which would wrap around.
-  if (taps(term.window) * channels(x->shape) / term.groups >= 1 << 17) {
+  if (taps(term.window) * channels(x->shape) / term.groups >= kInt32Overflows) {
     return cast(contract(cast(x, DType::Float64), cast(w, DType::Float64), term, shape), DType::Int32);
   }
   return x.graph->add(Op::Conv, {x, w}, shape, DType::Int32, std::vector{term});
@@ -106,7 +105,7 @@ Tensor join(const std::vector<Tensor>& convs) {
 
 Gradients contraction_gradients(Tensor y, Tensor g) {
   if (y->op == Op::Wgrad) {
-    const auto& term = y->as<Term>();
+    const Term& term = y->term();
     const Tensor x = y.arg(0);
     const Tensor filter = retype(g, x->dtype);
     return {dgrad(y.arg(1), filter, term.window, x->shape, term.groups, term.tf32),

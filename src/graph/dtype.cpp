@@ -27,9 +27,7 @@ bool holds(DType integer, double value) {
 }
 
 DType parse_dtype(std::string_view text) {
-  for (int i = 0; i < length(kNames); ++i) {
-    if (kNames[i] == text) return static_cast<DType>(i);
-  }
+  if (contains(kNames, text)) return static_cast<DType>(position_of(kNames, text));
   fail("dtype: expected one of {}, got \"{}\"", fmt::join(kNames, ", "), text);
 }
 

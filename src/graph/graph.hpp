@@ -103,6 +103,8 @@ struct Node {
   }
   /// A constant's value, or a norm's epsilon.
   [[nodiscard]] double number() const;
+  /// A weight gradient's, or a convolution's first.
+  [[nodiscard]] const Term& term() const { return op == Op::Wgrad ? as<Term>() : as<std::vector<Term>>()[0]; }
   /// Whether it runs forward even if no output needs it, because other ranks wait for it.
   [[nodiscard]] bool is_awaited() const { return op == Op::AllGather && !as<Peers>().backward; }
   [[nodiscard]] bool is_calibrated() const { return std::holds_alternative<Calibration>(attribute); }

@@ -74,8 +74,8 @@ Tensor pad(Tensor x, const Shape& before, const Shape& after) {
   Shape shape = x->shape;
   IndexMap map = identity_map(x.rank());
   for (int axis = 0; axis < x.rank(); ++axis) {
-    constexpr int64_t kLimit = int64_t{1} << 53;
-    check(std::max(before[axis], after[axis]) < kLimit && std::min(before[axis], after[axis]) > -kLimit,
+    check(std::max(before[axis], after[axis]) < kTooManyElements &&
+              std::min(before[axis], after[axis]) > -kTooManyElements,
           "pad: amounts {} and {} are too large", before, after);
     shape[axis] += before[axis] + after[axis];
     map[axis].offset = -before[axis];

@@ -90,6 +90,9 @@ Tensor over_operand(Tensor value, Tensor reduction);
 // The operands have one floating type, which the result takes; or any two FP8 types, for fp32; or int8, for int32.
 // `tf32` is the `Term`'s, and means nothing for other types than fp32.
 
+/// A sum of this many int8 products can overflow int32.
+constexpr int64_t kInt32Overflows = 1 << 17;
+
 /// x is N,H,W,C and w is K,R,S,C/groups, each with as many axes in the middle as the window has.
 Tensor conv(Tensor x, Tensor w, const Window& window = {}, int64_t groups = 1, bool tf32 = false);
 /// The gradient of `conv` for an x of `shape`.

@@ -104,7 +104,7 @@ Tensor upsample(Tensor x, const std::vector<int64_t>& factors) {
   Shape shape = x->shape;
   for (int axis = 0; axis < length(factors); ++axis) {
     window.push_back({factors[axis], factors[axis]});
-    check(factors[axis] < (int64_t{1} << 53) / shape[axis + 1], "upsample: the result has too many elements");
+    check(factors[axis] < kTooManyElements / shape[axis + 1], "upsample: the result has too many elements");
     shape[axis + 1] *= factors[axis];
   }
   check_shape("upsample", shape);

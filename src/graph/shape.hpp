@@ -17,9 +17,11 @@ using Shape = std::vector<int64_t>;
 using Strides = std::vector<int64_t>;
 
 constexpr int kMaxRank = 8;
+/// No tensor has this many elements, which leaves byte counts and their sums room.
+constexpr int64_t kTooManyElements = int64_t{1} << 53;
 
-/// `who` is the op that an error names. The default limit leaves byte counts and their sums room.
-void check_shape(std::string_view who, const Shape& shape, int64_t max_elements = (int64_t{1} << 53) - 1);
+/// `who` is the op that an error names.
+void check_shape(std::string_view who, const Shape& shape, int64_t max_elements = kTooManyElements - 1);
 
 /// The product of the sizes of axes [begin, end).
 int64_t product(const Shape& shape, int begin, int end);

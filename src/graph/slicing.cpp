@@ -46,7 +46,7 @@ Tensor concat(const std::vector<Tensor>& pieces, int axis) {
 
 Tensor pad(Tensor x, int axis, int64_t before, int64_t after, Padding mode) {
   const int64_t size = x->shape[axis];
-  const int64_t most = mode == Padding::Reflect ? size - 1 : mode == Padding::Circular ? size : int64_t{1} << 53;
+  const int64_t most = mode == Padding::Reflect ? size - 1 : mode == Padding::Circular ? size : kTooManyElements;
   check(std::min(before, after) >= 0 && std::max(before, after) <= most,
         "pad: on an axis of size {}, amounts must be from 0 to {}, got {} and {}", size, most, before, after);
   std::vector<Tensor> pieces{x};

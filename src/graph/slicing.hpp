@@ -16,6 +16,9 @@ struct Shift {
 std::optional<Shift> as_shift(Tensor x);
 
 inline int concat_axis(const Node& concat) { return concat.as<Axes>()[0]; }
+inline bool joins_channels(const Node& node) {
+  return node.op == Op::Concat && concat_axis(node) == length(node.shape) - 1;
+}
 
 /// Whether a node repeats each pixel of its operand over a block: an upsampling, or the gradient of such a pooling.
 inline bool repeats_pixels(const Node& node) {

@@ -49,7 +49,7 @@ bool Placer::can_reduce(NodeId core, AxisRange reduced) const {
   const Node& node = graph_[core];
   if (by_channel(reduced, node.shape)) return true;
   if (!target_.reduces_images || node.op != Op::Conv || reduced != AxisRange{1, length(node.shape) - 1}) return false;
-  const Term& term = node.as<std::vector<Term>>()[0];
+  const Term& term = node.term();
   return term.groups == 1 && (term.batches == 1 || term.batches == node.shape[0]) && has_large_images(node.shape);
 }
 

@@ -55,7 +55,7 @@ double Precision::bound(const Node& node) const {
       return arg(0) * static_cast<double>(elements(graph_[node.args[0]].shape)) /
              static_cast<double>(elements(node.shape));
     case Op::Conv: {
-      const Term& term = node.as<std::vector<Term>>()[0];
+      const Term& term = node.term();
       const int64_t depth = taps(term.window) * channels(graph_[node.args[0]].shape) / term.groups;
       return arg(0) * arg(1) * static_cast<double>(depth);
     }

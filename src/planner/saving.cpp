@@ -80,7 +80,7 @@ bool Placer::hoist(NodeId id) {
 bool Placer::repeats_product(NodeId root, NodeId core, const Fusion& fusion, bool reduces) const {
   const Node& product = graph_[core];
   if (segment_ == 0 || product.op != Op::Conv || product.args.size() > 2 || product.shape != fusion.shape) return false;
-  const Term& term = product.as<std::vector<Term>>()[0];
+  const Term& term = product.term();
   const auto is_placed = [&](NodeId id) { return states_[id].home >= 0; };
   if (!term.window.empty() || term.groups * term.batches > 1 || !std::ranges::all_of(states_[root].users, is_placed) ||
       fusion.body.computed.empty())

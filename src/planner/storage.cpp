@@ -12,7 +12,7 @@ std::optional<Strides> untranspose(const Node& gather, const Shape& extents, con
   std::vector<bool> taken(identity.size());
   for (int axis = 0; axis < length(extents); ++axis) {
     if (extents[axis] == 1) continue;
-    const auto to = std::ranges::find(identity, gather.as<IndexMap>()[axis]) - identity.begin();
+    const int to = position_of(identity, gather.as<IndexMap>()[axis]);
     if (to == length(identity) || taken[to] || gather.shape[to] != extents[axis]) return {};
     taken[to] = true;
     result[axis] = strides[to];
@@ -137,7 +137,7 @@ Core Placer::make_core(NodeId id) {
   }
   const NodeId x = node.args[0];
   if (node.op == Op::Wgrad) {
-    const auto& term = node.as<Term>();
+    const Term& term = node.term();
     return WeightGradient{image(x, term.window),
                           image(node.args[1], term.window, Spacing::Even),
                           term.window,

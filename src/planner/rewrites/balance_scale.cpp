@@ -56,7 +56,7 @@ Tensor move_scale(const Rewriter& graph, const Node& node, const std::set<NodeId
   if (g->dtype != DType::Float16 || g->shape != operand.shape || graph.uses(product.args[0]) == 1) return {};
   if (scale->shape != Shape{channels(g->shape)}) return {};
 
-  if (!term) return scale_filter(wgrad(graph(node.args[0]), g, node.as<Term>().window, node.shape), scale);
+  if (!term) return scale_filter(wgrad(graph(node.args[0]), g, node.term().window, node.shape), scale);
   const Tensor w = graph(node.args[1]);
   const Balance::Filter filter{scale_filter(w, scale), w.rank() - 1};
   const Balance balance({filter}, DType::Float16);

@@ -5,8 +5,8 @@ namespace spotweld::rewrites {
 
 Graph flip_wgrad(const Graph& source, Scope scope) {
   return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
-    if (node.op != Op::Wgrad || !node.as<Term>().window.empty() || !is_plain(graph, node)) return {};
-    const bool tf32 = node.as<Term>().tf32;
+    if (node.op != Op::Wgrad || !node.term().window.empty() || !is_plain(graph, node)) return {};
+    const bool tf32 = node.term().tf32;
     const Tensor x = graph(node.args[0]);
     const int64_t count = rows(x->shape);
     const int64_t filters = node.shape[0];

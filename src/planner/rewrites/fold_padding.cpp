@@ -27,7 +27,7 @@ std::optional<Window> with_padding(Window window, const Node& gather, const Shap
 Graph fold_padding(const Graph& source, Scope /*scope*/) {
   return Rewriter::apply(source, [](Rewriter& graph, const Node& node) -> Tensor {
     if (node.op != Op::Conv || node.args.size() != 2 || is_quantized(graph[node.args[0]].dtype)) return {};
-    const Term& term = node.as<std::vector<Term>>()[0];
+    const Term& term = node.term();
     if (term.transposed) return {};
     // Zero is zero in every type, so the casts between the two can go first.
     std::vector<const Node*> casts;

@@ -10,8 +10,8 @@ namespace {
 /// An upsampling, or a concatenation's channels with one as the first or the last piece.
 std::optional<NodeId> find_upsampling(const Graph& graph, NodeId id) {
   const Node& node = graph[id];
-  const bool joins_channels = node.op == Op::Concat && concat_axis(node) == length(node.shape) - 1;
-  for (const NodeId candidate : joins_channels ? std::array{node.args.front(), node.args.back()} : std::array{id, id}) {
+  const auto candidates = joins_channels(node) ? std::array{node.args.front(), node.args.back()} : std::array{id, id};
+  for (const NodeId candidate : candidates) {
     if (!repeats_pixels(graph[candidate])) continue;
     const Node& small = graph[graph[candidate].args[0]];
     const bool is_exact = rows(small.shape) * taps(graph[candidate].as<Window>()) == rows(node.shape);
@@ -22,7 +22,7 @@ std::optional<NodeId> find_upsampling(const Graph& graph, NodeId id) {
 
 bool can_fold(const Graph& graph, const Node& node) {
   if (node.op != Op::Conv || node.args.size() != 2 || is_quantized(graph[node.args[0]].dtype)) return false;
-  const Term& term = node.as<std::vector<Term>>()[0];
+  const Term& term = node.term();
   const auto is_simple = [](const WindowAxis& w) {
     return w.stride == 1 && w.dilation == 1 && std::max(w.before, w.after) < w.size;
   };
@@ -31,11 +31,10 @@ bool can_fold(const Graph& graph, const Node& node) {
 
 /// A 3x3 behind a doubling takes 4/9 of the products. With other channels beside it, its sums go through memory.
 bool pays(const Graph& graph, const Node& conv, const Node& upsampling, Scope scope) {
-  const Window& window = conv.as<std::vector<Term>>()[0].window;
+  const Window& window = conv.term().window;
   if (window.empty() || scope.forced) return true;
   const bool is_alone = &graph[conv.args[0]] == &upsampling;
-  return scope.covers(conv.dtype, conv.as<std::vector<Term>>()[0].tf32) &&
-         taps(upsampling.as<Window>()) <= 1 << window.size() &&
+  return scope.covers(conv.dtype, conv.term().tf32) && taps(upsampling.as<Window>()) <= 1 << window.size() &&
          (is_alone || channels(upsampling.shape) >= channels(conv.shape));
 }
 
@@ -80,8 +79,8 @@ Graph fold_upsampling(const Graph& source, Scope scope) {
     const Node& upsampling = graph[find_upsampling(source, node.args[0]).value_or(0)];
     const Tensor small = graph(upsampling.args[0]);
     const auto& factors = upsampling.as<Window>();
-    const Window& window = node.as<std::vector<Term>>()[0].window;
-    const bool tf32 = node.as<std::vector<Term>>()[0].tf32;
+    const Window& window = node.term().window;
+    const bool tf32 = node.term().tf32;
     const auto weights = [&](int64_t begin, int64_t count) {
       return view_before_cast(graph(node.args[1]),
                               [&](Tensor w) { return slice(w, w.rank() - 1, begin, begin + count); });

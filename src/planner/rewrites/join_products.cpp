@@ -16,8 +16,8 @@ Graph join_products(const Graph& source, Scope /*scope*/) {
       const auto scatters = [](const Term& term) { return term.transposed && is_strided(term.window); };
       if (std::ranges::any_of(graph[match->conv].as<std::vector<Term>>(), scatters)) return {};
       // An exact product would take one in TF32 off the tensor cores.
-      const bool tf32 = graph[match->conv].as<std::vector<Term>>()[0].tf32;
-      if (!convs.empty() && convs[0]->as<std::vector<Term>>()[0].tf32 != tf32) return {};
+      const bool tf32 = graph[match->conv].term().tf32;
+      if (!convs.empty() && convs[0]->term().tf32 != tf32) return {};
       convs.push_back(graph(match->conv));
       if (match->bias < 0) continue;
       const Tensor more = graph(match->bias);

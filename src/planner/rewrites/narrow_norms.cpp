@@ -10,10 +10,6 @@ bool is_frozen_norm(const Graph& graph, const Node& node) {
          graph[node.args[2]].shape.size() == 1;
 }
 
-bool is_residual_add(const Graph& graph, const Node& node) {
-  return node.op == Op::Add && graph[node.args[0]].shape == graph[node.args[1]].shape;
-}
-
 /// With the selections and comparisons that some are made of.
 bool is_activation(const Node& node) {
   constexpr std::array kOps{Op::Relu,     Op::LeakyRelu, Op::Elu,       Op::Silu,        Op::Gelu,
@@ -68,28 +64,24 @@ std::vector<Activation> find_activations(const Graph& graph) {
 
 Graph narrow_norms(const Graph& source, Scope /*scope*/) {
   const std::vector<Activation> activations = find_activations(source);
-  std::map<const Node*, NodeId> ids;
-  for (NodeId id = 0; id < source.size(); ++id) {
-    if (activations[id].origin) ids[&source[id]] = id;
-  }
   std::map<NodeId, Tensor> narrowed;
 
   return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
-    const auto id = ids.find(&node);
+    const NodeId id = graph.current();
+    const Activation& own = activations[id];
     const auto is_narrowed = [&](NodeId arg) { return narrowed.contains(arg); };
-    if (id == ids.end() && std::ranges::none_of(node.args, is_narrowed)) return {};
-    const Activation own = id == ids.end() ? Activation{} : activations[id->second];
+    if (!own.origin && std::ranges::none_of(node.args, is_narrowed)) return {};
     std::vector<Tensor> args;
     for (const NodeId arg : node.args) args.push_back(is_narrowed(arg) ? narrowed[arg] : graph(arg));
 
     if (node.op == Op::Cast) return cast(args[0], node.dtype);
     if (own.is_narrow() && (is_pointwise(node.op) || is_narrowed(node.args[0]))) {
       const DType dtype = is_view(node.op) ? args[0]->dtype : own.origin.value_or(node.dtype);
-      narrowed[id->second] = args[0].graph->add(node.op, args, node.shape, dtype, node.attribute);
-      return retype(narrowed[id->second], node.dtype);
+      narrowed[id] = args[0].graph->add(node.op, args, node.shape, dtype, node.attribute);
+      return retype(narrowed[id], node.dtype);
     }
     // A pooling reads from memory, and the norm's operand is half the size of its result.
-    if (node.op == Op::Fma && own.is_pooled && is_half(args[0]->dtype)) args[0] = stored(args[0]);
+    if (node.op == Op::Fma && own.origin && own.is_pooled && is_half(args[0]->dtype)) args[0] = stored(args[0]);
     return is_pointwise(node.op) ? pointwise(node.op, args, node.dtype) : Tensor{};
   });
 }

@@ -38,16 +38,16 @@ bool is_narrow_forward(const Node& node) {
 }  // namespace
 
 Graph pad_channels(const Graph& source, Scope scope) {
-  std::set<const Node*> before_pointwise;
+  std::set<NodeId> before_pointwise;
   for (NodeId id = 0; id < source.size(); ++id) {
     for (const NodeId arg : source[id].args) {
-      if (is_pointwise(source[id].op) && source[arg].op == Op::Conv) before_pointwise.insert(&source[arg]);
+      if (is_pointwise(source[id].op) && source[arg].op == Op::Conv) before_pointwise.insert(arg);
     }
   }
 
   return Rewriter::apply(source, [&](Rewriter& graph, const Node& node) -> Tensor {
     if (node.op != Op::Conv && node.op != Op::Wgrad) return {};
-    const Term& term = node.op == Op::Wgrad ? node.as<Term>() : node.as<std::vector<Term>>()[0];
+    const Term& term = node.term();
     if (term.groups > 1 || !scope.covers(graph[node.args[0]].dtype, term.tf32)) return {};
     const int64_t multiple = scope.target.channel_multiple(graph[node.args[0]].dtype);
     if (is_narrow_forward(node)) {
@@ -63,7 +63,7 @@ Graph pad_channels(const Graph& source, Scope scope) {
     }
     const Shape shape = node.op == Op::Wgrad ? padded_filter(node.shape, multiple) : padded_image(node.shape, multiple);
     // Cutting the padding off stores the sums. An epilogue must still see them unrounded, as it does elsewhere.
-    const bool widens = shape != node.shape && is_half(node.dtype) && before_pointwise.contains(&node);
+    const bool widens = shape != node.shape && is_half(node.dtype) && before_pointwise.contains(graph.current());
     const Tensor padded =
         args[0].graph->add(node.op, args, shape, widens ? DType::Float32 : node.dtype, node.attribute);
     return retype(resize(padded, node.shape), node.dtype);

@@ -28,14 +28,19 @@ inline std::optional<BiasedConv> match_conv(const Rewriter& graph, NodeId id, in
 
 /// Whether a contraction has no groups, batches or 8-bit operands, which most rewrites leave alone.
 inline bool is_plain(const Rewriter& graph, const Node& contraction) {
-  const Term& term = contraction.op == Op::Wgrad ? contraction.as<Term>() : contraction.as<std::vector<Term>>()[0];
+  const Term& term = contraction.term();
   return term.groups == 1 && term.batches == 1 && !is_quantized(graph[contraction.args[0]].dtype);
 }
 
 /// The term of a plain convolution that has just one.
 inline std::optional<Term> only_term(const Rewriter& graph, const Node& node) {
   if (node.op != Op::Conv || node.args.size() != 2 || !is_plain(graph, node)) return {};
-  return node.as<std::vector<Term>>()[0];
+  return node.term();
+}
+
+/// An add that broadcasts nothing.
+inline bool is_residual_add(const Graph& graph, const Node& node) {
+  return node.op == Op::Add && graph[node.args[0]].shape == graph[node.args[1]].shape;
 }
 
 /// A 1x1 filter without padding, of any stride.

@@ -25,10 +25,6 @@ bool passes_on(const Graph& graph, const Node& node) {
   return node.op == Op::Concat || node.op == Op::MaxPool || follows_pooling || only_retypes(graph, node);
 }
 
-bool adds_equal_shapes(const Graph& graph, const Node& node) {
-  return node.op == Op::Add && graph[node.args[0]].shape == graph[node.args[1]].shape;
-}
-
 Tensor times(Tensor x, double factor, DType dtype) {
   return pointwise(Op::Mul, {x, x.graph->constant(factor)}, accumulator(dtype));
 }
@@ -59,7 +55,7 @@ class Quantizer {
       wide = graph(node.args[0]);
     } else if (node.op == Op::Conv) {
       wide = contract(graph, node);
-    } else if (adds_equal_shapes(source_, node)) {
+    } else if (is_residual_add(source_, node)) {
       wide = pointwise(Op::Add, {summand(graph, node.args[0]), summand(graph, node.args[1])}, node.dtype);
     } else {
       wide = graph.copy(node);
@@ -86,8 +82,7 @@ class Quantizer {
   [[nodiscard]] const Calibration* calibration_of(const Node& conv, int index) const {
     const auto& terms = conv.as<std::vector<Term>>();
     const Node& x = source_[conv.args[2 * index]];
-    // More products could overflow int32.
-    const bool is_shallow = taps(terms[index].window) * channels(x.shape) * length(terms) < 1 << 17;
+    const bool is_shallow = taps(terms[index].window) * channels(x.shape) * length(terms) < kInt32Overflows;
     const bool suits = is_shallow && terms[index].groups == 1 && terms[index].batches == 1 && !is_quantized(x.dtype);
     return suits ? calibrations_[conv.args[2 * index + 1]] : nullptr;
   }
@@ -122,7 +117,7 @@ class Quantizer {
         widen(node.args[i], values_[root(id)].limit);
         values_[root(id)].group = root(node.args[i]);
       } else {
-        (adds_equal_shapes(source_, node) ? operand.is_summand : operand.is_wide) = true;
+        (is_residual_add(source_, node) ? operand.is_summand : operand.is_wide) = true;
       }
     }
   }

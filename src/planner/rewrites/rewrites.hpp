@@ -1,4 +1,4 @@
-// Each rewrite maps a graph to one with the same outputs.
+// Each rewrite maps a graph to one with the same outputs. They stand here in the order in which planner.cpp runs them.
 #pragma once
 
 #include "graph/graph.hpp"
@@ -23,6 +23,8 @@ struct Scope {
 Graph fold_padding(const Graph& graph, Scope scope);
 /// Rounds the pieces of an fp32 concatenation, if it is only rounded to 16 bits.
 Graph narrow_concats(const Graph& graph, Scope scope);
+/// Takes a window's maximum before the ReLU, which then runs, and saves its mask, on far fewer pixels.
+Graph pool_first(const Graph& graph, Scope scope);
 /// Keeps a frozen norm's fp32 activations in 16 bits where they feed only 16-bit contractions and residual adds.
 Graph narrow_norms(const Graph& graph, Scope scope);
 /// Moves a frozen norm's scale into the convolution's weights, which also takes it out of the backward pass. Not in
@@ -30,12 +32,10 @@ Graph narrow_norms(const Graph& graph, Scope scope);
 Graph fold_scale(const Graph& graph, Scope scope);
 /// Turns a 1x1 convolution and the training norm behind it into the composite of graph/gram.hpp.
 Graph gram(const Graph& graph, Scope scope);
-/// Takes a window's maximum before the ReLU, which then runs, and saves its mask, on far fewer pixels.
-Graph pool_first(const Graph& graph, Scope scope);
-/// Lets a concatenation reuse what it repeats: another that it extends, or a tensor whose slices it puts together.
-Graph share_concats(const Graph& graph, Scope scope);
 /// Convolves before a nearest upsampling, which is then never stored.
 Graph fold_upsampling(const Graph& graph, Scope scope);
+/// Lets a concatenation reuse what it repeats: another that it extends, or a tensor whose slices it puts together.
+Graph share_concats(const Graph& graph, Scope scope);
 
 // After it.
 

@@ -96,8 +96,8 @@ Graph space_to_depth(const Graph& source, Scope scope) {
     constexpr int64_t kFewChannels = 16;
     const auto term = only_term(graph, node);
     if (node.op == Op::Wgrad ? !is_plain(graph, node) : !term || term->transposed) return {};
-    const Window window = term ? term->window : node.as<Term>().window;
-    const bool tf32 = term ? term->tf32 : node.as<Term>().tf32;
+    const Window& window = node.term().window;
+    const bool tf32 = node.term().tf32;
     const Tensor x = graph(node.args[0]);
     // The pixels between or within windows would be packed too, and multiplied by zeros.
     const auto skips_pixels = [](const WindowAxis& w) { return w.dilation > 1 || w.stride > w.size; };

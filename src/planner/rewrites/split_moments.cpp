@@ -5,8 +5,6 @@
 namespace spotweld::rewrites {
 namespace {
 
-bool joins_channels(const Node& node) { return node.op == Op::Concat && concat_axis(node) == length(node.shape) - 1; }
-
 /// Equal nodes are built once, so a piece that several norms see has its statistics taken once.
 Moments moments_by_piece(Tensor x, std::map<NodeId, Moments>& known, int depth = 16) {
   if (!joins_channels((*x.graph)[x.id]) || (depth == 0 && !known.contains(x.id))) return moments(x);
