@@ -1,4 +1,4 @@
-// The C++ spelling of each op. It only makes records; ops.cpp says what they mean.
+// The C++ spelling of each op. It only makes records; the table in ops.cpp says what they mean.
 #include "spotweld/graph.hpp"
 
 #include <ostream>

@@ -56,8 +56,29 @@ const Shape& read_shape(const Record& record);
 /// Its option "dtype".
 std::optional<DType> read_dtype(const Record& record);
 
-/// The same value, with some of its axes side by side in the core, and their place there.
-std::pair<Value, AxisRange> with_neighbours(const Value& x, const Order& axes);
+// io_ops.cpp
+
+Value lower_input(const Call& call);
+Value lower_scalar(const Call& call);
+Value lower_constant(const Call& call);
+Value lower_output(const Call& call);
+Value lower_update(const Call& call);
+Value lower_fleeting(const Call& call);
+Value lower_rewrite(const Call& call);
+
+// pointwise_ops.cpp
+
+/// The core has an op of the same name.
+Value lower_pointwise(const Call& call);
+Value lower_clamp_backward(const Call& call);
+Value lower_cast(const Call& call);
+Value lower_calibrated(const Call& call);
+Value lower_index(const Call& call);
+
+// reduction_ops.cpp
+
+Value lower_reduction(const Call& call, Reduce kind);
+Value lower_gradient(const Call& call);
 
 // norm_ops.cpp
 

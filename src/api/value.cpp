@@ -96,6 +96,17 @@ Value reshaped(const Value& x, const Shape& shape) {
   return {reshape(x.tensor, permute(shape, order)), shape, order};
 }
 
+std::pair<Value, AxisRange> with_neighbours(const Value& x, const Order& axes) {
+  Order order = x.order;
+  std::ranges::copy_if(axes, std::back_inserter(order), [&](int axis) { return !contains(x.order, axis); });
+  const auto is_other = [&](int axis) { return !contains(axes, axis); };
+  auto first = std::ranges::find_if_not(order, is_other);
+  if (std::any_of(first, first + length(axes), is_other))
+    first = std::ranges::stable_partition(order, is_other).begin();
+  const auto begin = static_cast<int>(first - order.begin());
+  return {{arrange(x, order), x.shape, order}, {begin, begin + length(axes)}};
+}
+
 Broadcast broadcast(std::string_view op, std::span<const Value> operands) {
   Shape shape;
   for (const Value& x : operands) shape = broadcast_shapes(op, shape, x.shape);

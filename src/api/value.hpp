@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 
 #include "graph/ops.hpp"
 
@@ -49,6 +50,9 @@ Value from_core(core::Tensor x, const Order& order);
 
 /// The same elements in another shape. They keep their order in memory where the axes that merge lie side by side.
 Value reshaped(const Value& x, const Shape& shape);
+
+/// The same value, with some of its axes side by side in the core, and their place there.
+std::pair<Value, AxisRange> with_neighbours(const Value& x, const Order& axes);
 
 /// A view of a computed value forces it into memory, so such an operand has the greater claim to keep its order.
 inline int claim_to_order(const Value& x) { return x.tensor->args.empty() || is_view(x.tensor->op) ? 1 : 2; }

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/check.hpp"
+#include "graph/attention.hpp"
 #include "graph/gradient_rules.hpp"
 #include "graph/gram.hpp"
 #include "graph/group_norm.hpp"

@@ -1,7 +1,5 @@
-// The composites of a softmax, and of attention with its operands q, k and v.
+// The composite of a softmax.
 #pragma once
-
-#include <vector>
 
 #include "graph/ops.hpp"
 
@@ -9,8 +7,5 @@ namespace spotweld {
 
 Tensor decompose_softmax(Tensor y);
 Tensor softmax_gradient(Tensor y, Tensor g);
-
-Tensor decompose_attention(Tensor y);
-std::vector<Tensor> attention_gradients(Tensor y, Tensor g);
 
 }  // namespace spotweld

@@ -1,3 +1,4 @@
+#include "graph/attention.hpp"
 #include "graph/gram.hpp"
 #include "graph/group_norm.hpp"
 #include "graph/norm.hpp"
