@@ -166,6 +166,16 @@ def test_a_small_piece_keeps_its_digits(dtype, ratio):
     )
 
 
+def test_batch_statistics_behind_a_layer(dtype):
+    """`gram` would multiply the filter with the input's covariance, which is far beyond the layer's limit."""
+    model = nn.Sequential(conv(16, 64, 1), nn.BatchNorm2d(64, track_running_stats=False)).double().eval()
+    x = 100 * image(4, 16, 8, 8).double()
+    spotweld.fuse(spotweld.quantize(model, [x], dtype), rewrites={"gram": True})
+    with spotweld.disabled():
+        wanted = model[1](Recipe(dtype).whole(model[0], x))
+    torch.testing.assert_close(model(x), wanted, rtol=1e-9, atol=1e-9)
+
+
 def test_a_layer_that_shares_its_input_and_its_sum_stays_exact(dtype):
     model, x = Net(lambda m, x: m.a(x) + m.b(x) + x, a=conv(), b=conv()).double().eval(), image(2, 16, 8, 8).double()
     spotweld.quantize(model, [x], dtype, exclude=["b"])

@@ -63,6 +63,7 @@ Tensor subsample(Tensor x, const Window& window, const Shape& result) {
 
 Graph gram(const Graph& source, Scope scope) {
   const std::vector<bool> normalized = find_normalized(source);
+  const std::vector<const Calibration*> calibrations = find_calibrations(source);
   const std::vector<int> uses = count_uses(source);
   std::map<NodeId, Passes> before_norm;
   std::vector<bool> before_depthwise(source.size());
@@ -86,6 +87,7 @@ Graph gram(const Graph& source, Scope scope) {
     const Node& conv = graph[match->conv];
     const auto term = only_term(graph, conv);
     if (!term || term->transposed || !is_one_by_one(term->window) || !scope.covers(conv.dtype, term->tf32)) return {};
+    if (calibrations[conv.args[1]] != nullptr) return {};  // The covariance would be clipped as the input is.
     const Tensor x = graph(conv.args[0]);
     const int64_t multiple = scope.target.channel_multiple(conv.dtype);
     const auto pays = [&] {
