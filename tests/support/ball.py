@@ -83,7 +83,8 @@ class Ball:
     def __mul__(self, other: Ball | float) -> Ball:
         other = self.lift(other)
         radius = self.radius * (other.value.abs() + other.radius) + self.value.abs() * other.radius
-        return self.computed(self.value * other.value, radius)
+        # What may have overflowed has no bound, but times an exact zero it is zero.
+        return self.computed(self.value * other.value, radius.nan_to_num(0, math.inf))
 
     def power(self, exponent: float, least: float | None = None) -> Ball:
         """A negative power of positive numbers. A GPU's reciprocals and roots are good to 2 ulp.
