@@ -85,6 +85,7 @@ std::string to_safetensors(const Weights& weights) {
   std::vector<std::string> entries;
   std::size_t end = 0;
   for (const auto* entry : order) {
+    check(entry->first != "__metadata__", "save: safetensors keeps the name __metadata__, so no weight can have it");
     const auto& [dtype, shape, bytes] = entry->second;
     const std::size_t begin = std::exchange(end, end + bytes.size());
     entries.push_back(fmt::format(R"({}: {{"dtype": "{}", "shape": {}, "data_offsets": [{}, {}]}})",

@@ -181,6 +181,18 @@ def test_a_failed_save_leaves_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == [tmp_path / "folder"]
 
 
+def test_a_weight_cannot_have_the_name_of_the_formats_metadata(tmp_path):
+    class Scaling(torch.nn.Module):
+        def forward(self, x):
+            return x * self.__metadata__
+
+    model = Scaling()
+    model.register_buffer("__metadata__", torch.ones(3))
+    with pytest.raises(spotweld.Error, match="no weight can have it"):
+        spotweld.export(model.eval(), torch.ones(2, 3)).save(tmp_path / "model.json")
+    assert not list(tmp_path.iterdir())
+
+
 # Ends the process at one of the calls through which a save changes the disk.
 CRASH = r"""
 #include <dlfcn.h>
