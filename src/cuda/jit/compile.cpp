@@ -114,12 +114,7 @@ void find_or_compile(std::span<const Source* const> sources, std::string_view ar
 }  // namespace
 
 std::uint64_t digest(const Source& source, std::string_view architecture) {
-  static const std::uint64_t headers = [] {
-    std::string all;
-    for (const Header& header : kernel_headers()) all.append(header.name).append(header.text);
-    return fingerprint(all);
-  }();
-  return fingerprint(fmt::format("{:016x}\n{}\n{}", headers, architecture, source.text));
+  return fingerprint(fmt::format("{:016x}\n{}\n{}", headers_fingerprint(), architecture, source.text));
 }
 
 void offer(std::uint64_t digest, Binary binary) { offered().store(std::to_string(digest), std::move(binary)); }

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <mutex>
 
+#include "base/fingerprint.hpp"
 #include "base/math.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/library.hpp"
@@ -112,10 +113,18 @@ std::optional<std::string> nvrtc_architecture(std::string_view architecture) {
   return {};
 }
 
+std::uint64_t headers_fingerprint() {
+  static const std::uint64_t hash = [] {
+    std::string all;
+    for (const Header& header : kernel_headers()) all.append(header.name).append(header.text);
+    return fingerprint(all);
+  }();
+  return hash;
+}
+
 std::string describe_toolchain(std::string_view architecture) {
-  std::string text = fmt::format("NVRTC {}.{} {}\n", nvrtc().major, nvrtc().minor, options_for(architecture));
-  for (const Header& header : kernel_headers()) text += fmt::format("// {}\n{}", header.name, header.text);
-  return text;
+  return fmt::format("NVRTC {}.{} {} {:016x}\n", nvrtc().major, nvrtc().minor, options_for(architecture),
+                     headers_fingerprint());
 }
 
 Binary run_nvrtc(const Source& source, std::string_view architecture) {

@@ -1,6 +1,7 @@
 // One compilation by NVRTC.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,6 +22,9 @@ std::pair<int, int> nvrtc_version();
 /// The newest architecture that NVRTC knows whose code runs on the given one: itself, or an earlier minor version.
 /// Nothing for a GPU of a later generation than NVRTC.
 std::optional<std::string> nvrtc_architecture(std::string_view architecture);
+
+/// Stands for the embedded headers, which are several times as long as a binary.
+std::uint64_t headers_fingerprint();
 
 /// All that decides a binary besides its source: NVRTC's version, the options and the embedded headers.
 std::string describe_toolchain(std::string_view architecture);
