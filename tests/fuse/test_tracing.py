@@ -22,7 +22,6 @@ from support.comparison import Net, assert_one_plan, assert_same_step, block, ch
 from support.modules import is_fused
 
 X = (2, 4, 5, 5)
-BLOCK = "conv2d BatchNorm2d relu conv2d BatchNorm2d"
 ACTIVATE = False
 SETTINGS = {"activate": False}
 LOG = []

@@ -76,6 +76,10 @@ class _Drawing:
         self.has_norm = self.has_constants
         return layers.norm(self.name(), x, running)
 
+    def frozen_norm(self, x: Value) -> Value:
+        self.is_exact, self.has_constants = False, True
+        return layers.frozen_norm(self.name(), x)
+
     def side_result(self, x: Value) -> Value:
         kind = self.pick("value", "wide", "sum", "sum", "image sum", "total")
         rank = len(x.shape)
@@ -93,7 +97,7 @@ class _Drawing:
             lambda y: y + operand(y.shape, self.case.real),
             lambda y: y + operand([y.shape[0], *[1] * (len(y.shape) - 2), y.shape[-1]]),
             lambda y: layers.add_relu(self.name(), y),
-            lambda y: layers.frozen_norm(self.name(), y),
+            self.frozen_norm,
             Value.relu,
             Value.relu,
             self.norm,
@@ -101,10 +105,7 @@ class _Drawing:
             self.side_result,
         ]
         for _ in range(self.pick(0, 1, 1, 2, 2, 3)):
-            move = self.pick(*moves)
-            self.is_exact &= move is not moves[5]
-            self.has_constants |= move is moves[5]
-            x = move(x)
+            x = self.pick(*moves)(x)
         return x
 
     def finish(self, y: Value) -> None:

@@ -103,6 +103,11 @@ class Drawing:
         return disturb(Net(forwards[kind], last=self.activation(), **parts))
 
 
+def at_any_speed():
+    """A slow kernel must be right too."""
+    return mock.patch.multiple(speed, first_slow_op=lambda *_: None, is_clear_gain=lambda *_: True)
+
+
 @contextmanager
 def filled_memory(byte: int, executables: set[_core.Executable]):
     """Fills all that a plan allocates, and notes what runs."""
@@ -122,7 +127,7 @@ def filled_memory(byte: int, executables: set[_core.Executable]):
 
 
 def _step(model, x, autocast, part, is_fused=False):
-    """Named results. `part` takes the outputs and the leaves, and says which of each a partial backward pass has."""
+    """Named results. `part` chooses the one output that gets a seed, and the leaves of a partial backward pass."""
     with torch.autocast(x.device.type, autocast, autocast is not None):
         outputs = model(x)
     results = {f"output {i}": y.detach() for i, y in enumerate(outputs)}
@@ -134,7 +139,7 @@ def _step(model, x, autocast, part, is_fused=False):
     # On the CPU, PyTorch 2.11's channels-last group norm crashes if its operand's gradient is not asked for.
     some = {name: leaves[name] for name in names} if is_fused else leaves
     partial = torch.autograd.grad(outputs[used], list(some.values()), seeds[used], retain_graph=True, allow_unused=True)
-    seeds = [seed * (i == used or used is None) for i, seed in enumerate(seeds)]
+    seeds = [seed * (i == used) for i, seed in enumerate(seeds)]
     whole = torch.autograd.grad(outputs, list(leaves.values()), seeds, allow_unused=True)
     results |= {f"partial {name}": g for name, g in zip(some, partial, strict=True) if name in names and g is not None}
     return results | {f"gradient {name}": g for name, g in zip(leaves, whole, strict=True) if g is not None}
@@ -166,8 +171,7 @@ def _compare(ours, theirs, exact, eps, is_smooth):
         assert error <= allowed, f"{name} is off by {error:.3g}, and may be by {allowed:.3g}"
 
 
-@mock.patch.object(speed, "first_slow_op", lambda *_: None)  # A slow kernel must be right too.
-@mock.patch.object(speed, "is_clear_gain", lambda *_: True)
+@at_any_speed()
 def run_network(choices: Choices, device: str) -> list[_core.Executable]:
     torch.manual_seed(choices.seed)
     narrow, has_autocast = choices.pick(bfloat16, bfloat16, float16, float16, float32), choices.chance(0.6)

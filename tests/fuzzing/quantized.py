@@ -3,18 +3,16 @@
 import copy
 import warnings
 from contextlib import ExitStack
-from unittest import mock
 
 import torch
 from torch import bfloat16, float16
 
 import spotweld
 from fuzzing.choices import Choices
-from fuzzing.networks import SLACK, Drawing, filled_memory
+from fuzzing.networks import SLACK, Drawing, at_any_speed, filled_memory
 from spotweld import _core
 from spotweld._fuse.calibration import calibration_of
 from spotweld._fuse.inspection import probing
-from spotweld._fuse.lowering import speed
 from support.machine_code import check_machine_code
 from support.memory import POISON
 
@@ -27,8 +25,7 @@ def _simulated(model, x):
         return [y.clone() for y in model(x)]
 
 
-@mock.patch.object(speed, "first_slow_op", lambda *_: None)
-@mock.patch.object(speed, "is_clear_gain", lambda *_: True)
+@at_any_speed()
 @torch.no_grad()
 def run_quantized(choices: Choices, device: str) -> list[_core.Executable]:
     torch.manual_seed(choices.seed)
