@@ -44,6 +44,7 @@ def assert_same(got, want):
         for pair in zip(got, want, strict=True):
             assert_same(*pair)
     elif isinstance(want, torch.Tensor) and want.is_floating_point():
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
         assert (got - want).abs().max() <= 1e-9 * max(want.abs().max(), 1)
     elif isinstance(want, (torch.Tensor, float)):
         torch.testing.assert_close(got, want)

@@ -46,21 +46,22 @@ def meets_a_pixel(x, window):
     )
 
 
-@pytest.mark.parametrize("seed", range(0, 96, 8))
-def test_a_wrong_filter_is_found(monkeypatch, seed):
-    matters, plain = [], records.conv
+def test_a_wrong_filter_is_found(monkeypatch):
+    """Only in the cases that build a convolution from records, so enough of the seeds must draw one."""
+    spoiled, found, plain = set(), set(), records.conv
 
     def wrong(x, w, window=records.MATRIX, *rest):
-        matters.append(window == records.MATRIX or meets_a_pixel(x, window))
+        if window == records.MATRIX or meets_a_pixel(x, window):
+            spoiled.add(seed)
         return plain(x, records.pointwise("abs", [w], w.dtype), window, *rest)
 
     monkeypatch.setattr(records, "conv", wrong)
-    try:
-        fuzzing.run(seed, "cpu")
-    except AssertionError:
-        assert any(matters)
-    else:
-        assert not any(matters)
+    for seed in range(0, 96, 8):
+        try:
+            fuzzing.run(seed, "cpu")
+        except AssertionError:
+            found.add(seed)
+    assert found == spoiled and len(found) >= 4
 
 
 def test_an_early_read_is_found_on_any_path():
