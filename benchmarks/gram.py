@@ -8,7 +8,8 @@
 
 The weights are timm's resnet50.a1_in1k; the photographs ship with scikit-image and scikit-learn. An error is the
 relative L2 distance from PyTorch in fp64. Layers run in bf16, on the GPU if there is one, and the exit status is 1 if
-the rewrite makes an error both twice as large as the ordinary path's and larger than one rounding to bf16.
+the rewrite makes an error both twice as large as the ordinary path's and larger than one rounding to bf16, or if
+it changes nothing in some layer.
 """
 
 from __future__ import annotations

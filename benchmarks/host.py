@@ -102,9 +102,12 @@ def microseconds(models: list[nn.Module], inputs: list[Any], calls: int) -> list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"some of: {' '.join(case.__name__ for case in CASES)}")
+    names = [case.__name__ for case in CASES]
+    parser.add_argument("cases", nargs="*", help=f"some of: {' '.join(names)}")
     parser.add_argument("--calls", type=int, default=200)
     options = parser.parse_args()
+    if unknown := set(options.cases) - set(names):
+        parser.error(f"no case is named {', '.join(unknown)}; there are {', '.join(names)}")
     with ExitStack() as stack:
         if DEVICE == "cpu":
             torch.set_num_threads(1)
