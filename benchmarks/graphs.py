@@ -317,6 +317,8 @@ def main() -> None:
     print(*report(rows, options.sizes, options.verbose), sep="\n")
     if options.markdown:
         print(*markdown(rows, options.sizes), sep="\n")
+    if any("Spotweld failed" in row for row in rows):
+        sys.exit("Spotweld failed on a graph")
 
 
 if __name__ == "__main__":
