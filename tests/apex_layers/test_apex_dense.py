@@ -82,7 +82,7 @@ def test_misuse_of_mlp():
 
 @precisions
 @pytest.mark.parametrize("bias", [True, False])
-def test_fused_dense(precision, bias):
+def test_fused_dense(precision, bias, any_speed):
     layer, x = FusedDense(64, 96, bias), torch.randn(3, 50, 64)
     assert_matches(layer, lambda state, x: x @ state["weight"].T + state.get("bias", 0), [x], precision)
 

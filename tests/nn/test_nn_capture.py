@@ -40,7 +40,7 @@ CASES = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
-def test_a_replay_follows_new_data_and_new_weights(name):
+def test_a_replay_follows_new_data_and_new_weights(name, any_speed):
     eager, *inputs = (item.to("cuda", torch.bfloat16) for item in CASES[name]())
     captured = copy.deepcopy(disturb(eager))
 

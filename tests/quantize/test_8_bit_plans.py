@@ -10,6 +10,7 @@ from torchvision.models.resnet import Bottleneck
 
 import spotweld
 from spotweld._fuse.calibration import calibration_of
+from support.case import lacks_fp8
 from support.comparison import Net
 from support.h100 import plan_for_h100
 from support.machine_code import check_machine_code
@@ -150,6 +151,8 @@ def test_the_recipe_under_autocast(name, dtype, narrow, device):
     model, x, wanted, plain = prepared(name, dtype, narrow)
     with torch.autocast(device, narrow):
         y = model.to(device, torch.float32)(x.to(device, narrow))
+    if dtype != "int8" and lacks_fp8(device):  # The layers then stay in 16 bits.
+        wanted, plain = plain, wanted
     assert y.dtype == narrow and distance(y, wanted) < 0.5 * distance(plain, wanted)
 
 

@@ -32,6 +32,11 @@ def planned_chip(device: str) -> str:
     return os.environ.get("SPOTWELD_PLAN_AS") or own
 
 
+def lacks_fp8(device: str) -> bool:
+    """On its tensor cores."""
+    return planned_chip(device) in ("sm_80", "sm_86", "sm_87")
+
+
 @dataclass(eq=False)
 class Value:
     """One tensor, as the library and the oracle each know it."""
@@ -170,7 +175,7 @@ class Case:
         self.device = "meta" if device.startswith("sm_") else device
         self.target = f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device
         self.is_hopper = planned_chip(device) == "sm_90"
-        self.lacks_fp8 = planned_chip(device) in ("sm_80", "sm_86", "sm_87")  # On its tensor cores.
+        self.lacks_fp8 = lacks_fp8(device)
         self.tf32 = tf32  # Of every contraction.
         self.dtype = dtype
         self.real = accumulator(dtype)
