@@ -17,7 +17,7 @@ enum class Place : std::uint8_t {
   External,   ///< An input or an output: the caller passes its pointer.
   Saved,      ///< In the block that the caller keeps from one segment to the next.
   Workspace,  ///< In the block that lasts for one segment.
-  Output,     ///< In the memory of an output, its `host`, which the last reader overwrites it with.
+  Output,     ///< In the memory of its `host`, an output that its last reader writes.
 };
 
 struct Buffer {

@@ -18,6 +18,7 @@ from spotweld._fuse.region import region_of
 from spotweld._fuse.strict import StrictRegion
 from support.comparison import Net
 from support.direct import Direct
+from support.marks import NEEDS_TORCHSCRIPT
 from support.modules import disturb, image
 
 CALIBRATIONS = [(1, "int8"), (3, "int8"), (2, "int8"), (1, "float8_e4m3")]  # The batch's scale, and the type.
@@ -385,10 +386,14 @@ def test_an_error_leaves_the_model_as_it_was(model, plain, x, case):
     assert torch.equal(model(x), y) and not region_of(plain) and not limits(plain)
 
 
+@NEEDS_TORCHSCRIPT
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_model_without_python_or_without_weights(plain, x):
+def test_a_model_without_python(plain, x):
     with pytest.raises(spotweld.Error, match="quantize: the model is TorchScript"):
         spotweld.quantize(torch.jit.script(plain), [x])
+
+
+def test_a_model_without_weights(plain, x):
     with pytest.raises(spotweld.Error, match=r"quantize: 0\.weight is on the meta device"):
         spotweld.quantize(plain.to("meta"), [x])
 
