@@ -91,6 +91,9 @@ use_sequence_number = _find("_C._functions.UndefinedGrad")
 _push_hooks = _find("_C._autograd._push_saved_tensors_default_hooks")
 _pop_hooks = _find("_C._autograd._pop_saved_tensors_default_hooks")
 _will_execute = _find("_C._will_engine_execute_node")
+# Its first call makes a type under a C++ guard. If a collection there lets go of the GIL, a second thread deadlocks.
+with suppress(RuntimeError):
+    _will_execute(None)
 
 # Modules.
 BatchNorm = nn.modules.batchnorm._BatchNorm

@@ -96,3 +96,12 @@ def test_a_missing_name_has_a_fallback_or_a_clear_error(monkeypatch):
 def test_the_package_imports_without_pytorch():
     code = "import sys; sys.modules['torch'] = None; import spotweld; spotweld.Graph()"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_first_backward_pass_makes_none_of_pytorchs_types():
+    """PyTorch makes them under a C++ guard, on which two threads can deadlock."""
+    script = (
+        "from spotweld import _torch; before = set(object.__subclasses__()); _torch.is_wanted(None); "
+        "assert set(object.__subclasses__()) <= before"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
