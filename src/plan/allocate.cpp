@@ -136,9 +136,7 @@ std::vector<Use> find_uses(const KernelPlan& plan) {
 
 /// Whether a kernel has a buffer in one load and nowhere else, and so reads each element just where it writes one.
 bool reads_in_order(const Kernel& kernel, const Access& load) {
-  int count = 0;
-  for_each_access(kernel, [&](const Access& access) { count += access.buffer == load.buffer ? 1 : 0; });
-  return count == 1 && load.offset == 0 && is_dense(load, kernel.shape);
+  return count_reads(kernel, {load.buffer}) == 1 && load.offset == 0 && is_dense(load, kernel.shape);
 }
 
 /// An output's memory is idle until it is written. A tensor that turns into it, as a shortcut's gradient does, can be

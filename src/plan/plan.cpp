@@ -29,6 +29,12 @@ std::vector<BufferId> writes(const Kernel& kernel) {
   return buffers;
 }
 
+int count_reads(const Kernel& kernel, const std::vector<BufferId>& buffers) {
+  int count = 0;
+  for_each_access(kernel, [&](const Access& access) { count += contains(buffers, access.buffer) ? 1 : 0; });
+  return count;
+}
+
 std::vector<BufferId> touches(const Step& step) {
   std::vector<BufferId> buffers;
   for (const Kernel& kernel : step.kernels) {

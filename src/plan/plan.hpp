@@ -258,6 +258,8 @@ std::vector<BufferId> reads(const Kernel& kernel);
 std::vector<BufferId> writes(const Kernel& kernel);
 /// Both, for a step; each buffer once.
 std::vector<BufferId> touches(const Step& step);
+/// How many of a kernel's accesses are to these buffers.
+int count_reads(const Kernel& kernel, const std::vector<BufferId>& buffers);
 
 /// Whether each image of a convolution's result can have tiles of its own, with little waste.
 bool has_large_images(const Shape& shape);

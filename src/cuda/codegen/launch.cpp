@@ -36,12 +36,6 @@ bool is_result_of(const Kernel& kernel, const Access& access, const Shape& shape
          rows(shape) == rows(kernel.shape) && channels(shape) == channels(kernel.shape);
 }
 
-int count_reads(const Kernel& kernel, const std::vector<BufferId>& buffers) {
-  int count = 0;
-  for_each_access(kernel, [&](const Access& access) { count += contains(buffers, access.buffer) ? 1 : 0; });
-  return count;
-}
-
 bool has_other_readers(const KernelPlan& plan, BufferId buffer) {
   if (buffer < plan.externals) return true;
   int count = 0;

@@ -50,8 +50,6 @@ struct Context {
 int store_of(const Kernel& kernel, BufferId buffer);
 /// Whether an access is all that a kernel has stored there, row for row.
 bool is_result_of(const Kernel& kernel, const Access& access, const Shape& shape);
-/// How many of a kernel's accesses are to these buffers.
-int count_reads(const Kernel& kernel, const std::vector<BufferId>& buffers);
 /// Whether a buffer is read more than once, or by the caller. Otherwise a chained step may keep it on the chip.
 bool has_other_readers(const KernelPlan& plan, BufferId buffer);
 

@@ -15,7 +15,7 @@ bool is_smooth_activation(Op op) {
 bool is_activation(Op op) { return op == Op::Relu || is_smooth_activation(op); }
 
 bool is_depthwise(const Graph& graph, const Node& node) {
-  return node.op == Op::Conv && node.as<std::vector<Term>>()[0].groups == channels(node.shape) &&
+  return node.op == Op::Conv && node.term().groups == channels(node.shape) &&
          channels(graph[node.args[0]].shape) == channels(node.shape);
 }
 
